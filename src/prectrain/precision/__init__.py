@@ -1,0 +1,1 @@
+"""Policies and what carries them out. Nothing here knows of the Trainer."""

@@ -1,0 +1,171 @@
+"""The precision policy: a small immutable value."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import NamedTuple
+
+import torch
+
+from prectrain.errors import PrectrainError, did_you_mean, one_of
+
+HALF = (torch.float16, torch.bfloat16)
+
+
+class Format(NamedTuple):
+    stored: torch.dtype
+    compute: torch.dtype
+
+
+FORMATS = {
+    "fp32": Format(torch.float32, torch.float32),
+    "bf16-amp": Format(torch.float32, torch.bfloat16),
+    "fp16-amp": Format(torch.float32, torch.float16),
+    "bf16-pure": Format(torch.bfloat16, torch.bfloat16),
+    "fp16-pure": Format(torch.float16, torch.float16),
+}
+_CHOICES = {
+    "update": ("auto", "kahan", "stochastic", "master", "nearest"),
+    "repair": ("auto", "strict", "none"),
+    "emulate": ("auto", "always", "never"),
+}
+_FAMILIES = {
+    **dict.fromkeys(("fp32", "32", "float32", "float"), "fp32"),
+    **dict.fromkeys(("fp16", "16", "float16", "half"), "fp16"),
+    **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
+}
+_KINDS = {"amp": "amp", "mixed": "amp", "pure": "pure", "true": "pure"}
+_SHORT = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return _SHORT.get(dtype) or str(dtype).removeprefix("torch.")
+
+
+def canonical_name(spelling: object, key: str = "precision") -> str:
+    """Return the policy name that `spelling` means, such as "bf16-amp" for "BF16-mixed"."""
+    head, _, tail = str(spelling).strip().lower().removeprefix("torch.").replace("_", "-").partition("-")
+    family, kind = _FAMILIES.get(head), _KINDS.get(tail)
+    if family == "fp32" and (kind == "pure" or not tail):
+        return "fp32"
+    if family and not tail:
+        raise PrectrainError(
+            f"{key} {spelling!r} is ambiguous. Choose {family}-amp (fp32 weights, {family} compute) "
+            f"or {family}-pure ({family} weights too)."
+        )
+    if f"{family}-{kind}" not in FORMATS:
+        hint = did_you_mean(spelling, FORMATS)
+        raise PrectrainError(f"Unknown {key} {spelling!r}.{hint} Choose from {', '.join(FORMATS)}.")
+    return f"{family}-{kind}"
+
+
+class _Layers(Mapping[str, str]):
+    """A read-only mapping that, unlike MappingProxyType, can be hashed, copied and pickled."""
+
+    def __init__(self, entries: dict[str, str]) -> None:
+        self._entries = entries
+
+    def __getitem__(self, pattern: str) -> str:
+        return self._entries[pattern]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, _Layers):  # later entries win, so order is part of the value
+            return list(self.items()) == list(other.items())
+        return self._entries == other
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._entries)
+
+
+def _flatten_layers(layers: object, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yield (pattern, name). A command line turns `features.0=fp32` into nested mappings."""
+    if not isinstance(layers, Mapping):
+        raise PrectrainError(f"layers must map patterns to precisions, as {{'head': 'fp32'}}, but is {layers!r}.")
+    for key, value in layers.items():
+        pattern = prefix + (key.__name__ if isinstance(key, type) else str(key))
+        if isinstance(value, Mapping):
+            yield from _flatten_layers(value, pattern + ".")
+        else:
+            yield pattern, canonical_name(value, f"precision for layers[{pattern!r}]:")
+
+
+@dataclass(frozen=True, repr=False)
+class PrecisionPolicy:
+    """Which dtypes to store and compute in, with exceptions by layer and by function.
+
+    Attributes:
+        name: fp32, bf16-amp, fp16-amp, bf16-pure or fp16-pure.
+        layers: maps a glob over module or parameter names, or a class name, to one of those names.
+            Later entries win.
+        update: how half-precision weights are stepped: auto, kahan, stochastic, master or nearest.
+        repair: auto (repair and say so), strict (raise instead) or none (stock torch).
+        emulate: half-precision CPU kernels through fp32: auto (where not native), always or never.
+        fp32_ops: names of torch functions that always run in fp32, such as "softmax".
+        tf32: lets fp32 matrix products and convolutions use TF32 on CUDA.
+    """
+
+    name: str = "fp32"
+    layers: Mapping[str, str] = field(default_factory=dict)
+    update: str = "auto"
+    repair: str = "auto"
+    emulate: str = "auto"
+    fp32_ops: Sequence[str] = ()
+    tf32: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tf32, bool):
+            raise PrectrainError(f"tf32 must be true or false, but is {self.tf32!r}.")
+        ops = self.fp32_ops or ()
+        cleaned = {
+            "name": canonical_name(self.name),
+            "layers": _Layers(dict(_flatten_layers(self.layers or {}))),
+            "fp32_ops": tuple(map(_op_name, ops if isinstance(ops, Sequence | set) and not isinstance(ops, str) else [ops])),
+            **{key: one_of(key, getattr(self, key), choices) for key, choices in _CHOICES.items()},
+        }
+        for key, value in cleaned.items():
+            object.__setattr__(self, key, value)
+
+    def to_dict(self) -> dict[str, object]:
+        """Return plain values, for YAML or JSON, that `PrecisionPolicy(**values)` takes back."""
+        values = {spec.name: getattr(self, spec.name) for spec in fields(self)}
+        return values | {"layers": dict(self.layers), "fp32_ops": list(self.fp32_ops)}
+
+    def __repr__(self) -> str:
+        default = PrecisionPolicy(self.name).to_dict()
+        changed = [f", {key}={value!r}" for key, value in self.to_dict().items() if value != default[key]]
+        return f"PrecisionPolicy({self.name!r}{''.join(changed)})"
+
+
+OP_NAMESPACES = (torch, torch.nn.functional, torch.Tensor, torch.special, torch.linalg, torch.fft)
+
+
+def _op_name(op: object) -> str:
+    """Return the bare name of a torch function, given itself or as "torch.nn.functional.softmax"."""
+    name = op.rpartition(".")[2] if isinstance(op, str) else getattr(op, "__name__", repr(op))
+    for prefix in ("special_", "linalg_", "fft_"):
+        name = name.removeprefix(prefix)
+    if not any(callable(getattr(space, name, None)) and name.islower() for space in OP_NAMESPACES):
+        known = {key for space in OP_NAMESPACES for key in dir(space) if key.islower() and key[0] != "_"}
+        raise PrectrainError(
+            f"fp32_ops names {op!r}, which is no torch function.{did_you_mean(name, known)} "
+            "To keep a module in fp32, use layers."
+        )
+    return name
+
+
+def as_policy(precision: "str | PrecisionPolicy") -> PrecisionPolicy:
+    return precision if isinstance(precision, PrecisionPolicy) else PrecisionPolicy(precision)
+
+
+def layers_override(layers: Mapping[str, str]) -> str:
+    """Return the command-line argument that sets `layers`, quoted for a shell."""
+    entries = ",".join(f"{pattern}:{name}" for pattern, name in layers.items())
+    return f"'++precision.layers={{{entries}}}'"
