@@ -1,0 +1,86 @@
+"""The IDX files that MNIST and Fashion-MNIST come in: finding, downloading and checking them."""
+
+import gzip
+import http.client
+import math
+import struct
+import urllib.request
+import zlib
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from prectrain.errors import PrectrainError, notice
+from prectrain.files import atomic_write
+
+TIMEOUT_SECONDS = 20
+
+
+def read_split(name: str, root: Path, split: str, url: str | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the pixels and labels of one split of the data set that torchvision calls `name`."""
+    pixels = _read(name, root, f"{split}-images-idx3-ubyte", 3, url)
+    labels = _read(name, root, f"{split}-labels-idx1-ubyte", 1, url)
+    if len(pixels) != len(labels):
+        raise PrectrainError(
+            f"The {split} files in {root} hold {len(pixels)} images but {len(labels)} labels. "
+            "Delete them to download them again, or change data.root."
+        )
+    return pixels, labels
+
+
+def _read(name: str, root: Path, stem: str, dims: int, url: str | None) -> torch.Tensor:
+    folders = (root / name / "raw", root / "raw", root)
+    stems = (stem, stem.replace("-idx", ".idx"))  # some unpacking programs restore the second spelling
+    for path in (folder / (file + end) for folder in folders for file in stems for end in ("", ".gz")):
+        if path.is_file():
+            try:
+                return _parse(path.read_bytes(), dims)
+            except (ValueError, OSError) as error:
+                raise PrectrainError(
+                    f"{path} is damaged or unreadable: {error}. Delete it to download it again."
+                ) from None
+    return _download(name, folders[0] / f"{stem}.gz", dims, url)
+
+
+def _parse(raw: bytes, dims: int) -> torch.Tensor:
+    if raw.startswith(b"\x1f\x8b"):  # judged by content, since a browser may unpack a file and keep its name
+        try:
+            raw = gzip.decompress(raw)  # also verifies the checksum
+        except (OSError, EOFError, zlib.error) as error:
+            raise ValueError(f"it does not unpack ({error})") from None
+    header = 4 + 4 * dims
+    if len(raw) < header or raw[:4] != bytes([0, 0, 8, dims]):
+        raise ValueError(f"it is no IDX file of {'images' if dims > 1 else 'labels'}")
+    shape = struct.unpack_from(f">{dims}I", raw, 4)
+    if len(raw) - header != math.prod(shape) or 0 in shape:
+        raise ValueError(f"it holds {len(raw) - header} bytes for an array of shape {shape}")
+    return torch.from_numpy(np.frombuffer(raw, np.uint8, offset=header).reshape(shape).copy())
+
+
+def _download(name: str, path: Path, dims: int, url: str | None) -> torch.Tensor:
+    """Fetch `path` from the first mirror that has a sound copy. Nothing is written before it is checked."""
+    import torchvision  # slow to import, and needed only for its list of mirrors
+
+    failures = []
+    for mirror in [url] if url else getattr(torchvision.datasets, name).mirrors:
+        address = f"{mirror.rstrip('/')}/{path.name}"
+        notice(f"Downloading {address} into {path.parent}.")
+        try:
+            with urllib.request.urlopen(address, timeout=TIMEOUT_SECONDS) as response:
+                raw = response.read()
+            values = _parse(raw, dims)
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            failures.append(f"{address}: {error}")
+            continue
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(path) as file:
+                file.write(raw)
+        except OSError as error:
+            raise PrectrainError(f"Could not write {path}: {error}. Change data.root.") from None
+        return values
+    raise PrectrainError(
+        f"{path.name} of {name} is not in {path.parents[2]}, and the download failed "
+        f"({'; '.join(failures)}). Set data.root to a folder with the IDX files, or data.url to a mirror."
+    )
