@@ -1,0 +1,1 @@
+"""Questions about precision, answered with the public Trainer: diagnose, tune and the sweep report."""
