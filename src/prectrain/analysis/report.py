@@ -57,7 +57,7 @@ def _table(comparison: Comparison) -> list[list[str]]:
         gap, verdict = comparison.verdict(row)
         numbers = [
             _number(row.mean("throughput"), ",.0f"),
-            _number(row.mean("state_memory"), ",.2f", 1e6),
+            _number(row.mean("state_memory"), ",.3f", 1e6),
             _number(row.mean("peak_memory"), ",.0f", 1e6),
             _number(row.mean("skipped_steps"), ".4g"),
         ]

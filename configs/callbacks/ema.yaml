@@ -1,0 +1,4 @@
+defaults: [default, _self_]
+
+ema:
+  _target_: prectrain.callbacks.EMA

@@ -1,0 +1,4 @@
+progress: null
+tensorboard: null
+jsonl: null
+checkpoint: null

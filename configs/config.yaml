@@ -1,0 +1,45 @@
+# What every recipe starts from. A recipe beats this file, and the command line beats the recipe.
+defaults:
+  - _self_
+  - precision: fp32
+  - model: none
+  - data: none
+  - loss: none
+  - optimizer: adam
+  - scheduler: none
+  - trainer: default
+  - callbacks: default
+  - recipe: null
+
+task: train       # train, evaluate, export, diagnose or tune
+device: auto      # cuda, then mps, then cpu
+seed: 0
+epochs: null
+max_steps: null
+val_every: null   # in steps; by default after each epoch
+resume: null      # a checkpoint, or auto
+checkpoint: null  # another name for resume
+
+precision:
+  name: fp32
+  layers: {}
+  update: auto
+  repair: auto
+  emulate: auto
+  fp32_ops: []
+  tf32: false
+
+hydra:
+  job:
+    name: prectrain
+  job_logging:
+    formatters:
+      bare:
+        format: "%(message)s"
+    handlers:
+      console:
+        formatter: bare
+        stream: ext://sys.stderr
+  callbacks:
+    sweep_folder:
+      _target_: prectrain.cli.main.SweepFolder

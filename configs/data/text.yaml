@@ -1,0 +1,1 @@
+_target_: prectrain.data.byte_text

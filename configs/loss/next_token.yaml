@@ -1,0 +1,1 @@
+_target_: prectrain.models.next_token_loss

@@ -1,0 +1,1 @@
+_target_: torchvision.models.resnet18

@@ -1,0 +1,2 @@
+_target_: torch.optim.AdamW
+lr: 1e-3

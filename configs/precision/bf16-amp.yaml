@@ -1,0 +1,1 @@
+name: bf16-amp

@@ -1,0 +1,1 @@
+name: fp16-amp

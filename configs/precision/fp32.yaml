@@ -1,0 +1,3 @@
+# All of the model in fp32: choosing this also drops a recipe's layer exceptions.
+name: fp32
+layers: {}

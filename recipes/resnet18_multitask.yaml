@@ -1,0 +1,17 @@
+# torchvision's ResNet-18 learns a digit's value, class and parity from one integer target.
+defaults:
+  - override /precision: bf16-pure
+  - override /model: resnet18
+  - override /data: mnist_sample
+  - override /loss: multitask
+  - override /optimizer: adam
+
+epochs: 3
+model:
+  num_classes: 13
+data:
+  batch_size: 64
+  channels: 3
+trainer:
+  metrics:
+    accuracy: prectrain.models.multitask.digit_accuracy

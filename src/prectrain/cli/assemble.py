@@ -1,0 +1,159 @@
+"""From settings to a Trainer and its data."""
+
+import inspect
+import random
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, IterableDataset
+
+from prectrain import Callback, PrecisionPolicy, Trainer
+from prectrain.cli.targets import build, locate, missing, require, takes
+from prectrain.data.batches import Batches
+from prectrain.errors import PrectrainError, did_you_mean, notice
+
+Data = dict[str, Iterable[Any]]
+
+_SPLITS = ("train", "val")
+_FILLED_IN = ("total_steps", "T_max", "num_training_steps")  # by the Trainer, for a scheduler
+_OWN_KEYS = {"loss_fn": "loss"} | {
+    key: key for key in ("model", "optimizer", "scheduler", "precision", "device", "callbacks")
+}
+
+
+def drop_leftovers(settings: dict[str, Any], typed: Collection[str]) -> None:
+    """Where the command line changed a section's target, remove the recipe's keys that it cannot take."""
+    for key in ("model", "data", "loss", "optimizer", "scheduler"):
+        if key in typed or f"{key}._target_" in typed:
+            section, path = settings[key], settings[key].get("_target_")
+            target = path and locate(path, f"{key}._target_")
+            kept = {"_target_", "batch_size"} if key == "data" else {"_target_"}  # for a bare Dataset
+            unwanted = [name for name in section if name not in kept and not (target and takes(target, name))]
+            for name in unwanted:
+                if f"{key}.{name}" not in typed:
+                    notice(
+                        f"{key}.{name}={section.pop(name)} is left out: {path or 'none'} does not take it."
+                    )
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def make_trainer(settings: Mapping[str, Any], extra_callbacks: Iterable[Callback] = ()) -> Trainer:
+    """Return a Trainer whose initial weights only the seed and the model decide."""
+    seed_everything(settings["seed"])
+    model = build(_section(settings, "model", required=True), "model")
+    if not isinstance(model, torch.nn.Module):
+        raise PrectrainError(f"model._target_ must give a torch.nn.Module, but gave {type(model).__name__}.")
+    node = dict(_section(settings, "trainer", required=True) or {})
+    for key in node.keys() & _OWN_KEYS:
+        raise PrectrainError(f"trainer.{key} is set at the top level, as {_OWN_KEYS[key]}=...")
+    metrics = node.pop("metrics", None) or {}
+    if not isinstance(metrics, Mapping):
+        raise PrectrainError(f"trainer.metrics must map names to functions, but is {metrics!r}.")
+    optional = {
+        "scheduler": _factory(_section(settings, "scheduler"), "scheduler"),
+        "metrics": {
+            name: _callable(each, f"trainer.metrics.{name}") for name, each in metrics.items() if each
+        },
+    }
+    loss = _section(settings, "loss")
+    trainer = build(
+        node,
+        "trainer",
+        model,
+        *([_callable(loss, "loss")] if loss else []),
+        optimizer=_optimizer(settings),
+        precision=PrecisionPolicy(**settings["precision"]),
+        device=settings["device"],
+        callbacks=[*_callbacks(settings["callbacks"]), *extra_callbacks],
+        **{key: value for key, value in optional.items() if value},
+    )
+    if not isinstance(trainer, Trainer):
+        raise PrectrainError(
+            f"trainer._target_ must give a prectrain.Trainer, but gave {type(trainer).__name__}."
+        )
+    return trainer
+
+
+def make_data(settings: Mapping[str, Any]) -> Data:
+    """Return the batches by split. A bare Dataset is batched by `data.batch_size`."""
+    # Not the model's seed, or random data would repeat the numbers of the initial weights.
+    seed_everything(settings["seed"] ^ 2**31)
+    node = dict(_section(settings, "data", required=True) or {})
+    path = node["_target_"]
+    batch_size = node.get("batch_size")
+    is_passed = takes(locate(path, "data._target_"), "batch_size")
+    if not is_passed:
+        node.pop("batch_size", None)
+    splits = build(node, "data")
+    if not isinstance(splits, Mapping) or all(splits.get(name) is None for name in _SPLITS):
+        found = f"the keys {list(splits)}" if isinstance(splits, Mapping) else f"a {type(splits).__name__}"
+        raise PrectrainError(f"{path} must return {{'train': ..., 'val': ...}}, but returned {found}.")
+    for name in splits.keys() - set(_SPLITS):
+        notice(f"{path} returned {name!r}, which is not used.{did_you_mean(name, _SPLITS)}")
+    data = {name: splits[name] for name in _SPLITS if splits.get(name) is not None}
+    bare = [
+        name
+        for name in data
+        if isinstance(data[name], Dataset) and not isinstance(data[name], IterableDataset)
+    ]
+    for name in bare:
+        data[name] = Batches.of_dataset(data[name], 64 if batch_size is None else batch_size, name == "train")
+    if batch_size is not None and not is_passed and not bare:
+        notice(f"data.batch_size={batch_size} is left out: {path} does not take it.")
+    return data
+
+
+def _section(settings: Mapping[str, Any], key: str, required: bool = False) -> Mapping[str, Any] | None:
+    section = settings[key]
+    if section.get("_target_") is not None:
+        return section
+    stray = [name for name in section if name != "_target_"]
+    if required or stray:
+        found = f"{key}.{stray[0]} is set, but no {key} is" if stray else f"No {key} is"
+        raise PrectrainError(f"{found} chosen. Add {key}=NAME, or {key}._target_=my_module.my_{key}.")
+    return None
+
+
+def _callable(node: Any, key: str) -> Any:
+    """Return a loss or a metric: a function that wants tensors is used as it is, and any other is called."""
+    if not isinstance(node, Mapping):
+        node = {"_target_": node}
+    target = locate(node.get("_target_"), f"{key}._target_")
+    wants_tensors = not inspect.isclass(target) and bool(missing(target, node, len(node.get("_args_", ()))))
+    if wants_tensors and node.keys() <= {"_target_", "_partial_"}:
+        return target
+    return build({"_partial_": wants_tensors, **node}, key)
+
+
+def _factory(node: Mapping[str, Any] | None, key: str) -> Any:
+    if node is None:
+        return None
+    factory = build({**node, "_partial_": True}, key)
+    require(factory.func, key, [*factory.keywords, *_FILLED_IN], 1 + len(factory.args))
+    return factory
+
+
+def _optimizer(settings: Mapping[str, Any]) -> Any:
+    """Return one factory, or one for each submodule that has a section inside `optimizer`."""
+    section = settings["optimizer"]
+    parts = {name: node for name, node in section.items() if isinstance(node, Mapping) and "_target_" in node}
+    if not parts:
+        return _factory(_section(settings, "optimizer"), "optimizer")
+    shared = {name: value for name, value in section.items() if name not in parts}
+    return {name: _factory({**shared, **node}, f"optimizer.{name}") for name, node in parts.items()}
+
+
+def _callbacks(section: Mapping[str, Any]) -> list[Callback]:
+    nodes = {name: node for name, node in section.items() if node not in (None, False)}
+    for name, node in nodes.items():
+        if not isinstance(node, Mapping) or "_target_" not in node:
+            hint = did_you_mean(name, section.keys() - {name})
+            raise PrectrainError(f"callbacks.{name} has no _target_.{hint} Name a class, or set it to null.")
+    return [build(node, f"callbacks.{name}") for name, node in nodes.items()]

@@ -1,0 +1,156 @@
+"""The entry point: from arguments to an exit status."""
+
+import argparse
+import logging
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, ClassVar
+from unittest.mock import patch
+
+import hydra
+from hydra.errors import HydraException, OverrideParseException
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from prectrain.cli.arguments import parse, tidy
+from prectrain.cli.catalog import SECTIONS, Catalog
+from prectrain.cli.runner import JobFailed, is_main, run_job
+from prectrain.cli.settings import TASK_NAMES, unknown_key
+from prectrain.errors import PrectrainError
+
+_HELP = """\
+usage: python -m prectrain recipe=NAME [key=value ...]     one run
+       python -m prectrain -m recipe=NAME key=a,b ...      a sweep, which ends in a report
+       python -m prectrain report FOLDER ...               that report again
+
+recipes:
+{recipes}
+
+groups, chosen as precision=fp32 and adjusted as optimizer.lr=3e-4:
+{groups}
+
+keys: device, seed, epochs, max_steps, val_every, resume (a path, or auto), and
+      task ({tasks})
+
+Your own recipes are found in ./recipes, in --config-dir FOLDER, or by their path.
+--cfg job prints the settings without running, and --hydra-help lists Hydra's other flags."""
+_FLAGS_WITH_A_VALUE = (
+    "--cfg",
+    "-c",
+    "--package",
+    "-p",
+    "--info",
+    "-i",
+    "--config-path",
+    "-cp",
+    "--config-name",
+    "-cn",
+)
+
+
+class SweepFolder(Callback):
+    """Notes where a sweep writes. Hydra has no hook that still runs after a job has failed."""
+
+    seen: ClassVar[list[Path]] = []
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        self.seen.append(Path(config.hydra.sweep.dir).absolute())
+
+
+def main(arguments: Sequence[str]) -> int:
+    try:
+        return _rebuild_report(arguments[1:]) if list(arguments[:1]) == ["report"] else _launch(arguments)
+    except JobFailed:
+        return 1
+    except KeyboardInterrupt:
+        print("prectrain: interrupted. To continue, run the same command with resume=auto.", file=sys.stderr)
+        return 130
+    except (PrectrainError, HydraException, OmegaConfBaseException) as error:
+        print(f"prectrain: error: {_explain(error)}", file=sys.stderr)
+        return 1
+
+
+def _launch(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser("python -m prectrain", add_help=False, allow_abbrev=False)
+    parser.add_argument("--help", "-h", action="store_true")
+    parser.add_argument("--config-dir", "-cd", action="append", type=Path, default=[])
+    for flag in _FLAGS_WITH_A_VALUE:
+        parser.add_argument(flag, nargs="?", default=argparse.SUPPRESS, dest=flag)
+    known, rest = parser.parse_known_args(arguments)
+    catalog = Catalog([folder.expanduser() for folder in known.config_dir])
+    if known.help:
+        print(_help(catalog))
+        return 0
+    flags = [each for each in rest if each.startswith("-")]
+    for flag in vars(known).keys() & _FLAGS_WITH_A_VALUE:
+        flags += filter(None, [flag, getattr(known, flag)])
+    overrides = [tidy(each, catalog) for each in rest if not each.startswith("-")]
+    parsed = parse(overrides)
+    keys = [override.key_or_group for override in parsed if not override.is_delete()]
+    if not {"recipe", "model", "model._target_"} & set(keys) and set(flags) <= {"-m", "--multirun"}:
+        print(f"{_help(catalog)}\n\nprectrain: choose a recipe, as in recipe=lenet5_bf16.")
+        return 2
+    catalog.store_all(keys)
+    swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
+    try:
+        with _hydra_process(overrides, flags):
+            hydra.main(None, "config", version_base="1.3")(lambda config: run_job(config, swept))()
+    finally:
+        folders, SweepFolder.seen = SweepFolder.seen, []
+        if is_main() and any(any(folder.rglob("summary.json")) for folder in folders):
+            print("\n" + _report(folders))
+    return 0
+
+
+@contextmanager
+def _hydra_process(overrides: list[str], flags: list[str]) -> Iterator[None]:
+    """Set up the process as `hydra.main` needs it, and put it back afterwards."""
+    with ExitStack() as stack:
+        if not is_main():  # Hydra makes its folder before a job can learn rank 0's
+            scratch = stack.enter_context(tempfile.TemporaryDirectory())
+            overrides = [*overrides, f"hydra.run.dir='{scratch}'", f"hydra.sweep.dir='{scratch}'"]
+        stack.enter_context(patch.object(sys, "argv", ["prectrain", *overrides, *flags]))
+        stack.enter_context(patch.dict(os.environ, HYDRA_FULL_ERROR="1"))  # raise, so that we word the errors
+        stack.enter_context(patch.object(logging.root, "handlers", []))
+        stack.callback(logging.root.setLevel, logging.root.level)
+        # Python 3.14 checks help texts as they are added, and one of Hydra's is no string.
+        stack.enter_context(
+            patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None, create=True)
+        )
+        yield
+
+
+def _help(catalog: Catalog) -> str:
+    groups = "\n".join(f"  {group:<20} {', '.join(sorted(catalog.files[group]))}" for group in SECTIONS)
+    return _HELP.format(recipes=catalog.describe_recipes(), groups=groups, tasks=", ".join(TASK_NAMES))
+
+
+def _rebuild_report(arguments: Sequence[str]) -> int:
+    about = "Compare the runs in these folders, and write report.html into the first."
+    parser = argparse.ArgumentParser("python -m prectrain report", description=about)
+    parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER")
+    parser.add_argument("--metric", help="what to compare; by default val/accuracy, or else the loss")
+    known = parser.parse_args(arguments)
+    print(_report(known.folders, known.metric))
+    return 0
+
+
+def _report(folders: Sequence[Path], metric: str | None = None) -> str:
+    from prectrain.analysis.report import write_report  # a single run need not wait for matplotlib
+
+    return write_report(folders, metric)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OverrideParseException):
+        return f"Could not read the argument {error.override!r}: {error.message.splitlines()[0]}"
+    if unknown := re.match(r"Could not override '(?!hydra)([\w.-]+)'\.\n", str(error)):
+        return str(unknown_key(unknown[1]))
+    parts = [str(error).partition("Config search path:")[0], str(error.__cause__ or "")]
+    return "\n".join(part.strip() for part in parts if part.strip())

@@ -1,0 +1,124 @@
+"""Builds what a `_target_` names.
+
+Hydra's `instantiate` wraps every failure alike. Here a mistake in the settings is a short message with the
+nearest spelling, and a failure inside the user's code stays the exception that it was.
+"""
+
+import importlib
+import inspect
+import pkgutil
+import re
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any
+
+from prectrain.errors import PrectrainError, did_you_mean
+
+_LIBRARIES = ("torch", "torchvision", "prectrain")
+_HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
+
+
+def locate(path: object, key: str) -> Callable[..., Any]:
+    """Import the function or class at the dotted `path`."""
+    parts = str(path).split(".")
+    if not all(map(str.isidentifier, parts)):
+        raise PrectrainError(f"{key} is {path!r}, but must be a dotted name, such as my_module.MyClass.")
+    found: Any = None
+    for count, part in enumerate(parts, 1):
+        name = ".".join(parts[:count])
+        try:
+            found = (
+                getattr(found, part) if count > 1 and hasattr(found, part) else importlib.import_module(name)
+            )
+        except ModuleNotFoundError as error:
+            if error.name != name and not name.startswith(f"{error.name}."):
+                raise  # the module is there, and one of its own imports is not
+            known = dir(found) if count > 1 else [module.name for module in pkgutil.iter_modules()]
+            hint = did_you_mean(part, known)
+            where = f"{name.rpartition('.')[0]} has no" if count > 1 else "Python finds no module"
+            advice = "" if count > 1 else " Run from the folder that holds it, or set PYTHONPATH."
+            raise PrectrainError(f"{key} is {path}, but {where} {part!r}.{hint}{advice}") from None
+    if not callable(found):
+        raise PrectrainError(f"{key} is {path}, which is no function or class.")
+    return found
+
+
+def parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    try:
+        return dict(inspect.signature(target).parameters)
+    except ValueError:  # a builtin, which may take anything
+        return {"kwargs": inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)}
+
+
+def takes(target: Callable[..., Any], name: str) -> bool:
+    found = parameters(target)
+    return name in (*found, *_HYDRA_KEYS) or any(each.kind == each.VAR_KEYWORD for each in found.values())
+
+
+def missing(target: Callable[..., Any], given: Collection[str], positional: int = 0) -> list[str]:
+    """Return the arguments that `target` still needs after `positional` ones and those named in `given`."""
+    return [
+        each.name
+        for each in list(parameters(target).values())[positional:]
+        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        if each.name not in given
+    ]
+
+
+def build(node: Any, key: str, *args: Any, **extra: Any) -> Any:
+    """Return `node` with each mapping that has a `_target_` replaced by what calling that gives."""
+    if isinstance(node, list):
+        return [build(item, f"{key}.{index}") for index, item in enumerate(node)]
+    if not isinstance(node, Mapping):
+        return node
+    if "_target_" not in node:
+        return {name: build(value, f"{key}.{name}") for name, value in node.items()}
+    path = node["_target_"]
+    target = locate(path, f"{key}._target_")
+    is_library = str(getattr(target, "__module__", "")).partition(".")[0] in _LIBRARIES
+    kwargs = {}
+    for name, value in node.items():
+        if not takes(target, name) and value is not None:  # null is how a recipe unsets an inherited key
+            raise _unknown(key, name, path, parameters(target))
+        if takes(target, name) and name not in _HYDRA_KEYS:
+            if is_library and name in parameters(target):
+                _check_type(f"{key}.{name}", value, parameters(target)[name])
+            kwargs[name] = build(value, f"{key}.{name}") if node.get("_recursive_", True) else value
+    args, kwargs = (*args, *build(node.get("_args_", []), f"{key}._args_")), kwargs | extra
+    if node.get("_partial_"):
+        return partial(target, *args, **kwargs)
+    require(target, key, kwargs, len(args))
+    try:
+        return target(*args, **kwargs)
+    except (TypeError, ValueError, RuntimeError, AssertionError) as error:
+        refused = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+        if refused and refused[1] in node:  # passed on through **kwargs
+            known = [name for owner in getattr(target, "__mro__", [target]) for name in parameters(owner)]
+            raise _unknown(key, refused[1], path, {*known, *node} - {refused[1]}) from None
+        if is_library and not args:
+            raise PrectrainError(f"{path} refused the settings under {key}: {error}") from None
+        raise
+
+
+def require(target: Callable[..., Any], key: str, given: Collection[str], positional: int) -> None:
+    if needed := missing(target, given, positional):
+        name = getattr(target, "__name__", target)
+        raise PrectrainError(f"{name} needs {', '.join(needed)}. Add {key}.{needed[0]}=VALUE.")
+
+
+def _unknown(key: str, name: str, path: str, known: Collection[str]) -> PrectrainError:
+    hint = did_you_mean(name, [*known, "_target_"])
+    names = [each for each in known if each not in ("args", "kwargs", *_HYDRA_KEYS)]
+    return PrectrainError(
+        f"Unknown key '{key}.{name}'.{hint} {path} takes {', '.join(names) or 'no arguments'}."
+    )
+
+
+def _check_type(key: str, value: object, parameter: inspect.Parameter) -> None:
+    """Refuse a word for a number or a switch. Torch would fail much later, or take "flase" as true."""
+    is_switch = isinstance(parameter.default, bool) and "str" not in str(parameter.annotation)
+    is_number = isinstance(parameter.default, float) or parameter.annotation in (int, float, "int", "float")
+    if is_switch and isinstance(value, str):
+        raise PrectrainError(f"{key} must be true or false, but is {value!r}.")
+    if is_number and (value is None or isinstance(value, str | bool)):
+        raise PrectrainError(f"{key} must be a number, but is {value!r}.")

@@ -1,0 +1,148 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+
+PREEMPTIBLE = "recipe=tiny callbacks.preempt._target_=mine.Preempt precision=bf16-pure resume=auto"
+
+
+def assert_equal(ours, expected):
+    torch.testing.assert_close(ours, expected, rtol=0, atol=0)
+
+
+def summaries(folder):
+    return [json.loads(path.read_text()) for path in sorted(folder.glob("*/summary.json"))]
+
+
+def python(*arguments):
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_a_run_leaves_its_records_and_a_tidy_log(cli):
+    result = cli("recipe=tiny epochs=2")
+    written = {path.relative_to(result.folder).as_posix() for path in result.folder.rglob("*")}
+    assert written >= {"config.yaml", "metrics.jsonl", "checkpoints/last.pt", "checkpoints/best.pt"}
+    assert any(name.startswith("tensorboard/events") for name in written)
+    summary = result.summary
+    assert summary["metrics"] == summary["history"][-1] and summary["metrics"]["step"] == 8
+    assert summary["throughput"] > 0
+    assert "\r" not in result.output and result.output.count("val/accuracy") == 2
+
+
+@pytest.mark.parametrize(("precision", "size"), [("fp32", 16), ("bf16-pure", 10)])
+def test_state_memory_counts_what_adam_holds(cli, precision, size):
+    parameters = 4 * 512 + 512 + 512 * 3 + 3
+    summary = cli(f"recipe=tiny model.width=512 precision={precision}").summary
+    assert summary["state_memory"] / parameters == pytest.approx(size, abs=0.05)
+
+
+def test_a_sweeps_jobs_equal_single_runs_and_a_failure_is_a_row(cli, weights):
+    follows_seed = "trainer._target_=mine.Logging trainer.bonus=${seed}"
+    sweep = cli(f"-m recipe=tiny precision=16-mixed,FP32 seed=0,-1,1 {follows_seed}")
+    assert sweep.status == 1
+    assert_equal(weights(sweep.folder / "5"), weights(cli("recipe=tiny seed=1").folder))
+    page = (sweep.folder / "report.html").read_text()
+    for text in (sweep.output.rpartition("gap to fp32")[2], page):
+        assert "within seed noise" in text and "seed must be a whole number" in text
+    (sweep.folder / "report.html").unlink()
+    assert cli(f"report {sweep.folder}").output.strip() in sweep.output
+    assert (sweep.folder / "report.html").exists()
+
+
+def test_policies_share_initial_weights_and_batch_order(cli):
+    command = (
+        "recipe=tiny data._target_=mine.datasets data.batch_size=4 optimizer.lr=0 callbacks.jsonl.every=1"
+    )
+    sweep = cli(f"-m {command} precision=fp32,fp16-amp,bf16-pure")
+    logs = [path.read_text().splitlines() for path in sorted(sweep.folder.glob("*/metrics.jsonl"))]
+    exact, *others = ([json.loads(line)["train/loss"] for line in lines] for lines in logs)
+    assert others == [pytest.approx(exact, abs=0.02)] * 2 and max(exact) - min(exact) > 0.2
+
+
+@pytest.mark.parametrize("place", ["", "hydra.run.dir=fixed"])
+def test_the_same_command_continues_a_preempted_run(cli, project, monkeypatch, weights, place):
+    expected = weights(
+        cli("recipe=tiny precision=bf16-pure epochs=3 hydra.run.dir=whole").folder.parents[1] / "whole"
+    )
+    monkeypatch.setenv("PREEMPT_AT", "6")
+    assert cli(f"{PREEMPTIBLE} {place} epochs=2").status == 130
+    monkeypatch.delenv("PREEMPT_AT")
+    other = cli(f"{PREEMPTIBLE} {place} seed=1")
+    assert "starts afresh" in other.output
+    resumed = cli(f"{PREEMPTIBLE} {place} epochs=3")
+    assert "epoch 1 " not in resumed.output and "epoch 2 " in resumed.output
+    assert_equal(weights(project / "fixed" if place else resumed.folder), expected)
+
+
+@pytest.mark.parametrize("place", ["", "hydra.sweep.dir=fixed"])
+def test_each_job_of_a_sweep_finds_its_own_checkpoint(cli, project, weights, place):
+    cli(f"-m recipe=tiny resume=auto seed=0,1 {place}")
+    again = cli(f"-m recipe=tiny resume=auto seed=2,0,1 epochs=2 {place}")
+    folder = project / "fixed" if place else again.folder
+    assert [bool(summary["resumed_from"]) for summary in summaries(folder)] == [False, True, True]
+    assert_equal(weights(folder / "2"), weights(cli("recipe=tiny seed=1 epochs=2").folder))
+
+
+def test_jobs_that_differ_only_in_length_do_not_share_a_checkpoint(cli):
+    sweep = cli("-m recipe=tiny resume=auto epochs=2,1")
+    assert [(each["resumed_from"], each["metrics"]["step"]) for each in summaries(sweep.folder)] == [
+        (None, 8),
+        (None, 4),
+    ]
+
+
+def test_evaluate_and_export_an_fp32_checkpoint_in_bf16(cli, weights):
+    import mine
+
+    trained = cli("recipe=tiny epochs=3")
+    command = f"recipe=tiny precision=bf16-pure checkpoint={trained.folder}/checkpoints/last.pt"
+    model = mine.Net().eval()
+    model.load_state_dict(weights(trained.folder))
+    torch.manual_seed(2**31)
+    inputs, labels = mine.datasets()["val"].tensors
+
+    scored = cli(f"{command} task=evaluate").summary
+    assert scored["metrics"]["val/loss"] == pytest.approx(
+        F.cross_entropy(model(inputs), labels).item(), rel=0.01
+    )
+    assert scored["agreement"] > 0.9 and 1e-4 < scored["output_error"] < 0.02 and scored["throughput"] > 0
+
+    exported = cli(f"{command} task=export precision.layers.fc1=fp32")
+    stored = load_file(exported.folder / "model.safetensors")
+    assert (stored["features.0.weight"].dtype, stored["fc1.weight"].dtype) == (torch.bfloat16, torch.float32)
+    program = torch.export.load(exported.folder / "model.pt2").module()
+    torch.testing.assert_close(program(inputs[:5]).float(), model(inputs[:5]), atol=0.03, rtol=0)
+
+
+def test_torchrun_writes_one_run_folder(project):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    output = python(*launcher.split(), "-m", "prectrain", "recipe=tiny", "hydra.run.dir=out/${now:%S-%f}")
+    [folder] = (project / "out").iterdir()
+    assert json.loads((folder / "summary.json").read_text())["world_size"] == 2
+    assert output.count("val/loss") == 1 and (folder / "checkpoints" / "last.pt").exists()
+
+
+@pytest.mark.parametrize("launcher", ["joblib hydra.launcher.n_jobs=2", "submitit_local"])
+def test_a_launchers_jobs_end_in_a_report(project, launcher):
+    command = (
+        f"-m prectrain -m recipe=tiny precision=fp32,bf16-mixed hydra.sweep.dir=out hydra/launcher={launcher}"
+    )
+    assert "cannot tell with one seed" in python(*command.split())
+    assert [summary["precision"] for summary in summaries(project / "out")] == ["fp32", "bf16-amp"]
+
+
+def test_importing_the_library_leaves_the_heavy_packages_alone():
+    code = "import sys, prectrain, prectrain.callbacks, prectrain.data, prectrain.models; print(*sys.modules)"
+    assert not {"hydra", "torchvision", "tensorboard", "matplotlib"} & set(python("-c", code).split())
