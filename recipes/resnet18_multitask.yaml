@@ -5,8 +5,9 @@ defaults:
   - override /data: mnist_sample
   - override /loss: multitask
   - override /optimizer: adam
+  - override /scheduler: cosine
 
-epochs: 3
+epochs: 2
 model:
   num_classes: 13
 data:
