@@ -4,16 +4,14 @@ import difflib
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Collection, Iterable
+from itertools import chain
 from types import FrameType
-
-import torch
 
 logger = logging.getLogger("prectrain")
 
-_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
-_PACKAGE = _LIBRARIES[0]
-_RECIPE_MODELS = _PACKAGE + "models" + os.sep
+_NOT_THE_USERS = ("prectrain", "torch", "hydra", "contextlib", "functools", "runpy")
 
 
 class PrectrainError(Exception):
@@ -50,18 +48,19 @@ def whole_number(key: str, value: object, least: int = 1) -> int:
     return int(value)
 
 
-def user_line() -> str:
-    """Return "file:line" for the innermost caller outside torch and prectrain."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        file = frame.f_code.co_filename
-        if file.startswith(_RECIPE_MODELS) or not (file.startswith(_LIBRARIES) or _is_plumbing(frame)):
-            inside_cwd = file.startswith(os.getcwd() + os.sep)
-            return f"{os.path.relpath(file) if inside_cwd else file}:{frame.f_lineno}"
-        frame = frame.f_back
-    return "an unknown line"
+def user_line(error: BaseException | None = None) -> str:
+    """Return "file:line" for the innermost caller outside torch and prectrain, now or when `error` was raised."""
+    raised = list(traceback.walk_tb(error.__traceback__)) if error else []
+    for frame, line in chain(reversed(raised), traceback.walk_stack(sys._getframe(1))):
+        if is_user_frame(frame):
+            file = frame.f_code.co_filename
+            return f"{os.path.relpath(file) if file.startswith(os.getcwd() + os.sep) else file}:{line}"
+    return "the recipe"
 
 
-def _is_plumbing(frame: FrameType) -> bool:
-    package = frame.f_globals.get("__name__", "").partition(".")[0]
-    return package in ("contextlib", "functools", "hydra", "runpy")
+def is_user_frame(frame: FrameType) -> bool:
+    """The recipes' models count as the user's: they are what a user would copy and edit."""
+    module = frame.f_globals.get("__name__") or ""
+    if module == "__main__":
+        module = frame.f_globals.get("__package__") or module
+    return module.startswith("prectrain.models") or module.partition(".")[0] not in _NOT_THE_USERS

@@ -88,7 +88,9 @@ class _Layers(Mapping[str, str]):
 def _flatten_layers(layers: object, prefix: str = "") -> Iterator[tuple[str, str]]:
     """Yield (pattern, name). A command line turns `features.0=fp32` into nested mappings."""
     if not isinstance(layers, Mapping):
-        raise PrectrainError(f"layers must map patterns to precisions, as {{'head': 'fp32'}}, but is {layers!r}.")
+        raise PrectrainError(
+            f"layers must map patterns to precisions, as {{'head': 'fp32'}}, but is {layers!r}."
+        )
     for key, value in layers.items():
         pattern = prefix + (key.__name__ if isinstance(key, type) else str(key))
         if isinstance(value, Mapping):
@@ -127,7 +129,9 @@ class PrecisionPolicy:
         cleaned = {
             "name": canonical_name(self.name),
             "layers": _Layers(dict(_flatten_layers(self.layers or {}))),
-            "fp32_ops": tuple(map(_op_name, ops if isinstance(ops, Sequence | set) and not isinstance(ops, str) else [ops])),
+            "fp32_ops": tuple(
+                map(_op_name, ops if isinstance(ops, Sequence | set) and not isinstance(ops, str) else [ops])
+            ),
             **{key: one_of(key, getattr(self, key), choices) for key, choices in _CHOICES.items()},
         }
         for key, value in cleaned.items():

@@ -1,0 +1,129 @@
+"""Walking any container of tensors."""
+
+import copy
+import dataclasses
+from collections import UserDict, deque
+from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+
+def map_tensors(fn: Callable[[Tensor], Any], value: Any, other: Callable[[Any], Any] | None = None) -> Any:
+    """Return `value` with `fn` applied to each tensor in it, and `other` to each other leaf.
+
+    Containers keep their type and are never changed in place. One in which nothing changes is returned as is.
+    """
+    if isinstance(value, Tensor):
+        return fn(value)
+    parts = _parts(value)
+    if parts is None:
+        return other(value) if other else value
+    changed = {}
+    for key, part in parts.items():
+        mapped = map_tensors(fn, part, other)
+        if mapped is not part:
+            changed[key] = mapped
+    return _rebuild(value, changed) if changed else value
+
+
+def named_tensors(value: Any, name: str = "batch") -> Iterator[tuple[str, Tensor]]:
+    """Yield each tensor in `value` with the expression that reaches it, such as batch[0]['mask']."""
+    if isinstance(value, Tensor):
+        yield name, value
+        return
+    for key, part in (_parts(value) or {}).items():
+        by_index = isinstance(key, int) or isinstance(value, Mapping)
+        yield from named_tensors(part, f"{name}[{key!r}]" if by_index else f"{name}.{key}")
+
+
+def count_examples(batch: Any) -> int:
+    """Return the batch size: the length of the first tensor, or of a list with one item per example."""
+    return _count(batch, top=True) or 1
+
+
+def _count(value: Any, top: bool = False) -> int | None:
+    if isinstance(value, Tensor):
+        return value.shape[0] if value.dim() else None
+    if isinstance(value, PackedSequence):
+        return int(value.batch_sizes[0])
+    parts = list((_parts(value) or {}).values())
+    if not top and isinstance(value, list | tuple) and parts and all(isinstance(part, str) for part in parts):
+        return len(parts)
+    for part in parts:
+        if top and _is_per_example(part, parts):
+            return len(part)
+        if (count := _count(part)) is not None:
+            return count
+    return None
+
+
+def _is_per_example(part: Any, siblings: list[Any]) -> bool:
+    """A detector's images are a list as long as its targets. Two views of one batch are not."""
+    if not isinstance(part, list | tuple) or not part or not all(isinstance(item, Tensor) for item in part):
+        return False
+    lengths = {len(other) for other in siblings if other is not part and _has_length(other)}
+    return lengths == {len(part)} and not isinstance(part, PackedSequence)
+
+
+def _has_length(value: Any) -> bool:
+    return isinstance(value, list | tuple) or (isinstance(value, Tensor) and value.dim() > 0)
+
+
+def describe(value: Any, name: str = "batch") -> str:
+    """Return the shapes and dtypes in `value`, for an error message."""
+    found = [
+        f"{path}: {str(tensor.dtype).removeprefix('torch.')} {tuple(tensor.shape)}"
+        for path, tensor in named_tensors(value, name)
+    ]
+    return ", ".join(found[:8] + ["..."] * (len(found) > 8)) or f"a {type(value).__name__} with no tensors"
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """Return a half-precision tensor in fp32, and any other as it is."""
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def _parts(value: Any) -> dict[Any, Any] | None:
+    if isinstance(value, PackedSequence):  # torch wants batch_sizes on the CPU whatever the device
+        return {0: value.data, 2: value.sorted_indices, 3: value.unsorted_indices}
+    if isinstance(value, (tuple, list, deque)):
+        return dict(enumerate(value))
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if isinstance(value, SimpleNamespace):
+        return vars(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return None
+
+
+def _rebuild(value: Any, changed: dict[Any, Any]) -> Any:
+    kind = type(value)
+    if isinstance(value, tuple):
+        items = [changed.get(index, item) for index, item in enumerate(value)]
+        return kind(*items) if hasattr(value, "_fields") else kind(items)
+    if kind is list:
+        return [changed.get(index, item) for index, item in enumerate(value)]
+    if kind is dict:
+        return {**value, **changed}
+    if isinstance(value, (list, deque, dict, UserDict)):
+        result = copy.copy(value)
+        for key, part in changed.items():
+            result[key] = part
+        return result
+    if isinstance(value, Mapping):  # a shallow copy of an unknown mapping would share its storage
+        items = {**value, **changed}  # type: ignore[assignment]
+        for build in (lambda: kind(items), lambda: kind(**items)):
+            try:
+                return build()
+            except TypeError:
+                continue
+        return items
+    result = copy.copy(value)
+    for key, part in changed.items():
+        object.__setattr__(result, key, part)  # also reaches frozen dataclasses
+    return result

@@ -1,0 +1,106 @@
+"""Writing a model, under its Trainer's policy, for use without prectrain."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from prectrain.batch import count_examples, map_tensors, widen
+from prectrain.errors import PrectrainError
+from prectrain.evaluation import eval_mode
+from prectrain.files import atomic_write
+from prectrain.objective import split_batch
+from prectrain.precision.scope import patched
+from prectrain.trainer import Trainer
+
+__all__ = ["export"]
+
+
+def export(trainer: Trainer, batch: Any, folder: str | os.PathLike[str]) -> tuple[Path, Path]:
+    """Write model.safetensors and model.pt2 into `folder`, and return their paths.
+
+    The program takes what the model's forward takes for `batch`, at any batch size, and returns fp32.
+    """
+    if trainer._engine.sharding:
+        raise PrectrainError(
+            "A sharded model cannot be exported. Save a checkpoint, and export from one process."
+        )
+    weights, program = Path(folder, "model.safetensors"), Path(folder, "model.pt2")
+    with eval_mode(trainer):
+        exported = _trace(trainer, batch)
+    # Cloned, because safetensors refuses tensors that share memory, as tied weights do.
+    state = {key: value for key, value in trainer.model.state_dict().items() if isinstance(value, Tensor)}
+    tensors = {key: value.cpu().clone(memory_format=torch.contiguous_format) for key, value in state.items()}
+    with atomic_write(weights) as file:
+        file.write(save(tensors, metadata={"format": "pt", "precision": trainer.policy.name}))
+    with atomic_write(program) as file:
+        torch.export.save(exported, file)
+    return weights, program
+
+
+class _UnderPolicy(nn.Module):
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__()
+        self.model, self.scope = trainer.model, trainer._engine.scope
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self.scope.cool()
+        with self.scope.forward():
+            output = self.model(*args, **kwargs)
+        return _plain(map_tensors(widen, output))
+
+
+def _plain(value: Any) -> Any:
+    """Only built-in containers: a process that loads the program may not know the user's classes."""
+    if isinstance(value, Mapping):
+        return {
+            key: _plain(part)
+            for key, part in value.items()
+            if isinstance(part, Tensor | Mapping | tuple | list)
+        }
+    return tuple(map(_plain, value)) if isinstance(value, tuple | list) else value
+
+
+def _model_arguments(trainer: Trainer, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Run the batch once, which also makes any repair, and see what `forward` passes to the model."""
+    calls, forward = [], trainer.model.forward
+
+    def recording(*args: Any, **kwargs: Any) -> Any:
+        calls.append((args, kwargs))
+        return forward(*args, **kwargs)
+
+    trainer._engine.scope.cool()
+    with patched([(trainer.model, "forward", recording)]), trainer.autocast():
+        trainer.forward(trainer._move(batch))
+    return calls[0] if calls else ((split_batch(trainer._move(batch))[0],), {})
+
+
+def _trace(trainer: Trainer, batch: Any) -> torch.export.ExportedProgram:
+    size = count_examples(batch)
+    shapes = torch.export.ShapesCollection()
+
+    def example(tensor: Tensor) -> Tensor:
+        if size not in tensor.shape[:1]:
+            return tensor
+        tensor = (
+            torch.cat([tensor, tensor]) if size == 1 else tensor.clone()
+        )  # a size of 1 is traced as fixed
+        shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
+        return tensor
+
+    args, kwargs = map_tensors(example, _model_arguments(trainer, batch))
+    module = _UnderPolicy(trainer)
+    try:
+        traced = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
+        return traced.run_decompositions({})  # turns autocast blocks into explicit casts
+    except PrectrainError:
+        raise
+    except Exception as error:
+        raise PrectrainError(
+            f"torch.export cannot trace {type(trainer.model).__name__} with a dynamic batch size: "
+            f"{str(error).strip().splitlines()[0]}\nRemove control flow that depends on tensor values."
+        ) from error

@@ -1,0 +1,131 @@
+"""One call of a torch function, as a value that rules can inspect and rewrite.
+
+`torch.compile` traces this code, so it keeps to plain loops, tuples and dicts.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_OPERATORS = ("add", "sub", "mul", "div", "truediv", "pow", "matmul", "and", "or", "xor")
+_ALIASES = {
+    **{f"__{side}{name}__": name for name in _OPERATORS for side in ("", "r")},
+    **{f"__i{name}__": name + "_" for name in _OPERATORS},
+    "__invert__": "bitwise_not",
+    "__getitem__": "indexing",
+    "__setitem__": "indexed assignment",
+    "__array__": "numpy",
+}
+_PREFIXES = ("special_", "linalg_", "fft_")
+
+
+def op_name(func: Any) -> str:
+    """Return one name for all spellings of an operation: torch.add, Tensor.add and + are "add"."""
+    name = getattr(func, "__name__", "")
+    return _ALIASES.get(name) or (name.partition("_")[2] if name.startswith(_PREFIXES) else name)
+
+
+class Call:
+    def __init__(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.name, self.func, self.args, self.kwargs = name, func, args, kwargs
+        self.autocast: tuple[str, torch.dtype] | None = None  # set to run under another autocast
+        self.write_to: Tensor | None = None  # set where a widened copy stands in for the destination
+
+    def run(self) -> Any:
+        if self.autocast is None:
+            result = self.func(*self.args, **self.kwargs)
+        else:
+            with autocast(*self.autocast):
+                result = self.func(*self.args, **self.kwargs)
+        if self.write_to is None:
+            return result
+        written: Any = self.destination
+        if self.write_to.shape != written.shape:
+            self.write_to.resize_(written.shape)
+        self.write_to.copy_(written)
+        return None if result is None else self.write_to
+
+    @property
+    def destination(self) -> Tensor | None:
+        """The tensor that the call writes into, if any."""
+        out = self.kwargs.get("out")
+        if isinstance(out, Tensor):
+            return out
+        in_place = self.name == "indexed assignment" or (self.name.endswith("_") and self.name[0] != "_")
+        if (in_place or self.kwargs.get("inplace")) and self.args and isinstance(self.args[0], Tensor):
+            return self.args[0]
+        return None
+
+    def tensors(self) -> list[Tensor]:
+        found: list[Tensor] = []
+        _collect(self.args, found)
+        _collect(tuple(self.kwargs.values()), found)
+        return found
+
+    def get(self, position: int, *keywords: str) -> Any:
+        for keyword in keywords:
+            if keyword in self.kwargs:
+                return self.kwargs[keyword]
+        return self.args[position] if position < len(self.args) else None
+
+    def with_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
+        call = Call(self.name, self.func, args, kwargs)
+        call.autocast, call.write_to = self.autocast, self.write_to
+        return call
+
+    def map(self, fn: Callable[[Any], Any], kind: Any = Tensor) -> "Call":
+        """Return the call with `fn` applied to each argument of type `kind`, also inside lists."""
+        kwargs = {key: _map(fn, value, kind) for key, value in self.kwargs.items()}
+        return self.with_arguments(_map(fn, self.args, kind), kwargs)
+
+    def computing_in(self, dtype: torch.dtype) -> "Call":
+        """Return the call under an autocast to `dtype`, or for fp32 under none."""
+        call = self.with_arguments(self.args, self.kwargs)
+        devices = [tensor.device.type for tensor in self.tensors()]
+        call.autocast = (devices[0], dtype) if devices else None
+        return call
+
+    def in_fp32(self) -> "Call":
+        """Return the call on widened operands. What it writes is copied to the real destination."""
+        call = self.map(_widen).computing_in(torch.float32)
+        destination = self.destination
+        if destination is not None and call.destination is not destination:
+            call.write_to = destination
+        return call
+
+
+def autocast(device_type: str, dtype: torch.dtype) -> torch.autocast:
+    """Autocast to `dtype`, or off for fp32. Its weight cache would go stale, or lose gradients."""
+    if dtype == torch.float32:
+        return torch.autocast(device_type, enabled=False, cache_enabled=False)
+    return torch.autocast(device_type, dtype, cache_enabled=False)
+
+
+def current_compute(device_type: str) -> torch.dtype:
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else torch.float32
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    if tensor.dtype in (torch.float16, torch.bfloat16):
+        return tensor.float()
+    return tensor.to(torch.complex64) if tensor.dtype == torch.complex32 else tensor
+
+
+def _map(fn: Callable[[Any], Any], value: Any, kind: Any) -> Any:
+    if isinstance(value, kind):
+        return fn(value)
+    if type(value) is tuple:
+        return tuple([_map(fn, item, kind) for item in value])
+    if type(value) is list:
+        return [_map(fn, item, kind) for item in value]
+    return value
+
+
+def _collect(values: Any, found: list[Tensor]) -> None:
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif type(value) is tuple or type(value) is list:
+            _collect(value, found)

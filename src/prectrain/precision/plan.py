@@ -1,0 +1,194 @@
+"""Policy x model x device -> a stored and a compute dtype for each tensor."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import torch
+from torch import nn
+
+from prectrain.device import has_native_kernels, require_dtype
+from prectrain.errors import PrectrainError, did_you_mean
+from prectrain.precision.policy import FORMATS, HALF, PrecisionPolicy, dtype_name
+
+# BatchNorm and InstanceNorm: their running statistics stall in half precision.
+STATISTICS_NORM = nn.modules.batchnorm._NormBase
+_MOST_ROWS = 24
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What the plan says of one parameter."""
+
+    layer: str
+    kind: str
+    size: int
+    stored: torch.dtype
+    compute: torch.dtype
+    why: str
+
+
+def join(*names: str) -> str:
+    return ".".join(name for name in names if name)
+
+
+class Plan:
+    """The dtypes in which a policy stores and computes each layer of a model. Print it for a table.
+
+    Attributes:
+        entries: an `Entry` for each floating-point parameter, by name.
+        loss_scaling: whether a gradient passes through fp16.
+        emulated: the half-precision dtypes whose CPU kernels run through fp32.
+    """
+
+    def __init__(self, policy: PrecisionPolicy, roots: Mapping[str, nn.Module], device: torch.device) -> None:
+        """`roots` maps "" to the model, and a name to each frozen module."""
+        self.policy, self.device = policy, device
+        self.compute = FORMATS[policy.name].compute
+        self.entries: dict[str, Entry] = {}
+        self.updates: dict[str, str] = {}  # by optimizer: how it steps half-precision weights
+        self.loss_scaling = False
+        self._regions: dict[str, torch.dtype] = {}  # modules that compute otherwise than their parent
+        self._weights: dict[str, torch.dtype] = {}  # parameters that decide the dtype of operations on them
+        self._rules = [("", policy.name), *policy.layers.items()]  # rule 0 is the default
+        self._resolve(roots)
+        used = {self.compute, *self._regions.values()}
+        used |= {dtype for entry in self.entries.values() for dtype in (entry.stored, entry.compute)}
+        self._halves = tuple(dtype for dtype in HALF if dtype in used)
+        for dtype in self._halves:
+            require_dtype(device, dtype)
+        self.emulated = tuple(dtype for dtype in self._halves if self._emulates(dtype))
+
+    def _emulates(self, dtype: torch.dtype) -> bool:
+        if self.device.type != "cpu" or self.policy.emulate == "never":
+            return False
+        return self.policy.emulate == "always" or not has_native_kernels(self.device, dtype)
+
+    def _resolve(self, roots: Mapping[str, nn.Module]) -> None:
+        matched: set[int] = set()
+        names: set[str] = set()
+        uses: dict[nn.Parameter, list[tuple[int, str, str, nn.Module]]] = {}
+
+        def last_rule(name: str, module: nn.Module | None, inherited: int) -> int:
+            names.update([name, type(module).__name__] if module is not None else [name])
+            hits = [n for n, (pattern, _) in enumerate(self._rules) if n and _matches(pattern, name, module)]
+            matched.update(hits)
+            return max([inherited, *hits])
+
+        def visit(name: str, module: nn.Module, parent: int, trained: bool) -> None:
+            rule = last_rule(name, module, parent)
+            compute = self._compute_of(rule)
+            if compute != self._compute_of(parent):
+                self._regions[name] = compute
+            # A forward of the user's own may multiply matrices although it has no parameters.
+            is_stock = type(module).forward.__module__.startswith("torch.nn.")
+            self.loss_scaling |= trained and compute == torch.float16 and not is_stock
+            for key, param in module.named_parameters(recurse=False, remove_duplicate=False):
+                own = last_rule(join(name, key), None, rule)
+                if not param.is_floating_point():
+                    continue
+                uses.setdefault(param, []).append((own, join(name, key), name, module))
+                if not isinstance(module, STATISTICS_NORM):
+                    self.loss_scaling |= trained and self._compute_of(own) == torch.float16
+                    if own != rule:
+                        self._weights[join(name, key)] = self._compute_of(own)
+            for key, child in module._modules.items():  # named_children() leaves out second names
+                if child is not None:
+                    visit(join(name, key), child, rule, trained)
+
+        for name, root in roots.items():
+            visit(name, root, 0, trained=not name)
+        for index, (pattern, _) in enumerate(self._rules):
+            if index and index not in matched:
+                known = sorted(names - {""}, key=lambda name: (len(name), name))
+                hint = did_you_mean(pattern, known, 3) or f" Names include {', '.join(known[:12])}."
+                raise PrectrainError(
+                    f"The layers pattern {pattern!r} matches no module, parameter or class.{hint}"
+                )
+        for param, places in uses.items():
+            self._add_entries(param, places)
+
+    def _compute_of(self, rule: int) -> torch.dtype:
+        return FORMATS[self._rules[rule][1]].compute
+
+    def _add_entries(self, param: nn.Parameter, places: list[tuple[int, str, str, nn.Module]]) -> None:
+        """A tied parameter is stored once, as its last rule says, and computed as each of its places says."""
+        pattern, name = self._rules[max(place[0] for place in places)]
+        stored, why = FORMATS[name].stored, f"layers[{pattern!r}]" if pattern else "policy"
+        if not param.requires_grad and param.dtype in HALF and name.endswith("-amp"):
+            stored, why = param.dtype, "frozen, keeps its dtype"
+        size = 0 if nn.parameter.is_lazy(param) else param.numel()
+        for index, (rule, path, layer, module) in enumerate(places):
+            kind, compute = type(module).__name__, self._compute_of(rule)
+            if isinstance(module, STATISTICS_NORM):
+                self.entries[path] = Entry(layer, kind, size, torch.float32, torch.float32, "always fp32")
+                continue
+            reason = f"tied to {places[0][1]}" if index else why
+            self.entries[path] = Entry(layer, kind, 0 if index else size, stored, compute, reason)
+            if rule and len(places) == 1:  # the parent may use the weight without calling its module
+                self._weights.setdefault(path, compute)
+
+    @property
+    def kernels(self) -> str:
+        """One line on whether half precision runs natively or is emulated."""
+
+        def how(dtype: torch.dtype) -> str:
+            if dtype in self.emulated:
+                return "emulated through fp32 kernels"
+            return "native" if has_native_kernels(self.device, dtype) else "on stock torch's slow fallback"
+
+        return ", ".join(f"{dtype_name(dtype)} {how(dtype)}" for dtype in self._halves) or "fp32 native"
+
+    def __repr__(self) -> str:
+        rows = [("layer", "type", "parameters", "stored", "compute", "why"), *self._rows()]
+        widths = [max(len(row[column]) for row in rows) for column in range(6)]
+        scaling = "dynamic loss scaling" if self.loss_scaling else "no loss scaling"
+        lines = [f"{self.policy.name} on {self.device}: {self.kernels}; {scaling}"]
+        lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines += [f"update: {how}" for how in dict.fromkeys(self.updates.values())]
+        if self.policy.fp32_ops:
+            lines.append(f"always in fp32: {', '.join(self.policy.fp32_ops)}")
+        return "\n".join(lines)
+
+    def _rows(self) -> Iterator[tuple[str, ...]]:
+        """One row a layer while that is short; then numbered layers are folded, and then all alike."""
+        treatments: dict[str, set[tuple[object, ...]]] = {}
+        for entry in self.entries.values():
+            treatments.setdefault(entry.layer, set()).add((entry.stored, entry.compute, entry.why))
+        items = [
+            (entry.layer if entry.layer and len(treatments[entry.layer]) == 1 else path, entry)
+            for path, entry in self.entries.items()
+        ]
+        groups: dict[tuple[object, ...], list[tuple[str, Entry]]] = {}
+        for fold in (str, _unnumbered, lambda name: ""):
+            groups = {}
+            for name, entry in items:
+                key = (fold(name), entry.kind, entry.stored, entry.compute, entry.why)
+                groups.setdefault(key, []).append((name, entry))
+            if len(groups) <= _MOST_ROWS:
+                break
+        for (folded, *_), members in groups.items():
+            (first, entry), count = members[0], len({name for name, _ in members})
+            label = first if count == 1 else f"{folded or first + ', ...'} ({count} layers)"
+            size = f"{sum(member.size for _, member in members):,}"
+            yield label, entry.kind, size, dtype_name(entry.stored), dtype_name(entry.compute), entry.why
+        for name in self._regions:
+            if not any(path.startswith(name + ".") or not name for path in self.entries):
+                yield name, "", "0", "", dtype_name(self._regions[name]), "layers"
+
+
+def _unnumbered(name: str) -> str:
+    return re.sub(r"\d+", "*", name)
+
+
+def _matches(pattern: str, name: str, module: nn.Module | None) -> bool:
+    if pattern == name or fnmatchcase(name, pattern):
+        return True
+    # Only a pattern with a capital is tried on class names, or "*2*" would take every Conv2d.
+    if module is None or (pattern == pattern.lower() and pattern != type(module).__name__):
+        return False
+    return any(
+        fnmatchcase(kind.__name__, pattern.removeprefix("torch.").removeprefix("nn."))
+        for kind in type(module).__mro__
+    )

@@ -1,0 +1,181 @@
+"""Everything that is switched on around the user's code, and off again after it."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from prectrain.device import tf32
+from prectrain.errors import PrectrainError, user_line
+from prectrain.precision.boundaries import in_region
+from prectrain.precision.calls import autocast
+from prectrain.precision.emulation import emulate
+from prectrain.precision.mode import PrecisionMode
+from prectrain.precision.plan import Plan, join
+from prectrain.precision.repairs import ATTENTION_MASK_ADVICE
+from prectrain.precision.report import Reporter
+
+Patch = tuple[object, str, Any]
+_ABSENT = object()
+_NOTHING = nullcontext()
+
+
+@contextmanager
+def patched(patches: Sequence[Patch]) -> Iterator[None]:
+    """Shadow attributes on instances for the block. Hooks would do, but Ctrl-C skips their second half."""
+    before = [vars(owner).get(key, _ABSENT) for owner, key, _ in patches]
+    try:
+        for owner, key, value in patches:
+            vars(owner)[key] = value
+        yield
+    finally:
+        for (owner, key, _), old in zip(patches, before, strict=True):
+            if old is _ABSENT:
+                vars(owner).pop(key, None)
+            else:
+                vars(owner)[key] = old
+
+
+class Scope:
+    """Runs forward and backward passes as a plan says. The modules are changed only inside its blocks."""
+
+    def __init__(self, plan: Plan, roots: Mapping[str, nn.Module], loss: nn.Module | None = None) -> None:
+        self.plan, self.roots = plan, roots
+        self.device_type = plan.device.type
+        self.report = Reporter(plan.policy.repair == "strict", roots)
+        weights = {
+            id(param): plan._weights[join(prefix, name)]
+            for prefix, root in roots.items()
+            for name, param in root.named_parameters()
+            if join(prefix, name) in plan._weights
+        }
+        self.mode = PrecisionMode(plan, weights, self.report)
+        self._has_mode = self.mode.repair or self.mode.half
+        self._patches = list(self._module_patches(loss))
+        self._compiled: list[Patch] = []
+        self._warm: set[bool] = set()
+        self._sessions = self._depth = 0
+
+    def _module_patches(self, loss: nn.Module | None) -> Iterator[Patch]:
+        regions = {} if loss is None or not self.mode.half else {loss: torch.float32}
+        for prefix, root in self.roots.items():
+            for name, module in root.named_modules(prefix=prefix, remove_duplicate=False):
+                if name in self.plan._regions:
+                    regions[module] = self.plan._regions[name]
+                if isinstance(module, nn.RNNBase) and self._has_mode:
+                    yield module, "check_input", _shape_check(module)
+        for module, compute in regions.items():
+            # Around the private _call_impl rather than forward, so that the module's hooks are inside too.
+            yield module, "_call_impl", in_region(_call_of(module), self.device_type, compute)
+
+    def compile(self, options: Mapping[str, Any]) -> None:
+        """Have each outermost module with a forward run compiled, from its second batch on."""
+        regions = {id(owner): value for owner, key, value in self._patches if key == "_call_impl"}
+        for module in entry_modules(self.roots.values()):
+            call = regions.get(id(module)) or _call_of(module)
+            # The attribute that Module.compile sets for good.
+            self._compiled.append((module, "_compiled_call_impl", torch.compile(call, **options)))
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        """Hold the process-wide settings. Opening one around many steps spares each of them the cost."""
+        with ExitStack() as stack:
+            if not self._sessions:
+                if self.device_type == "cuda":
+                    stack.enter_context(torch.cuda.device(self.plan.device))
+                    stack.enter_context(tf32(self.plan.policy.tf32))
+                stack.enter_context(emulate(self.plan.emulated))
+            self._sessions += 1
+            try:
+                yield
+            finally:
+                self._sessions -= 1
+
+    @contextmanager
+    def forward(self) -> Iterator[None]:
+        """Run the block under the policy."""
+        if self._depth:
+            with self.computing_in(self.plan.compute):
+                yield
+            return
+        kind = torch.is_grad_enabled()  # training and evaluation each take their first batch eagerly
+        self.report.careful = kind not in self._warm
+        patches = self._patches if self.report.careful else self._patches + self._compiled
+        self._depth = 1
+        try:
+            with (
+                _NOTHING if self._sessions else self.session(),
+                patched(patches) if patches else _NOTHING,
+                self.computing_in(self.plan.compute),
+                self.mode if self._has_mode else _NOTHING,
+            ):
+                yield
+            self._warm.add(kind)
+        except AssertionError as error:  # nn.MultiheadAttention checks its masks before any torch call
+            if self.mode.repair and "only bool and floating types of" in str(error):
+                found = f"An attention layer called from {user_line(error)} got an integer mask ({error})."
+                raise PrectrainError(f"{found}\n{ATTENTION_MASK_ADVICE}") from error
+            raise
+        finally:
+            self._depth = 0
+            self.mode.sigmoids.forget()
+
+    def cool(self) -> None:
+        """Have the next batch run eagerly again, where hooks can see it."""
+        self._warm.clear()
+
+    def computing_in(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
+        return autocast(self.device_type, dtype) if self.mode.half else _NOTHING
+
+    def backward(self, loss: Tensor, gradient: Tensor, inputs: Sequence[Tensor] | None) -> None:
+        """Backpropagate with the plan and the repairs on, for checkpointed blocks and custom functions.
+
+        Call it with the mode lifted. Given a tensor, autograd would let the mode intercept the call, and
+        so run without it. Given the tensor's gradient edge, it keeps the mode for the whole pass.
+        """
+        edges = None if inputs is None else [get_gradient_edge(tensor) for tensor in inputs]
+        edge = get_gradient_edge(loss)
+        with (
+            _NOTHING if self._sessions else self.session(),
+            patched(self._patches) if self._patches and not self._depth else _NOTHING,
+            self.computing_in(torch.float32),
+            self.mode if self._has_mode else _NOTHING,
+        ):
+            try:
+                torch.autograd.backward([edge], [gradient], inputs=edges)  # type: ignore[list-item]
+            except RuntimeError as error:
+                if self._compiled and "double backward" in str(error):
+                    raise PrectrainError(
+                        "This loss differentiates through a gradient, as a gradient penalty does, and "
+                        "torch.compile cannot do that. Set compile=False."
+                    ) from error
+                raise
+
+
+def entry_modules(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
+    """Yield the outermost modules that have a forward: a ModuleDict of two networks gives both."""
+    for module in modules:
+        if type(module).forward is nn.Module.forward:
+            yield from entry_modules(module.children())
+        else:
+            yield module
+
+
+def _call_of(module: nn.Module) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return type(module)._call_impl(module, *args, **kwargs)
+
+    return call
+
+
+def _shape_check(rnn: nn.RNNBase) -> Callable[..., None]:
+    """An RNN refuses an input of another dtype in Python, before the mode can cast it."""
+
+    def check_input(input: Tensor, batch_sizes: Tensor | None) -> None:
+        like = torch.empty(input.shape, dtype=next(rnn.parameters()).dtype, device="meta")
+        type(rnn).check_input(rnn, like, batch_sizes)
+
+    return check_input

@@ -1,0 +1,42 @@
+"""The state of every global random generator, as values that a checkpoint can hold."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+CPU = torch.device("cpu")
+
+
+def random_state(device: torch.device = CPU) -> dict[str, Any]:
+    _, keys, *rest = np.random.get_state()
+    state = {
+        "torch": torch.get_rng_state(),
+        "python": random.getstate(),
+        "numpy": (torch.from_numpy(np.asarray(keys, dtype=np.int64)), *rest),
+    }
+    if device.type in ("cuda", "mps"):
+        state[device.type] = getattr(torch, device.type).get_rng_state(device)
+    return state
+
+
+def set_random_state(state: dict[str, Any], device: torch.device = CPU) -> None:
+    torch.set_rng_state(state["torch"].clone())
+    random.setstate(state["python"])
+    keys, *rest = state["numpy"]
+    np.random.set_state(("MT19937", keys.numpy().astype(np.uint32), *rest))
+    if device.type in state:
+        getattr(torch, device.type).set_rng_state(state[device.type].clone(), device)
+
+
+@contextmanager
+def preserved_randomness(device: torch.device = CPU) -> Iterator[None]:
+    """Leave the generators after the block as they were before it."""
+    state = random_state(device)
+    try:
+        yield
+    finally:
+        set_random_state(state, device)
