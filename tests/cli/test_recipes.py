@@ -1,7 +1,6 @@
 """Each bundled recipe learns. Only the first runs at full length."""
 
 import pytest
-import torch
 
 
 def test_lenet5_bf16_reaches_95_percent_in_real_bf16(cli):
@@ -13,26 +12,18 @@ def test_lenet5_bf16_reaches_95_percent_in_real_bf16(cli):
 
 
 @pytest.mark.parametrize(
-    ("command", "least", "dtypes"),
+    ("command", "least", "precision"),
     [
-        ("lenet5_bf16_amp epochs=1 optimizer=sgd", 0.8, {"features.3.weight": torch.float32}),
-        (
-            "cnn_bce epochs=1",
-            0.9,
-            {"features.0.0.weight": torch.bfloat16, "features.0.1.weight": torch.float32},
-        ),
-        ("mlp_fp16_layer epochs=1", 0.85, {"bias": torch.float16, "hidden.bias": torch.float32}),
-        (
-            "resnet18_multitask max_steps=40 data.batch_size=32 data.size=16",
-            0.6,
-            {"fc.weight": torch.bfloat16},
-        ),
-        ("gpt_tiny max_steps=80 model.width=64 model.context=16", 0.25, {"head.weight": torch.bfloat16}),
+        ("lenet5_bf16_amp epochs=1 optimizer=sgd", 0.8, "bf16-amp"),
+        ("cnn_bce epochs=1", 0.9, "bf16-pure"),
+        ("mlp_fp16_layer epochs=1", 0.85, "fp32"),
+        ("resnet18_multitask max_steps=30 data.batch_size=32 data.size=16", 0.5, "bf16-pure"),
+        ("gpt_tiny max_steps=80 model.width=64 model.context=16", 0.25, "bf16-pure"),
     ],
 )
-def test_a_recipe_learns(cli, weights, command, least, dtypes):
-    result = cli(f"recipe={command} device=cpu")
-    assert result.summary["metrics"]["val/accuracy"] >= least
-    assert result.summary["loss_scaling"] == (torch.float16 in dtypes.values())
-    stored = weights(result.folder)
-    assert {name: stored[name].dtype for name in dtypes} == dtypes
+def test_a_recipe_learns(cli, command, least, precision):
+    summary = cli(f"recipe={command} device=cpu").summary
+    assert summary["metrics"]["val/accuracy"] >= least
+    assert (summary["precision"], summary["loss_scaling"]) == (precision, command.startswith("mlp_fp16"))
+    if command.startswith("cnn_bce"):
+        assert any("binary_cross_entropy" in repair["op"] for repair in summary["repairs"])

@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from prectrain import Callback
 from prectrain.errors import whole_number
+from prectrain.hooks import Callback
 
 if TYPE_CHECKING:
-    from prectrain import Trainer
+    from prectrain.trainer import Trainer
 
 
 class JsonLines(Callback):

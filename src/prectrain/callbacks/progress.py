@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
-from prectrain import Callback
+from prectrain.hooks import Callback
 
 if TYPE_CHECKING:
-    from prectrain import Trainer
+    from prectrain.trainer import Trainer
 
 BAR_SECONDS = 0.25
 LINE_SECONDS = 30.0

@@ -6,13 +6,13 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from prectrain import Callback
 from prectrain.errors import whole_number
+from prectrain.hooks import Callback
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
-    from prectrain import Trainer
+    from prectrain.trainer import Trainer
 
 
 class TensorBoard(Callback):

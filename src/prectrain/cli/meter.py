@@ -5,7 +5,6 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -54,7 +53,8 @@ class Throughput(Callback):
 def state_memory(trainer: Trainer) -> int:
     """Bytes of weights, gradients and optimizer state."""
     weights = sum(param.nbytes * (1 + param.requires_grad) for param in trainer.model.parameters())
-    states: list[Any] = [list(optimizer.state.values()) for optimizer in trainer.optimizers.values()]
+    updaters = trainer._engine.updaters.values()  # they hold the compensation and the master weights
+    states = [[*each.optimizer.state.values(), *each.extra.values()] for each in updaters]
     return weights + sum(tensor.nbytes for _, tensor in named_tensors(states))
 
 

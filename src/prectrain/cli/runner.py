@@ -38,6 +38,8 @@ def run_job(config: DictConfig, swept: Collection[str] = ()) -> float | None:
         "seed": OmegaConf.select(config, "seed", throw_on_resolution_failure=False),
         "precision": OmegaConf.select(config, "precision.name", throw_on_resolution_failure=False),
     }
+    if hydra.mode == RunMode.MULTIRUN:
+        gc.collect()  # reference cycles keep the last job's Trainer, and its memory, alive
     try:
         _prepare(job, config, hydra, swept)
         TASKS[job.settings["task"]](job)
@@ -50,7 +52,6 @@ def run_job(config: DictConfig, swept: Collection[str] = ()) -> float | None:
         raise JobFailed from None
     finally:
         job.write_summary()
-        gc.collect()  # a Trainer's reference cycles would hold its memory into the next job
     return job.summary.get("metrics", {}).get("val/loss")
 
 
