@@ -1,0 +1,244 @@
+"""A copy of a Trainer under another policy. All use of the Trainer's private state for replays is here."""
+
+import copy
+import logging
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader, Dataset
+
+from prectrain.batch import map_tensors, named_tensors, widen
+from prectrain.distributed import World
+from prectrain.engine import Engine
+from prectrain.errors import PrectrainError, logger, whole_number
+from prectrain.feed import Feed, check_batches
+from prectrain.precision.policy import HALF, PrecisionPolicy
+from prectrain.precision.scaling import FLOOR
+from prectrain.precision.tracing import is_finite
+from prectrain.randomness import preserved_randomness, random_state, set_random_state
+from prectrain.schedules import Schedules
+from prectrain.trainer import Trainer
+
+
+@contextmanager
+def replaying(trainer: Trainer, batches: Iterable[Any], limit: int) -> Iterator[list[Any]]:
+    """Yield the first batches, and afterwards leave the trainer, the loader and the generators as they were."""
+    if not isinstance(trainer, Trainer):
+        raise PrectrainError(f"trainer must be a prectrain.Trainer, but is a {type(trainer).__name__}.")
+    if trainer._engine.sharding:
+        raise PrectrainError("Replays need the whole model, and fsdp holds shards. Run this in one process.")
+    with preserved_randomness(trainer.device):
+        taken = _take(batches, whole_number("limit", limit))
+
+    def quiet(record: logging.LogRecord) -> bool:  # each twin would announce the same repairs again
+        return False
+
+    # A closure, such as a loss with a weight penalty, still refers to the original modules.
+    grads = {param: param.grad for param in trainer._engine.params.values()}
+    logger.addFilter(quiet)
+    try:
+        for param in grads:
+            param.grad = None
+        with preserved_randomness(trainer.device), torch.enable_grad():
+            yield taken
+    finally:
+        logger.removeFilter(quiet)
+        for param, grad in grads.items():
+            param.grad = grad
+
+
+def _take(batches: Any, limit: int) -> list[Any]:
+    check_batches("batches", batches)
+    if isinstance(batches, Tensor | Mapping) or (
+        isinstance(batches, tuple) and len({t.shape[1:] for t in batches if isinstance(t, Tensor)}) > 1
+    ):
+        raise PrectrainError("batches looks like a single batch. Put it in a list: [batch].")
+    feed = Feed(batches, World())
+    before = copy.deepcopy(feed.snapshot())
+    try:
+        taken = [cloned(batch) for batch in islice(batches, limit)]
+    finally:
+        for generator, state in zip(feed.generators, before["generators"], strict=True):
+            generator.set_state(state)
+        if feed.stateful:
+            batches.load_state_dict(before["loader"])
+    if not taken:
+        raise PrectrainError("batches is empty, so there is nothing to replay. Pass at least one batch.")
+    return taken
+
+
+def cloned(batch: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad), batch)
+
+
+class Twin:
+    """Starts from the trainer's weights at their best precision, and from the generators as they are now."""
+
+    def __init__(self, trainer: Trainer, policy: PrecisionPolicy, compiled: bool = False) -> None:
+        twin, optimizers = _copy(trainer)
+        twin.policy, twin.callbacks, twin.accumulate = policy, [], 1
+        self._engine = Engine(twin.model, twin.loss_fn, twin.frozen, optimizers, policy, twin.device, World())
+        twin._bind(self._engine, Schedules(None, "step", optimizers), compiled and trainer._compile)
+        self._trainer, self._random = twin, random_state(twin.device)
+        self.plan, self.params, self.trains = self._engine.plan, self._engine.params, bool(optimizers)
+        self.modules = {
+            name: module
+            for prefix, root in self._engine.roots.items()
+            for name, module in root.named_modules(prefix=prefix)
+        }
+        if not (self.trains and twin.model.training):
+            twin.model.train(self.trains)
+        if trainer._gradients.scale:
+            self.scale = trainer._gradients.scale.value
+
+    @property
+    def scale(self) -> float:
+        scale = self._trainer._gradients.scale
+        return scale.value if scale else 1.0
+
+    @scale.setter
+    def scale(self, value: float) -> None:
+        if scale := self._trainer._gradients.scale:
+            scale.value = value
+
+    def run(self, batch: Any, step: bool = False) -> Any:
+        """Return the logged values of a training step, or, with no optimizer, the model's output."""
+        twin = self._trainer
+        if not self.trains:
+            with torch.no_grad(), twin.autocast():
+                return twin.forward(twin.to_device(batch))
+        twin._gradients.discard()
+        twin._turn = 1.0, step
+        return twin._run(twin.train_step, batch)
+
+    def replay(self, batch: Any, step: bool = False) -> Any:
+        """Like `run`, with the random numbers that any other twin draws at its replay of the same number."""
+        device = self._trainer.device
+        with preserved_randomness(device), _DrawsInFp32():
+            set_random_state(self._random, device)
+            result = self.run(cloned(batch), step)
+            self._random = random_state(device)
+        return result
+
+    def gradients(self) -> dict[str, Tensor]:
+        """Those of the last replay, by name, still multiplied by `scale`."""
+        names = {param: name for name, param in reversed(self.params.items())}
+        grads = {name: p.grad.to_dense() for p, name in reversed(names.items()) if p.grad is not None}
+        return {n: torch.view_as_real(g.resolve_conj()) if g.is_complex() else g for n, g in grads.items()}
+
+    def lower_scale(self, batch: Any, result: Any) -> float | None:
+        """If the last replay overflowed, return the loss scale at which the scaler's halving would end."""
+
+        def fits(exponent: int) -> bool:
+            self.scale = 2.0**exponent
+            self.replay(batch)
+            return all(map(is_finite, self.gradients().values()))
+
+        if not self.plan.loss_scaling or not finite(result) or all(map(is_finite, self.gradients().values())):
+            return None
+        low, high = int(math.log2(FLOOR)), int(math.log2(self.scale))
+        if high <= low or not fits(low):
+            return None
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if fits(middle) else (low, middle)
+        return 2.0**low
+
+    def weights(self) -> dict[str, Tensor]:
+        """By name, with their compensation or as their masters."""
+        return self._engine.precise()
+
+    def state(self) -> list[Tensor]:
+        """Weights, buffers, optimizer state, compensation and master weights."""
+        held = [[*u.optimizer.state.values(), *u.extra.values()] for u in self._engine.updaters.values()]
+        own = [[*module.parameters(False), *module.buffers(False)] for module in self.modules.values()]
+        return [tensor for _, tensor in named_tensors([held, own])]
+
+    def session(self) -> AbstractContextManager[None]:
+        """A context that holds the process-wide settings across steps, as `fit` does."""
+        return self._engine.scope.session()
+
+    def unrepaired(self) -> AbstractContextManager[None]:
+        """A context for a hook's own arithmetic, which the policy should not see."""
+        return self._engine.scope.mode.lifted()
+
+
+def finite(result: Any) -> bool:
+    """Whether a replay's result is sound. -inf is how scores say "never"."""
+    values = result.values() if isinstance(result, Mapping) else ()
+    tensors = [torch.tensor(v) for v in values if isinstance(v, float)] + [
+        t for _, t in named_tensors(result)
+    ]
+    return not any(bool((t.isnan() | t.isposinf()).any()) for t in tensors if t.is_floating_point())
+
+
+def _copy(trainer: Trainer) -> tuple[Trainer, dict[str, Any]]:
+    """Copy every attribute with one memo, so that a subclass's references lead to the copy's modules."""
+    twin, engine = object.__new__(type(trainer)), trainer._engine
+    memo: dict[int, Any] = {id(trainer): twin}
+    modules = [*engine.roots.values(), *engine.trained.values()]
+    for owner in (trainer, *(module for root in modules for module in root.modules())):
+        for _, tensor in named_tensors(vars(owner)):
+            if not tensor.is_leaf:  # deepcopy refuses these, and weight_norm keeps one
+                memo[id(tensor)] = tensor.detach().clone()
+    try:
+        optimizers = copy.deepcopy((modules, engine.optimizers), memo)[1]
+    except Exception as error:
+        raise PrectrainError(
+            f"Replays work on a copy of the model, and copy.deepcopy failed: {error}. "
+            "Keep what cannot be copied outside the model, or give its class a __deepcopy__."
+        ) from error
+    for name, original in engine.optimizers.items():  # an optimizer's copy leaves out a subclass's attributes
+        for key in vars(original).keys() - vars(optimizers[name]).keys() - {"step"}:
+            vars(optimizers[name])[key] = _copied(vars(original)[key], memo)
+    for key, value in vars(trainer).items():
+        is_run_state = key.startswith("_") and type(value).__module__.startswith("prectrain.")
+        if key != "callbacks" and not is_run_state:
+            vars(twin)[key] = _copied(value, memo)
+    precise = {p: updater for updater in engine.updaters.values() for p in updater.extra}
+    for prefix, root in engine.roots.items():
+        for name, param in root.named_parameters(prefix):
+            if param.dtype in HALF and not engine.plan.entries[name].why.startswith("frozen"):
+                memo[id(param)].data = widen(
+                    precise[param].precise(param) if param in precise else param.data
+                )
+    return twin, optimizers
+
+
+def _copied(value: Any, memo: dict[int, Any]) -> Any:
+    """Data sets, and what cannot be copied, such as an open file, are shared."""
+    if isinstance(value, Dataset | DataLoader) and not isinstance(value, nn.Module):
+        return value
+    attempt = dict(memo)
+    try:
+        value = copy.deepcopy(value, attempt)
+    except Exception:
+        return value
+    memo.update(attempt)
+    return value
+
+
+class _DrawsInFp32(TorchDispatchMode):
+    """From one seed, torch draws other numbers in half precision. That noise would pass for rounding error."""
+
+    DRAWS = ("rand", "randn", "rand_like", "randn_like", "normal", "bernoulli", "native_dropout")
+    FILLS = ("uniform_", "normal_", "bernoulli_", "exponential_")
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.__name__.partition(".")[0]
+        if name not in self.DRAWS + self.FILLS or "out" in kwargs:
+            return func(*args, **kwargs)
+        dtype = kwargs.get("dtype") or next((arg.dtype for arg in args if isinstance(arg, Tensor)), None)
+        if dtype not in HALF:
+            return func(*args, **kwargs)
+        wide = {**kwargs, "dtype": torch.float32} if "dtype" in kwargs else kwargs
+        result = func(*map_tensors(widen, args), **wide)
+        if name in self.FILLS:
+            return args[0].copy_(result)
+        return map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, result)
