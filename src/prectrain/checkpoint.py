@@ -36,7 +36,7 @@ def save(trainer: "Trainer", path: str | os.PathLike[str]) -> None:
     position = asdict(progress.position)
     if progress.feed and progress.position.generators is None:
         position |= progress.feed.snapshot()
-    own = {"random": progress.random or random_state(trainer.device), "position": position}
+    own = {"random": progress.random or random_state(trainer.device), "position": position, "val_generators": progress.val_generators}
     state = {
         "policy": trainer.policy.to_dict(),
         "device": trainer.device.type,
@@ -241,7 +241,7 @@ def _load_progress(trainer: "Trainer", state: Mapping[str, Any]) -> None:
     for sums in state["averages"][world.rank :: world.size]:
         averages.merge(Averages(sums))
     trainer._progress = Progress(
-        position, averages, state["validated_at"], state["provisional"], own["random"]
+        position, averages, state["validated_at"], state["provisional"], own["random"], own["val_generators"]
     )
 
 

@@ -75,10 +75,10 @@ class Feed:
             self.loader = _with_batches(source, _EveryNth(in_order, self.world))
         elif not by_sampler:
             with preserved_randomness(), self.world.shared_randomness(self.generators):
-                states = [generator.get_state() for generator in self.generators]
+                states = self.generator_states()
                 indices = list(islice(source.batch_sampler, 1))
                 first = [source.dataset[index] for batch in indices for index in batch[:1]]
-                self._set_generators(states)
+                self.set_generator_states(states)
             if self._same_on_all_ranks(first, indices):
                 self.loader = _with_batches(source, _EveryNth(source.batch_sampler, self.world))
 
@@ -94,16 +94,16 @@ class Feed:
             notice("the ranks were given different data, so it is taken as already split between them.")
         return same
 
-    def __len__(self) -> int:
-        """The batches of the rank that has most. Raises TypeError where that is not known."""
+    def _own_length(self) -> int:
         if self._stride is None and isinstance(self.loader, Sized):
             with preserved_randomness(), self.world.shared_randomness(self.generators):
                 self._stride = self.stateful or self._same_on_all_ranks(list(islice(self.loader, 1)))
         return -(-len(self.loader) // (self.world.size if self._stride else 1))
 
     def length(self) -> int | None:
+        """Return the number of batches of the rank that has most, if that is known."""
         try:
-            return max(self.world.gather(len(self)))
+            return max(self.world.gather(self._own_length()))
         except TypeError:
             return None
 
@@ -126,18 +126,18 @@ class Feed:
                 self._restore_workers(epoch, position)
         if not position.taken:
             if resumed:
-                self._set_generators(position.generators or [])
+                self.set_generator_states(position.generators or [])
                 if self.stateful and position.loader is not None:
                     self.source.load_state_dict(position.loader)
             start = {
                 "global": random_state(),
-                "own": [generator.get_state() for generator in self.generators],
+                "own": self.generator_states(),
             }
             position.starts = [*position.starts, start] if self.persistent else [start]
             self._set_epoch(epoch)
             self._iterator = iter(self)
         elif position.exhausted:
-            self._set_generators(position.generators or [])
+            self.set_generator_states(position.generators or [])
             if self.stateful and position.loader is not None:
                 self.source.load_state_dict(position.loader)
             self._iterator = iter(())
@@ -166,10 +166,13 @@ class Feed:
 
     def _rewind(self, epoch: int, start: dict[str, Any]) -> None:
         set_random_state(start["global"])
-        self._set_generators(start["own"])
+        self.set_generator_states(start["own"])
         self._set_epoch(epoch)
 
-    def _set_generators(self, states: list[torch.Tensor]) -> None:
+    def generator_states(self) -> list[torch.Tensor]:
+        return [generator.get_state() for generator in self.generators]
+
+    def set_generator_states(self, states: list[torch.Tensor]) -> None:
         for generator, state in zip(self.generators, states, strict=False):
             generator.set_state(state.clone())
 
@@ -184,7 +187,7 @@ class Feed:
     def snapshot(self) -> dict[str, Any]:
         """What a checkpoint needs besides the position."""
         return {
-            "generators": [generator.get_state() for generator in self.generators],
+            "generators": self.generator_states(),
             "loader": self.source.state_dict() if self.stateful else None,
         }
 

@@ -5,6 +5,8 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from prectrain.averages import Averages, LazyLogs
 from prectrain.batch import count_examples
 from prectrain.errors import PrectrainError, user_line
@@ -27,6 +29,7 @@ class Progress:
     validated_at: int = 0
     provisional: bool = False  # the last row exists only because a run stopped there
     random: dict[str, Any] | None = None  # from a checkpoint, until training goes on
+    val_generators: list[Tensor] | None = None  # the validation loader's own, after its last pass
     feed: Feed | None = None
     between_steps: bool = True
 
@@ -94,6 +97,8 @@ class Loop:
         if self.val is not None and self.val.persistent and progress.validated_at:
             with preserved_randomness(trainer.device):  # only the first pass draws a seed for the workers
                 iter(self.val)
+        if self.val is not None and progress.val_generators:
+            self.val.set_generator_states(progress.val_generators)
         while not self._done() and (self.epochs is None or trainer.epoch < self.epochs):
             if progress.provisional:
                 trainer.history.pop()
@@ -254,6 +259,7 @@ class Loop:
         self.progress.averages = Averages()
         if validated:
             self.progress.validated_at = self.trainer.global_step
+            self.progress.val_generators = self.val.generator_states() if self.val else None
             for scheduler in self.trainer._gradients.schedules.plateaus:
                 if "val/loss" not in row:
                     raise PrectrainError(

@@ -1,0 +1,104 @@
+"""What must hold on any accelerator. Tests run these on cuda and mps, and as a script on the simulated device."""
+
+import copy
+import dataclasses
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from prectrain import PrecisionPolicy, PrectrainError, Trainer
+from prectrain.callbacks import EMA
+from toys import ADAM, COMPUTE, POLICIES, Net, classes, mlp, output_dtypes
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    parts: dict
+
+
+def placed_and_trained_as_on_the_cpu(device, policy):
+    def forward(m, sample):
+        return m.body(sample.parts["x"][0].to(torch.float32))
+
+    def make(device):
+        torch.manual_seed(0)
+        model = Net(forward, body=mlp(3, nn.BatchNorm1d(16), nn.LayerNorm(16)))
+        built = ADAM(model.parameters())
+        model.body(classes()[0][0]).square().mean().backward()
+        built.step()  # so that there is state to move
+        loss = nn.CrossEntropyLoss(weight=torch.tensor([1.0, 2.0, 3.0]))
+        strict = PrecisionPolicy(policy, repair="strict")  # a repair would hide a tensor that was left behind
+        return Trainer(model, loss, built, strict, device, [EMA(0.5)], clip_norm=1.0, accumulate=2)
+
+    batches = [(Sample({"x": [x.double()]}), y) for x, y in classes()]
+    there, here = make(device), make("cpu")
+    seen = output_dtypes(there.model)
+    rows = [trainer.fit(batches, batches, epochs=6)[-1] for trainer in (there, here)]
+    assert {tensor.device.type for tensor in there.model.state_dict().values()} == {device}
+    assert seen["body.0"] == COMPUTE[policy]
+    assert rows[0]["val/loss"] == pytest.approx(rows[1]["val/loss"], rel=0.05)
+    assert there.predict(batches)[0].is_cpu
+    with tempfile.TemporaryDirectory() as folder:
+        there.save(Path(folder, "a.pt"))
+        for trainer in (here, make(device)):
+            trainer.load(Path(folder, "a.pt"))
+            assert trainer.fit(batches, epochs=9)[-1]["train/loss"] < rows[0]["train/loss"]
+
+
+def tensors_made_on_the_cpu_are_moved(device, policy):
+    def loss(out, y):
+        return F.cross_entropy(out, torch.from_numpy(y.cpu().numpy()), weight=torch.ones(3))
+
+    model = Net(lambda m, x: m.body(x * m.gain + torch.zeros(len(x), 6)), body=mlp(), gain=torch.ones(6))
+    expected = Trainer(copy.deepcopy(model), loss, ADAM, policy, "cpu").fit(classes(), epochs=3)
+    trainer = Trainer(model, loss, ADAM, policy, device)
+    assert trainer.fit(classes(), epochs=3)[-1]["train/loss"] == pytest.approx(expected[-1]["train/loss"], rel=0.05)
+    assert [repair.op for repair in trainer.repairs] == ["mul", "add", "cross_entropy"]
+
+
+def ties_and_layer_exceptions_survive_the_move(device, policy):
+    model = nn.Sequential(nn.Linear(6, 6), nn.LayerNorm(6), nn.Linear(6, 6), nn.Linear(6, 3))
+    model[2].weight = model[0].weight
+    chosen = PrecisionPolicy(policy, layers={"LayerNorm": "fp32", "3": "bf16-pure"}, update="stochastic")
+    history = Trainer(model, F.cross_entropy, ADAM, chosen, device).fit(classes(), epochs=8)
+    assert model[2].weight is model[0].weight
+    assert history[-1]["train/loss"] < 0.7 * history[0]["train/loss"]
+
+
+def faults_are_explained(device, policy):
+    with pytest.raises(PrectrainError, match="out of the range"):
+        Trainer(mlp(), F.cross_entropy, ADAM, policy, device).fit([(x, y + 1) for x, y in classes()])
+    trainer = Trainer(mlp(), F.cross_entropy, ADAM, policy, device)
+    with pytest.raises(PrectrainError, match=r"batch\[0\] holds NaN"):
+        trainer.fit([(x * torch.nan, y) for x, y in classes()] * 50)
+    assert trainer.global_step < 100
+
+
+CHECKS = [
+    placed_and_trained_as_on_the_cpu,
+    tensors_made_on_the_cpu_are_moved,
+    ties_and_layer_exceptions_survive_the_move,
+    faults_are_explained,
+]
+
+if __name__ == "__main__":
+    import simulated_device
+    from prectrain import Callback
+
+    class CountReads(Callback):
+        def on_step_end(self, trainer, logs):
+            counts.append(len(simulated_device.reads))
+
+    for name in POLICIES:
+        for check in CHECKS:
+            torch.manual_seed(0)
+            check("sim", name)
+        counts = []
+        Trainer(mlp(), F.cross_entropy, ADAM, name, "sim", [CountReads()], clip_norm=1.0).fit(classes() * 5)
+        # Only loss scaling has to know, once a step, whether to skip.
+        assert counts[-1] - counts[9] == (10 if name.startswith("fp16") else 0), (name, counts)
+        print(name, "holds")

@@ -1,0 +1,80 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from prectrain import PrecisionPolicy, Trainer
+from prectrain.precision import emulation
+from toys import classes, mlp, relative_error, trainer_for
+
+OPERATIONS = {
+    "conv1d": (F.conv1d, [(2, 8, 20), (4, 8, 3), (4,)]),
+    "conv2d": (lambda x, w: F.conv2d(x, w, stride=2, padding=1, groups=2), [(4, 8, 9, 9), (6, 4, 3, 3)]),
+    "conv_transpose3d": (F.conv_transpose3d, [(1, 4, 3, 3, 3), (4, 2, 2, 2, 2), (2,)]),
+    "linear": (F.linear, [(16, 300), (8, 300), (8,)]),
+    "mm": (torch.mm, [(16, 300), (300, 8)]),
+    "bmm": (torch.bmm, [(3, 8, 200), (3, 200, 8)]),
+    "baddbmm": (torch.baddbmm, [(3, 8, 8), (3, 8, 200), (3, 200, 8)]),
+    "addbmm": (torch.addbmm, [(8, 8), (3, 8, 200), (3, 200, 8)]),
+    "attention": (lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True), [(2, 2, 40, 16)] * 3),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_results_and_gradients_are_float64s_rounded_once(name, dtype):
+    function, shapes = OPERATIONS[name]
+    narrow = [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
+    exact = [tensor.detach().double().requires_grad_() for tensor in narrow]
+    reference = function(*exact)
+    gradient = torch.randn(reference.shape).to(dtype)
+    reference.backward(gradient.double())
+    with emulation.emulate([dtype]):
+        result = function(*narrow)
+        result.backward(gradient)
+    for value, expected in zip([result, *(t.grad for t in narrow)], [reference, *(t.grad for t in exact)], strict=True):
+        assert value.dtype == dtype
+        assert relative_error(value, expected) < torch.finfo(dtype).eps / 2
+    assert (result == reference.to(dtype)).float().mean() > 0.98
+
+
+@pytest.mark.parametrize("emulate", ["always", "never"])
+@pytest.mark.parametrize(("name", "dtype"), [("bf16-pure", torch.bfloat16), ("fp16-amp", torch.float16)])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_rnns_against_float64(kind, name, dtype, emulate):
+    rnn, x = kind(6, 12, 2, bidirectional=True), torch.randn(7, 4, 6)
+    exact = copy.deepcopy(rnn).double()
+    reference = exact(x.double())[0]
+    reference.sum().backward()
+    trainer = Trainer(rnn, precision=PrecisionPolicy(name, emulate=emulate, repair="strict"), device="cpu")
+    with trainer.autocast():
+        result = rnn(x)[0]
+        result.float().sum().backward()
+    assert result.dtype == dtype
+    assert relative_error(result, reference) < 3 * torch.finfo(dtype).eps
+    assert relative_error(rnn.weight_ih_l0.grad, exact.weight_ih_l0.grad) < 3 * torch.finfo(dtype).eps
+
+
+def test_out_arguments_and_mixed_operands_behave_as_in_stock_torch():
+    a, b, out = torch.randn(4, 5).bfloat16(), torch.randn(5, 3).bfloat16(), torch.empty(0, dtype=torch.bfloat16)
+    with emulation.emulate([torch.bfloat16]):
+        assert torch.mm(a, b, out=out) is out
+        with pytest.raises(RuntimeError, match="dtype"):
+            torch.mm(a, b.float())
+    assert torch.equal(out, (a.float() @ b.float()).bfloat16())
+
+
+@pytest.mark.parametrize(("native", "emulate", "emulated"), [(True, "auto", False), (False, "auto", True), (True, "always", True), (False, "never", False)])
+def test_it_runs_only_where_needed_and_only_during_a_call(monkeypatch, native, emulate, emulated):
+    def installed():
+        return "emulation.py" in torch._C._dispatch_dump("aten::mm")
+
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    model, seen = mlp(), []
+    model.register_forward_hook(lambda *_: seen.append(installed()))
+    trainer = trainer_for(model, PrecisionPolicy("bf16-amp", emulate=emulate))
+    trainer.fit(classes([4]))
+    assert seen == [emulated] and not installed()
+    assert ("emulated" in trainer.plan.kernels) == emulated

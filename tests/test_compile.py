@@ -1,0 +1,63 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.backends.debugging import aot_eager
+
+from prectrain import PrecisionPolicy
+from toys import COMPUTE, POLICIES, classes, trainer_for
+
+
+class Awkward(nn.Module):
+    """Needs a repair of each kind."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.head = nn.Linear(6, 8), nn.LayerNorm(8), nn.Linear(8, 3)
+        self.weight = nn.Parameter(torch.eye(8))
+        self.mask = torch.tensor([1, 0, 0, 0, 0, 0, 0, 0], dtype=torch.uint8)
+
+    def forward(self, x):
+        h = self.first(x)
+        h = h + h.masked_fill(self.mask, -1e9).softmax(1)
+        out = torch.zeros(len(x), 8)
+        out[torch.arange(len(x))] = F.linear(h, self.weight)
+        return self.head(self.norm(out))
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_one_graph_with_repairs_and_layers_trains_as_eager_does(name):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return aot_eager(graph, inputs)
+
+    layers = {"head": "fp32", "weight": "bf16-amp"} if name == "bf16-pure" else {}
+    policy, model = PrecisionPolicy(name, layers=layers, emulate="always"), Awkward()
+    batches, keys = [(x.double(), y.float()) for x, y in classes()], list(model.state_dict())
+    eager = trainer_for(copy.deepcopy(model), policy)
+    compiled = trainer_for(model, policy, compile={"backend": backend, "fullgraph": True})
+    rows = [trainer.fit(batches, epochs=3)[-1] for trainer in (eager, compiled)]
+    assert len(graphs) == 1 and list(model.state_dict()) == keys
+    products = [node.meta["example_value"].dtype for node in graphs[0].graph.nodes if node.target is F.linear]
+    assert products == [COMPUTE[name], COMPUTE[name], torch.float32 if layers else COMPUTE[name]]
+    assert rows[1] == pytest.approx(rows[0], rel=1e-3)
+    assert [repair.what for repair in compiled.repairs] == [repair.what for repair in eager.repairs]
+
+
+def test_the_default_compiler_with_emulation():
+    model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 3))
+    policy = PrecisionPolicy("bf16-pure", emulate="always")
+    expected = trainer_for(copy.deepcopy(model), policy).fit(classes(), epochs=2)[-1]
+    counts = torch._dynamo.utils.counters["stats"]
+    before = counts["unique_graphs"]
+    assert trainer_for(model, policy, compile=True).fit(classes(), epochs=2)[-1] == pytest.approx(expected, rel=0.01)
+    assert counts["unique_graphs"] == before + 1

@@ -1,0 +1,125 @@
+"""The scenarios of test_distributed.py. Each runs once under torchrun on two ranks, and some alone too."""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from prectrain import Trainer
+from prectrain.callbacks import EMA, Checkpoint
+from prectrain.checkpoint import module_state
+from toys import POLICIES, classes, mlp, trainer_for
+
+STRATEGIES = ["ddp", "fsdp"]
+DATA = TensorDataset(*classes([35])[0])  # the last batches are short, or missing on one rank
+
+
+class Sum:
+    def reset(self):
+        self.total = 0.0
+
+    def update(self, out, y):
+        self.total += float(y.sum()) + len(y)
+
+    def compute(self):
+        return self.total
+
+
+def weights(trainer):
+    return {key: value.clone() for key, value in module_state(trainer._engine).items()}
+
+
+def build(policy, strategy, seed, *middle, **options):
+    torch.manual_seed(seed)
+    return trainer_for(mlp(3, nn.LayerNorm(16), *middle), policy, strategy=strategy, **options)
+
+
+def global_batch(policy, strategy, size, rank=0):
+    sgd = partial(torch.optim.SGD, lr=0.1, momentum=0.9)
+    trainer = build(policy, strategy, rank, optimizer=sgd, accumulate=2, clip_norm=0.5, metrics={"sum": Sum()})
+    start = weights(trainer)
+    if trainer._gradients.scale:  # low enough that neither run skips a step that the other takes
+        trainer._gradients.scale.value = 256.0
+    history = trainer.fit(DataLoader(DATA, size, shuffle=True), DataLoader(DATA, size), epochs=2)
+    return history, {key: value - start[key] for key, value in weights(trainer).items()}
+
+
+def resumable(policy, strategy, seed, *callbacks):
+    return build(policy, strategy, seed, nn.Dropout(0.2), nn.BatchNorm1d(16), callbacks=[*callbacks, EMA(0.9)])
+
+
+def resume(policy, strategy, rank, folder):
+    whole, resumed = resumable(policy, strategy, rank, Checkpoint(folder, every=4)), resumable(policy, strategy, 7)
+    torch.manual_seed(rank)
+    whole.fit(DataLoader(DATA, 7, shuffle=True), epochs=2)
+    resumed.fit(DataLoader(DATA, 7, shuffle=True), epochs=2, resume=folder / "step-4.pt")
+    return [weights(each) | {f"ema/{k}": v for k, v in each.callbacks[-1].weights.items()} for each in (whole, resumed)]
+
+
+def overflow_on_one_rank(strategy, rank):
+    class Overflowing(Trainer):
+        def compute_loss(self, batch):
+            return super().compute_loss(batch) * (1e9 if rank else 1e-2)
+
+    trainer = build("fp16-amp", strategy, 0, kind=Overflowing)
+    before = weights(trainer)
+    trainer.fit(classes([4, 4]))
+    return before, weights(trainer), trainer.skipped_steps
+
+
+def exchanges(strategy, accumulate):
+    trainer = build("fp32", strategy, 0, accumulate=accumulate)
+    with torch.profiler.profile() as profile:
+        trainer.fit(classes([4] * 8))
+    return sum(event.name.startswith("c10d::") and "reduce" in event.name for event in profile.events())
+
+
+def examples_seen(rank):
+    """How many examples an epoch and an evaluation see, for each way of giving the data."""
+    sources = {
+        "list": lambda: classes([5] * 7),
+        "generator": lambda: iter(classes([5] * 7)),
+        "split by the user": lambda: classes([5] * (3 + rank), seed=rank),
+        "one batch": lambda: classes([35]),
+        "DistributedSampler": lambda: DataLoader(DATA, 4, sampler=DistributedSampler(DATA)),
+    }
+    seen = {}
+    for name, source in sources.items():
+        trainer = build("fp32", "auto", 0, metrics={"sum": Sum()})
+        trainer.fit(source())
+        seen[name] = trainer.examples_seen, trainer.evaluate((source())).get("sum")
+    return seen
+
+
+def main(folder):
+    torch.set_num_threads(1)
+    build("fp32", "auto", 0)
+    rank, results = dist.get_rank(), {}
+    for strategy in STRATEGIES:
+        for policy in POLICIES:
+            results["global batch", strategy, policy] = global_batch(policy, strategy, 4, rank)
+            results["resume", strategy, policy] = resume(policy, strategy, rank, folder / strategy / policy)
+        results["overflow", strategy] = overflow_on_one_rank(strategy, rank)
+        results["exchanges", strategy] = exchanges(strategy, 1), exchanges(strategy, 4)
+        wider = resumable("bf16-pure", strategy, 3)
+        wider.load(folder / "alone.pt")
+        results["from one rank", strategy] = weights(wider), wider.fit(classes(), epochs=3)
+        results["held", strategy] = sum(p.numel() for p in wider.optimizers["model"].param_groups[0]["params"])
+    results["examples"] = examples_seen(rank)
+    torch.save(results, folder / f"rank-{rank}.pt")
+    dist.barrier()
+
+    def loss(out, y):
+        if rank == 1:
+            raise ValueError("rank 1 fails on purpose")
+        return out.sum()
+
+    build("fp32", "ddp", 0, loss=loss).fit(classes())
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
