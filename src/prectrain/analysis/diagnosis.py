@@ -16,7 +16,7 @@ from prectrain.analysis.tables import aligned
 from prectrain.analysis.twin import Twin, replaying
 from prectrain.analysis.widening import Search
 from prectrain.errors import PrectrainError
-from prectrain.precision.policy import PrecisionPolicy, layers_override
+from prectrain.precision.policy import HALF, PrecisionPolicy, layers_override
 from prectrain.trainer import Trainer
 
 _MOST_LOST = 0.25  # the share of all updates that update=nearest may lose
@@ -83,7 +83,7 @@ class Diagnosis:
         return " ".join(words + [f"precision.update={new.update}"] * (new.update != old.update))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a self-contained HTML page, with each layer's magnitudes against the limits of fp16 and bf16."""
+        """Write a self-contained HTML page of each layer's magnitudes against the limits of fp16 and bf16."""
         from prectrain.analysis.diagnosis_page import write_diagnosis  # matplotlib is slow to import
 
         write_diagnosis(self, Path(path))
@@ -118,8 +118,9 @@ class Diagnosis:
         return self._findings + fix * bool(self.override)
 
     def __repr__(self) -> str:
-        def badness(layer: Layer) -> tuple[bool, float]:
-            return layer.role == "cause", max(layer.activation_error or 0, layer.gradient_error or 0)
+        def badness(layer: Layer) -> tuple[bool, float, float]:
+            errors = layer.activation_error or 0, layer.gradient_error or 0
+            return layer.role == "cause", max(errors), errors[0]
 
         worst = sorted(self.layers.values(), key=badness, reverse=True)[: max(_ROWS, len(self.causes))]
         title = f"The worst {len(worst)} of {len(self.layers)} layers:"
@@ -127,7 +128,7 @@ class Diagnosis:
 
 
 def diagnose(trainer: Trainer, batches: Iterable[Any], *, limit: int = 8) -> Diagnosis:
-    """Replay the first `limit` batches under the trainer's policy and in fp32, on copies, and compare them."""
+    """Replay the first `limit` batches on copies, under the trainer's policy and in fp32, and compare."""
     with replaying(trainer, batches, limit) as taken:
         reference = Reference(trainer, taken)
         if not reference.finite:
@@ -174,7 +175,7 @@ def _mend(reference: Reference, trial: Trial) -> tuple[PrecisionPolicy, dict[str
     original = trial.plan.policy
     fault = find_fault(reference, trial)
     if fault is None:
-        gathered = HARMLESS < overall_error(reference, trial)
+        gathered = overall_error(reference, trial) > HARMLESS
         return (
             original,
             {},
@@ -189,12 +190,15 @@ def _mend(reference: Reference, trial: Trial) -> tuple[PrecisionPolicy, dict[str
             "Draw random numbers from torch's, NumPy's or Python's global generator, or from an attribute."
         )
     fixed, change = search.trial, f"{len(search.widened)} of {len(search.layers)} layers in fp32"
+    if others := [name for name in search.widened if name not in causes]:
+        named = ", ".join(map(_label, others[:3])) + ", ..." * (len(others) > 3)
+        findings.append(f"The values involved also pass through {named}, which must be wide to hold them.")
     if not fixed.plan._halves:
         change = "fp32, as no layer can stay in half precision"
-        if original.name.startswith("fp16"):
-            other = reference.attempt(replace(original, name=original.name.replace("fp16", "bf16")))
-            if not find_fault(reference, other):
-                fixed, change = other, "bf16, as no layer can stay in fp16"
+    if original.name.startswith("fp16") and all(e.compute not in HALF for e in fixed.plan.entries.values()):
+        other = reference.attempt(replace(original, name=original.name.replace("fp16", "bf16")))
+        if not find_fault(reference, other):
+            fixed, change = other, "bf16, as no weight can stay in fp16"
     error = percent(overall_error(reference, fixed))
     findings.append(f"Fix, tried on the same batches: with {change}, the error is {error}.")
     return fixed.plan.policy, causes, findings

@@ -14,8 +14,9 @@ from prectrain.analysis.probes import Reference, Stats, Tap, Trial
 from prectrain.precision.policy import dtype_name
 from prectrain.precision.ranges import FP16_MAX
 
-HARMLESS = 0.04  # a relative error that is never a fault
-_GROWTH = 6  # how many times the error so far one stretch of code may return
+HARMLESS = 0.04  # a relative error of the gradient that is not worth a change
+_STEP, _GROWTH = 0.025, 5  # one stretch of code may add this much, to so many times the error so far
+_CHAOS = 0.25  # activations that have drifted further than this have unrelated gradients
 _FEW = 0.5  # the error allowed to a few elements, which a near tie in a top-k or a maximum can swap
 
 
@@ -61,15 +62,37 @@ def find_fault(reference: Reference, trial: Trial, watched: Collection[Tap | Non
         stats = trial.stats.get(tap)
         if stats is None or (stats.nonzero < 16 and stats.error < math.inf):
             continue  # a loss near zero has a large relative error by chance
-        allowed = (HARMLESS + _GROWTH * inherited) / (2 if tap in watched else 1)
-        if stats.relative(stats.bulk) > allowed or stats.error > _FEW + allowed:
+        if _is_step(stats, inherited, 0.5 if tap in watched else 1):
             return _forward_fault(reference, tap, caller, stats, inherited, position)
         inherited = max(inherited, stats.error)
     # An error of e in the activations turns about that share of ReLUs over, which costs the gradient sqrt(e).
     allowed = HARMLESS + 4 * math.sqrt(inherited)
-    if wrong := {name: stats for name, stats in layers.items() if stats.error > allowed}:
+    wrong = {name: stats for name, stats in layers.items() if stats.error > allowed}
+    if any(stats.error == math.inf for stats in wrong.values()) or (
+        wrong and inherited < _CHAOS and _breaks_going_back(reference, trial, inherited)
+    ):
         return _backward_fault(reference, trial, wrong, allowed)
     return None if trial.finite else Fault("", "gives a loss that is not finite", len(reference.callers))
+
+
+def _is_step(stats: Stats, inherited: float, leniency: float = 1) -> bool:
+    allowed = (_STEP + _GROWTH * inherited) * leniency
+    return stats.relative(stats.bulk) > allowed or stats.error > _FEW + allowed
+
+
+def _breaks_going_back(reference: Reference, trial: Trial, inherited: float) -> bool:
+    """Whether gradients underflow, or their error takes a step, somewhere in the backward pass."""
+    taps = [tap._replace(gradient=True) for tap in reversed(reference.callers)]
+    passing = [trial.stats[tap] for tap in taps if tap in trial.stats]
+    for stats in [*passing, *_telling_gradients(trial).values()]:
+        if _is_step(stats, inherited) or (stats.error > HARMLESS and _underflows(stats)):
+            return True
+        inherited = max(inherited, stats.error)
+    return False
+
+
+def _underflows(stats: Stats) -> bool:
+    return stats.flushed > stats.nonzero / 20
 
 
 def _telling_gradients(trial: Trial) -> dict[str, Stats]:
@@ -119,7 +142,7 @@ def _backward_fault(reference: Reference, trial: Trial, wrong: dict[str, Stats],
     layer, stats, position = first or (name, wrong[name], 2 * count)
     if stats.error == math.inf:
         what = "makes gradients NaN or infinite" + " at any loss scale" * trial.plan.loss_scaling
-    elif stats.flushed > stats.nonzero / 20 and trial.plan.loss_scaling:
+    elif _underflows(stats) and trial.plan.loss_scaling:
         share = percent(stats.flushed / stats.nonzero)
         what = f"has gradients that underflow: {share} of them become zero at a loss scale of {trial.scale:g}"
     else:

@@ -36,6 +36,7 @@ class Sample(NamedTuple):
     places: Tensor
     values: Tensor
     stands_for: float  # elements of the tensor for each of the sample's
+    masked: bool = False
 
 
 @dataclass
@@ -102,10 +103,11 @@ class Reference:
         )
 
     def _keep(self, samples: dict[Tap, Sample], tap: Tap, tensor: Tensor) -> None:
-        samples[tap] = sample = take_sample(tensor)
         low, high = (float(extreme) for extreme in tensor.aminmax())
+        masked = not tap.gradient and low <= _MASK and (low < -1e30 or int((tensor == low).sum()) > 1)
+        samples[tap] = sample = take_sample(tensor)._replace(masked=masked)
         sizes = sample.values.abs()
-        if not tap.gradient and (low <= -1e9 or low == torch.finfo(torch.float16).min):
+        if masked:
             sizes = sizes[sample.values > _MASK]
             low = float(sizes.max()) if len(sizes) else 0.0
         sizes = sizes[sizes > 0]
@@ -146,19 +148,23 @@ class Reference:
             return
         scale = trial.scale if tap.gradient else 1.0
         ours, exact = values_at(tensor, sample.places) / scale, sample.values.double()
-        kept = exact.isfinite() if tap.gradient else exact.isfinite() & ((exact > _MASK) | (ours > _MASK))
+        kept = exact.isfinite() & ((exact > _MASK) | (ours > _MASK) | (not sample.masked))
         ours, exact = ours[kept], exact[kept]
         squares = (ours - exact).square().nan_to_num(math.inf, math.inf)
-        worst = float(squares.topk(len(squares) // 10, sorted=False).values.sum())
         difference = float(squares.sum())
+        bulk = float(
+            squares.topk(len(squares) - len(squares) // 10, largest=False, sorted=False).values.sum()
+        )
         low, high = (float(extreme) for extreme in tensor.aminmax())
-        if not (high < math.inf and (low > -math.inf or not tap.gradient)):
+        if not (high < math.inf and (low > -math.inf or sample.masked)):
             difference = math.inf if self.ranges[tap].largest < math.inf else 0.0
-        bulk = difference - worst if 0 < difference < math.inf else difference
         # A ReLU that falls the other way also gives a zero, but of an ordinary value.
         small = (exact.abs() * scale < _FP16_NORMAL) & trial.plan.loss_scaling
         flushed = (exact != 0) & (ours == 0) & (small | (low == high))
-        sums = [each * sample.stands_for for each in (difference, max(bulk, 0), float(exact.square().sum()))]
+        sums = [
+            each * sample.stands_for
+            for each in (difference, min(bulk, difference), float(exact.square().sum()))
+        ]
         found[tap] = Stats(
             sums[0], sums[1], sums[2], int(exact.count_nonzero()), int(flushed.sum()), dtype=tensor.dtype
         )

@@ -67,9 +67,11 @@ class Tuning:
         name, best = next(item for item in self.measurements.items() if item[1].policy == self.policy)
         within = f"within the error budget of {percent(self.budget)}"
         if name == "fp32":
-            return f"fp32 wins: no other policy {within} is {'faster' if self.goal == 'speed' else 'smaller'} here."
+            better = "faster" if self.goal == "speed" else "smaller"
+            return f"fp32 wins: no other policy {within} is {better} here."
         exact: Any = self.measurements["fp32"]
-        gains = f"{best.step_time / exact.step_time:.2f}x the time and {best.memory / exact.memory:.2f}x the memory"
+        seconds, size = best.step_time / exact.step_time, best.memory / exact.memory
+        gains = f"{seconds:.2f}x the time and {size:.2f}x the memory"
         return f"{name} is the {_GOALS[self.goal]} policy {within}, at {gains} of fp32."
 
     def __repr__(self) -> str:

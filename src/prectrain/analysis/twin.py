@@ -3,6 +3,7 @@
 import copy
 import logging
 import math
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from itertools import islice
@@ -28,7 +29,7 @@ from prectrain.trainer import Trainer
 
 @contextmanager
 def replaying(trainer: Trainer, batches: Iterable[Any], limit: int) -> Iterator[list[Any]]:
-    """Yield the first batches, and afterwards leave the trainer, the loader and the generators as they were."""
+    """Yield the first batches, and leave the trainer, the loader and the generators as they were."""
     if not isinstance(trainer, Trainer):
         raise PrectrainError(f"trainer must be a prectrain.Trainer, but is a {type(trainer).__name__}.")
     if trainer._engine.sharding:
@@ -85,6 +86,7 @@ class Twin:
         twin.policy, twin.callbacks, twin.accumulate = policy, [], 1
         self._engine = Engine(twin.model, twin.loss_fn, twin.frozen, optimizers, policy, twin.device, World())
         twin._bind(self._engine, Schedules(None, "step", optimizers), compiled and trainer._compile)
+        weakref.finalize(self, vars(twin).clear)  # a Trainer refers to itself, and would outlive its use
         self._trainer, self._random = twin, random_state(twin.device)
         self.plan, self.params, self.trains = self._engine.plan, self._engine.params, bool(optimizers)
         self.modules = {
@@ -225,7 +227,7 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
 
 
 class _DrawsInFp32(TorchDispatchMode):
-    """From one seed, torch draws other numbers in half precision. That noise would pass for rounding error."""
+    """From one seed, torch draws other numbers in half precision, which would pass for rounding error."""
 
     DRAWS = ("rand", "randn", "rand_like", "randn_like", "normal", "bernoulli", "native_dropout")
     FILLS = ("uniform_", "normal_", "bernoulli_", "exponential_")

@@ -14,7 +14,7 @@ from prectrain.precision.policy import PrecisionPolicy
 class Search:
     """Widens around each fault until the step gets past it, and then takes back what is not needed.
 
-    A layer here is a module's own code and weights: widening one leaves the modules that it calls as they are.
+    A layer is a module's own code and weights: widening one leaves the modules that it calls as they are.
 
     Attributes:
         faults: those met on the way, since one fault can hide the next.
