@@ -20,6 +20,13 @@ val_every: null   # in steps; by default after each epoch
 resume: null      # a checkpoint, or auto
 checkpoint: null  # another name for resume
 
+diagnose:
+  limit: 8        # batches to replay
+tune:
+  goal: speed     # or memory
+  budget: 0.1     # the largest relative error of the gradient
+  limit: 4
+
 precision:
   name: fp32
   layers: {}

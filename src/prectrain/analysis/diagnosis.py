@@ -75,10 +75,12 @@ class Diagnosis:
 
     @property
     def override(self) -> str:
-        """The command-line arguments that turn the trainer's policy into `policy`."""
+        """The arguments that, added to a command line, turn the trainer's policy into `policy`."""
         old, new = self._original, self.policy
-        words = [f"precision={new.name}"] * (new.name != old.name)
-        if new.layers and (words or new.layers != old.layers):
+        words = [f"precision.name={new.name}"] * (new.name != old.name)
+        if old.layers.keys() - new.layers.keys():
+            words.append("precision.layers=null")
+        if new.layers and new.layers != old.layers:
             words.append(layers_override(new.layers))
         return " ".join(words + [f"precision.update={new.update}"] * (new.update != old.update))
 
@@ -133,7 +135,7 @@ def diagnose(trainer: Trainer, batches: Iterable[Any], *, limit: int = 8) -> Dia
         reference = Reference(trainer, taken)
         if not reference.finite:
             raise PrectrainError(_broken_in_fp32(reference))
-        trial = reference.attempt(trainer.policy, whole=True)
+        trial = reference.attempt(trainer.policy)
         policy, causes, findings = _mend(reference, trial)
         lost, total = _lost_updates(reference, trainer.policy, trial)
         if policy.update == "nearest" and total > _MOST_LOST:
@@ -149,7 +151,9 @@ def diagnose(trainer: Trainer, batches: Iterable[Any], *, limit: int = 8) -> Dia
             )
     error, scale = overall_error(reference, trial), trial.scale if trial.plan.loss_scaling else None
     heading = (
-        f"{trainer.policy.name} against fp32 on {trainer.device}, {len(taken)} batch{'es' * (len(taken) > 1)}"
+        trainer.policy.name
+        + " with its layers" * bool(trainer.policy.layers)
+        + f" against fp32 on {trainer.device}, {len(taken)} batch{'es' * (len(taken) > 1)}"
         + (f", loss scale {scale:g}" if scale and reference.trains else "")
         + f". {'Gradient' if reference.trains else 'Output'} error: {percent(error)}."
     )
@@ -179,7 +183,7 @@ def _mend(reference: Reference, trial: Trial) -> tuple[PrecisionPolicy, dict[str
         return (
             original,
             {},
-            ["The error gathers a little at a time, as rounding does in any model."] * gathered,
+            ["No layer stands out: errors of this size are the ordinary rounding of this model."] * gathered,
         )
     search = Search(reference, trial, fault)
     causes = {each.layer: each.what for each in search.faults}
@@ -190,17 +194,19 @@ def _mend(reference: Reference, trial: Trial) -> tuple[PrecisionPolicy, dict[str
             "Draw random numbers from torch's, NumPy's or Python's global generator, or from an attribute."
         )
     fixed, change = search.trial, f"{len(search.widened)} of {len(search.layers)} layers in fp32"
-    if others := [name for name in search.widened if name not in causes]:
-        named = ", ".join(map(_label, others[:3])) + ", ..." * (len(others) > 3)
-        findings.append(f"The values involved also pass through {named}, which must be wide to hold them.")
     if not fixed.plan._halves:
         change = "fp32, as no layer can stay in half precision"
     if original.name.startswith("fp16") and all(e.compute not in HALF for e in fixed.plan.entries.values()):
         other = reference.attempt(replace(original, name=original.name.replace("fp16", "bf16")))
         if not find_fault(reference, other):
             fixed, change = other, "bf16, as no weight can stay in fp16"
-    error = percent(overall_error(reference, fixed))
-    findings.append(f"Fix, tried on the same batches: with {change}, the error is {error}.")
+    others = [name for name in search.widened if name not in causes]
+    if others and fixed is search.trial and fixed.plan._halves:
+        named = ", ".join(map(_label, others[:3])) + ", ..." * (len(others) > 3)
+        findings.append(f"The values involved also pass through {named}, which must be wide to hold them.")
+    error = overall_error(reference, fixed)
+    rest = ", which is this model's ordinary rounding" * (error > HARMLESS)
+    findings.append(f"Fix, tried on the same batches: with {change}, the error is {percent(error)}{rest}.")
     return fixed.plan.policy, causes, findings
 
 
@@ -250,10 +256,6 @@ def _layers(
     pooled: dict[tuple[str, str, bool], Stats] = defaultdict(Stats)
     for tap, ranges in reference.ranges.items():
         pooled[tap.layer, tap.side, tap.gradient] += trial.stats.get(tap, ranges)
-    roots = {"": reference.trainer.model, **reference.trainer.frozen}
-    kinds = {
-        n: type(m).__name__ for prefix, root in roots.items() for n, m in root.named_modules(prefix=prefix)
-    }
     names = [tap.layer for tap in reference.callers if tap.side == "out"]
     layers = {}
     for name in dict.fromkeys([*names, *(layer for layer, _, _ in pooled), *causes]):
@@ -265,7 +267,7 @@ def _layers(
         inherits = causes and max(error or 0 for error in errors) > HARMLESS
         layers[name] = Layer(
             name,
-            kinds.get(name, "loss"),
+            reference.kinds.get(name, "loss"),
             "cause" if name in causes else "inherits" if inherits else "",
             errors[0],
             errors[1],

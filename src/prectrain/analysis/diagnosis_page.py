@@ -60,6 +60,8 @@ def _panel(axes: Axes, title: str, spans: list[tuple[float, float] | None], colo
             axes.plot(ends, [row, row], color=colour, lw=4, solid_capstyle="round")
     axes.set_xscale("symlog", linthresh=10, linscale=1.2)
     ticks = [-38, -16, -8, -4, 0, 4, 8, 16, 38]
-    axes.set_xticks(ticks, [f"1e{tick}" if tick else "1" for tick in ticks], fontsize=8)
+    axes.set_xticks(ticks, [f"1e{tick}" if tick else "1" for tick in ticks])
     axes.set(xlim=(-48, 48), title=title)
+    axes.tick_params(axis="x", top=True, labeltop=len(spans) > 20, labelsize=8)
+    axes.minorticks_off()
     axes.grid(False)

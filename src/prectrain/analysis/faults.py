@@ -66,7 +66,7 @@ def find_fault(reference: Reference, trial: Trial, watched: Collection[Tap | Non
             return _forward_fault(reference, tap, caller, stats, inherited, position)
         inherited = max(inherited, stats.error)
     # An error of e in the activations turns about that share of ReLUs over, which costs the gradient sqrt(e).
-    allowed = HARMLESS + 4 * math.sqrt(inherited)
+    allowed = HARMLESS + 3 * math.sqrt(inherited)
     wrong = {name: stats for name, stats in layers.items() if stats.error > allowed}
     if any(stats.error == math.inf for stats in wrong.values()) or (
         wrong and inherited < _CHAOS and _breaks_going_back(reference, trial, inherited)

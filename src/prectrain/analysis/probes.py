@@ -94,6 +94,7 @@ class Reference:
         self.samples: list[dict[Tap, Sample]] = [{} for _ in batches]
         twin = Twin(trainer, PrecisionPolicy(repair=trainer.policy.repair))
         self.trains, self.finite = twin.trains, True
+        self.kinds = {name: type(module).__name__ for name, module in twin.modules.items()}
         for batch, samples in zip(batches, self.samples, strict=True):
             watcher = _Watcher(twin, partial(self._keep, samples))
             self.finite &= finite(watcher.replay(batch))
@@ -115,13 +116,13 @@ class Reference:
         largest = math.inf if math.isnan(high) else max(abs(low), high)
         self.ranges[tap] += Stats(smallest=smallest, largest=largest)
 
-    def attempt(self, policy: PrecisionPolicy, whole: bool = False, scale: float | None = None) -> Trial:
-        """Replay under `policy`. Unless `whole`, stop after a batch whose result is not finite."""
+    def attempt(self, policy: PrecisionPolicy, count: int | None = None, scale: float | None = None) -> Trial:
+        """Replay the first `count` batches, or all, under `policy`."""
         twin = Twin(self.trainer, policy)
         twin.scale = scale or twin.scale
         trial = Trial(twin.plan, twin.scale)
-        for batch, samples in zip(self.batches, self.samples, strict=True):
-            found: dict[Tap, Stats] = {}
+        for batch, samples in zip(self.batches[:count], self.samples, strict=False):
+            found: dict[Tap, Stats | None] = {}
             watcher = _Watcher(twin, partial(self._compare, trial, samples, found))
             try:
                 result = watcher.replay(batch)
@@ -132,19 +133,33 @@ class Reference:
                 break
             if lower := twin.lower_scale(batch, result):
                 del twin, watcher  # the search for a scale has moved its buffers and generators on
-                return self.attempt(policy, whole, lower)
-            for tap, stats in found.items():
+                return self.attempt(policy, count, lower)
+            for tap, stats in self._comparable(found).items():
                 trial.stats[tap] = trial.stats.get(tap, self.ranges[tap]) + stats
             trial.finite &= finite(result)
-            if not trial.finite and not whole:
-                break
         return trial
 
+    def _comparable(self, found: dict[Tap, Stats | None]) -> dict[Tap, Stats]:
+        """Where shapes differ, as when a token goes to another expert, the siblings' rows may differ too."""
+        callers = {self.callers.get(tap) for tap, stats in found.items() if stats is None} - {None}
+        inside = tuple(f"{caller}." if caller else "" for caller in callers)
+        return {
+            tap: stats
+            for tap, stats in found.items()
+            if stats and (tap.side == "weight" or not tap.layer or not tap.layer.startswith(inside))
+        }
+
     def _compare(
-        self, trial: Trial, samples: dict[Tap, Sample], found: dict[Tap, Stats], tap: Tap, tensor: Tensor
+        self,
+        trial: Trial,
+        samples: dict[Tap, Sample],
+        found: dict[Tap, Stats | None],
+        tap: Tap,
+        tensor: Tensor,
     ) -> None:
         sample = samples.get(tap)
-        if sample is None or sample.shape != tensor.shape:  # as where tokens are routed to other experts
+        if sample is None or sample.shape != tensor.shape:
+            found[tap] = None
             return
         scale = trial.scale if tap.gradient else 1.0
         ours, exact = values_at(tensor, sample.places) / scale, sample.values.double()

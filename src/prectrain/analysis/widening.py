@@ -28,27 +28,35 @@ class Search:
         self.layers = dict.fromkeys(["", *(tap.layer for tap in reference.callers)])
         self.faults: list[Fault] = []
         self.widened: list[str] = []
-        self.trial = trial
         self._watched: set[Tap | None] = set()
-        self._tried: dict[frozenset[str], Trial] = {}
-        left: Fault | None = fault
-        while left and len(self.widened) < len(self.layers):
-            left = self._get_past(left)
-        self.cured = left is None
-        if self.cured:
+        self._tried: dict[tuple[int, frozenset[str]], Trial] = {}
+        self._count = 1  # most faults show in the first batch, and then the others need only confirm the fix
+        first = self._try([])[1] if len(reference.batches) > 1 else None
+        if first and first.layer == fault.layer:
+            self._mend(first)
+        self._count = len(reference.batches)
+        self.trial, left = self._try(self.widened) if self.widened else (trial, fault)
+        self.cured = left is None or self._mend(left)
+
+    def _mend(self, fault: Fault | None) -> bool:
+        while fault and len(self.widened) < len(self.layers):
+            fault = self._get_past(fault)
+        if fault is None:
             self._prune()
+        return fault is None
 
     def _try(self, widened: list[str]) -> tuple[Trial, Fault | None]:
-        key = frozenset(widened)
+        key = self._count, frozenset(widened)
         if key not in self._tried:
-            self._tried[key] = self.reference.attempt(self._policy_with(key))
+            self._tried[key] = self.reference.attempt(self._policy_with(widened), self._count)
         return self._tried[key], find_fault(self.reference, self._tried[key], self._watched)
 
     def _get_past(self, fault: Fault) -> Fault | None:
         if not (self.faults and fault.follows) and all(fault.layer != known.layer for known in self.faults):
             self.faults.append(fault)
         self._watched.add(fault.tap)
-        suspects, count = self._suspects(fault), 1
+        suspects = self._suspects(fault)
+        count = max(len(self.widened), 1) if fault.follows else 1  # such a fault may run through many layers
         while True:
             self.trial, left = self._try(self.widened + suspects[:count])
             if left is None or left.position > fault.position or count >= len(suspects):
@@ -66,14 +74,20 @@ class Search:
         return [name for name in [*names, ""] if name not in self.widened]
 
     def _prune(self) -> None:
+        """Take back whole classes of layers, then runs of them, then single ones, the likeliest last."""
+        for kind in dict.fromkeys(self.reference.kinds[name] for name in reversed(self.widened)):
+            self._take_back([name for name in self.widened if self.reference.kinds[name] == kind])
         size = len(self.widened)
         while size > 1:
-            size = size // 2
+            size = max(size // 4, 1)
             for start in reversed(range(0, len(self.widened), size)):
-                if rest := self.widened[:start] + self.widened[start + size :]:
-                    trial, fault = self._try(rest)
-                    if fault is None:
-                        self.widened, self.trial = rest, trial
+                self._take_back(self.widened[start : start + size])
+
+    def _take_back(self, names: list[str]) -> None:
+        if rest := [name for name in self.widened if name not in names]:
+            trial, fault = self._try(rest)
+            if fault is None:
+                self.widened, self.trial = rest, trial
 
     def _policy_with(self, widened: Collection[str]) -> PrecisionPolicy:
         """Return the policy in which `widened` are fp32, and all else is as before, in few entries."""

@@ -17,7 +17,7 @@ from prectrain.files import atomic_write
 
 _MARK = "settings.sha256"
 _FREE_TO_CHANGE = re.compile(
-    r"(task|device|epochs|max_steps|val_every|resume|callbacks\..*|trainer\.(compile|strategy))$"
+    r"(task|device|epochs|max_steps|val_every|resume|(callbacks|diagnose|tune)\..*|trainer\.(compile|strategy))$"
 )
 
 

@@ -16,12 +16,16 @@ from prectrain.cli.catalog import SECTIONS
 from prectrain.errors import PrectrainError, did_you_mean, one_of, whole_number
 
 TASK_NAMES = ("train", "evaluate", "export", "diagnose", "tune")
-KEYS = ("task", "device", "seed", "epochs", "max_steps", "val_every", "resume", "checkpoint", *SECTIONS)
+KEYS = (
+    *("task", "device", "seed", "epochs", "max_steps", "val_every", "resume", "checkpoint", *SECTIONS),
+    *("diagnose", "tune"),  # the options of those tasks
+)
 _POLICY_KEYS = tuple(PrecisionPolicy().to_dict())
 _NESTED_KEYS = (
     *(f"precision.{key}" for key in _POLICY_KEYS),
     *(f"trainer.{key}" for key in ("accumulate", "clip_norm", "compile", "strategy", "metrics")),
     *("optimizer.lr", "optimizer.weight_decay", "data.batch_size", "data.root", "data.path"),
+    *("tune.goal", "tune.budget"),
 )
 
 

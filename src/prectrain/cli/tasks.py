@@ -11,7 +11,7 @@ from prectrain import PrecisionPolicy, Trainer
 from prectrain.batch import count_examples, named_tensors
 from prectrain.callbacks import Checkpoint
 from prectrain.callbacks.progress import format_row
-from prectrain.cli import resume
+from prectrain.cli import advice, resume
 from prectrain.cli.assemble import make_trainer
 from prectrain.cli.job import Job, split
 from prectrain.cli.meter import Throughput, peak_memory, state_memory
@@ -126,4 +126,10 @@ def export(job: Job) -> None:
         job.show("wrote", ", ".join(job.summary["files"]))
 
 
-TASKS: dict[str, Callable[[Job], None]] = {"train": train, "evaluate": evaluate, "export": export}
+TASKS: dict[str, Callable[[Job], None]] = {
+    "train": train,
+    "evaluate": evaluate,
+    "export": export,
+    "diagnose": advice.diagnose,
+    "tune": advice.tune,
+}

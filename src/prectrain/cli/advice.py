@@ -1,0 +1,62 @@
+"""The tasks that advise on precision, and change nothing: diagnose and tune."""
+
+import shlex
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+import prectrain
+from prectrain.cli.job import Job, split
+from prectrain.errors import PrectrainError, did_you_mean
+
+
+def diagnose(job: Job) -> None:
+    options = _options(job, "diagnose", "limit")
+    report = prectrain.diagnose(*_start(job), **options)
+    job.summary["diagnosis"] = {
+        "healthy": report.healthy,
+        "error": report.error,
+        "causes": report.causes,
+        "policy": report.policy.to_dict(),
+        "override": report.override,
+        "layers": [asdict(layer) for layer in report.layers.values()],
+    }
+    if job.is_main:
+        print(f"\n{report}\n")
+        report.save(job.folder / "diagnosis.html")
+    job.show("page", job.folder / "diagnosis.html")
+
+
+def tune(job: Job) -> None:
+    options = _options(job, "tune", "goal", "budget", "limit")
+    path = job.folder / "precision.yaml"
+    result = prectrain.tune(*_start(job), path=path if job.is_main else None, **options)
+    job.summary["tuning"] = {
+        "policy": result.policy.to_dict(),
+        "measurements": {
+            name: vars(each) | {"policy": each.policy.to_dict()} for name, each in result.measurements.items()
+        },
+    }
+    if job.is_main:
+        print(f"\n{result}\n")
+    job.show("to pin it", shlex.quote(f"precision={path}"))
+
+
+def _options(job: Job, task: str, *keys: str) -> dict[str, Any]:
+    given = job.settings[task] or {}
+    if not isinstance(given, dict):
+        raise PrectrainError(f"{task} holds settings, but is {given!r}. Did you mean task={task}?")
+    for key in given.keys() - set(keys):
+        raise PrectrainError(
+            f"Unknown key '{task}.{key}'.{did_you_mean(key, keys)} The keys are {', '.join(keys)}."
+        )
+    return given
+
+
+def _start(job: Job) -> tuple[prectrain.Trainer, Iterable[Any]]:
+    checkpoint = job.checkpoint() if job.settings["resume"] else None
+    trainer, data = job.start()
+    if checkpoint:
+        trainer.load(checkpoint)
+    job.show("weights", checkpoint or "as the model makes them. For trained ones, add resume=PATH.")
+    return trainer, split(data, "train", "val")
