@@ -179,12 +179,7 @@ def _mend(reference: Reference, trial: Trial) -> tuple[PrecisionPolicy, dict[str
     original = trial.plan.policy
     fault = find_fault(reference, trial)
     if fault is None:
-        gathered = overall_error(reference, trial) > HARMLESS
-        return (
-            original,
-            {},
-            ["No layer stands out: errors of this size are the ordinary rounding of this model."] * gathered,
-        )
+        return original, {}, _on_rounding(overall_error(reference, trial))
     search = Search(reference, trial, fault)
     causes = {each.layer: each.what for each in search.faults}
     findings = [f"Cause: {_label(name)} {what}." for name, what in causes.items()]
@@ -208,6 +203,15 @@ def _mend(reference: Reference, trial: Trial) -> tuple[PrecisionPolicy, dict[str
     rest = ", which is this model's ordinary rounding" * (error > HARMLESS)
     findings.append(f"Fix, tried on the same batches: with {change}, the error is {percent(error)}{rest}.")
     return fixed.plan.policy, causes, findings
+
+
+def _on_rounding(error: float) -> list[str]:
+    if error > 1:
+        return [
+            "No layer stands out, but the model magnifies any rounding until the gradient is unlike fp32's, "
+            "as BatchNorm does over a tiny batch. That can hide a fault, so try again with a larger batch."
+        ]
+    return ["No layer stands out: this is the model's ordinary rounding."] * (error > HARMLESS)
 
 
 def _step(reference: Reference, policy: PrecisionPolicy, scale: float = 1.0) -> dict[str, Any]:

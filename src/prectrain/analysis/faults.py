@@ -68,9 +68,9 @@ def find_fault(reference: Reference, trial: Trial, watched: Collection[Tap | Non
     # An error of e in the activations turns about that share of ReLUs over, which costs the gradient sqrt(e).
     allowed = HARMLESS + 3 * math.sqrt(inherited)
     wrong = {name: stats for name, stats in layers.items() if stats.error > allowed}
-    if any(stats.error == math.inf for stats in wrong.values()) or (
-        wrong and inherited < _CHAOS and _breaks_going_back(reference, trial, inherited)
-    ):
+    if not (inherited < _CHAOS and _breaks_going_back(reference, trial, inherited)):
+        wrong = {}
+    if wrong := wrong | {name: stats for name, stats in layers.items() if _is_lost(stats)}:
         return _backward_fault(reference, trial, wrong, allowed)
     return None if trial.finite else Fault("", "gives a loss that is not finite", len(reference.callers))
 
@@ -91,6 +91,10 @@ def _breaks_going_back(reference: Reference, trial: Trial, inherited: float) -> 
     return False
 
 
+def _is_lost(stats: Stats) -> bool:
+    return stats.error == math.inf or (stats.flushed > stats.nonzero / 2 and stats.error > 0.5)
+
+
 def _underflows(stats: Stats) -> bool:
     return stats.flushed > stats.nonzero / 20
 
@@ -103,7 +107,7 @@ def _telling_gradients(trial: Trial) -> dict[str, Stats]:
         name: stats
         for name, stats in layers.items()
         if total.relative(stats.difference) > HARMLESS
-        or stats.flushed > stats.nonzero / 2
+        or _is_lost(stats)
         or (trial.plan.loss_scaling and stats.error < 1.5)
     }
 
@@ -134,7 +138,7 @@ def _backward_fault(reference: Reference, trial: Trial, wrong: dict[str, Stats],
         if tap.side == "in" and tap.layer in wrong:
             first = first or (tap.layer, wrong[tap.layer], position)
             break
-        if stats is not None and stats.error <= allowed:
+        if stats is not None and stats.error <= allowed and not _is_lost(stats):
             first = None if stats.error < allowed / 2 and tap.side == "out" else first
         elif stats is not None and first is None:
             first = tap.layer if tap.side == "in" else caller, stats, position
