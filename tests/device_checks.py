@@ -9,10 +9,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from toys import ADAM, COMPUTE, POLICIES, Net, classes, mlp, output_dtypes
 
 from prectrain import PrecisionPolicy, PrectrainError, Trainer
 from prectrain.callbacks import EMA
-from toys import ADAM, COMPUTE, POLICIES, Net, classes, mlp, output_dtypes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +56,9 @@ def tensors_made_on_the_cpu_are_moved(device, policy):
     model = Net(lambda m, x: m.body(x * m.gain + torch.zeros(len(x), 6)), body=mlp(), gain=torch.ones(6))
     expected = Trainer(copy.deepcopy(model), loss, ADAM, policy, "cpu").fit(classes(), epochs=3)
     trainer = Trainer(model, loss, ADAM, policy, device)
-    assert trainer.fit(classes(), epochs=3)[-1]["train/loss"] == pytest.approx(expected[-1]["train/loss"], rel=0.05)
+    assert trainer.fit(classes(), epochs=3)[-1]["train/loss"] == pytest.approx(
+        expected[-1]["train/loss"], rel=0.05
+    )
     assert [repair.op for repair in trainer.repairs] == ["mul", "add", "cross_entropy"]
 
 
@@ -87,6 +89,7 @@ CHECKS = [
 
 if __name__ == "__main__":
     import simulated_device
+
     from prectrain import Callback
 
     class CountReads(Callback):

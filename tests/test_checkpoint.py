@@ -16,15 +16,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
+from toys import POLICIES, assert_same, classes, environment, mlp, trainer_for
 
 from prectrain import Callback, PrecisionPolicy, PrectrainError
 from prectrain.callbacks import EMA, Checkpoint, EarlyStopping
 from prectrain.checkpoint import module_state
-from toys import POLICIES, assert_same, classes, environment, mlp, trainer_for
 
 FIXTURES = Path(__file__).parent / "fixtures"
 EVERY_POLICY = [PrecisionPolicy(name) for name in POLICIES[:3]] + [
-    PrecisionPolicy(name, update=update) for name in POLICIES[3:] for update in ("kahan", "stochastic", "master", "nearest")
+    PrecisionPolicy(name, update=update)
+    for name in POLICIES[3:]
+    for update in ("kahan", "stochastic", "master", "nearest")
 ]
 
 
@@ -53,7 +55,12 @@ def assert_resumes(folder, policy, make_data, steps, make_val=None, **limits):
     history = whole.fit(make_data(), (make_val or make_data)(), epochs=3, **limits)
     for step in steps:
         resumed = fresh(policy, 9)
-        assert resumed.fit(make_data(), (make_val or make_data)(), epochs=3, resume=folder / f"step-{step}.pt", **limits) == history
+        assert (
+            resumed.fit(
+                make_data(), (make_val or make_data)(), epochs=3, resume=folder / f"step-{step}.pt", **limits
+            )
+            == history
+        )
         assert_same(module_state(resumed._engine), module_state(whole._engine))
         assert_same(resumed.callbacks[0].weights, whole.callbacks[1].weights)
 
@@ -133,7 +140,9 @@ def test_any_policy_loads_under_any_other(saved_under, loaded_under):
         first.save(Path(folder, "a.pt"))
         second.load(Path(folder, "a.pt"))
     for key, value in module_state(second._engine).items():
-        torch.testing.assert_close(value, module_state(first._engine)[key].to(value.dtype), rtol=3e-7, atol=1e-7)
+        torch.testing.assert_close(
+            value, module_state(first._engine)[key].to(value.dtype), rtol=3e-7, atol=1e-7
+        )
     assert second.fit(classes(), epochs=6)[-1]["train/loss"] < first.history[-1]["train/loss"]
 
 
@@ -180,7 +189,10 @@ def flip_a_byte(path):
         (lambda path: path.write_bytes(b""), "truncated"),
         (flip_a_byte, "damaged"),
         (lambda path: path.write_text("hello"), "not a prectrain checkpoint"),
-        (lambda path: torch.save({"state_dict": {}, "epoch": 1}, path), "not a prectrain checkpoint.*state_dict, epoch"),
+        (
+            lambda path: torch.save({"state_dict": {}, "epoch": 1}, path),
+            "not a prectrain checkpoint.*state_dict, epoch",
+        ),
         (lambda path: torch.save(mlp(), path), "not a prectrain checkpoint"),
         (lambda path: torch.save({"format": "prectrain", "version": 99}, path), "newer"),
         (lambda path: trainer_for(mlp(4)).save(path), r"another model.*\(4, 16\) there and \(3, 16\) here"),
@@ -204,7 +216,9 @@ def test_state_that_could_not_be_loaded_is_refused_when_saving(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("number", "raised"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)])
+@pytest.mark.parametrize(
+    ("number", "raised"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)]
+)
 def test_a_signal_finishes_the_step_and_saves(tmp_path, number, raised):
     def data():
         return DataLoader(Augmented(), 4, shuffle=True)

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.backends.debugging import aot_eager
+from toys import COMPUTE, POLICIES, Net, classes, trainer_for
 
 from prectrain import PrecisionPolicy
-from toys import COMPUTE, POLICIES, classes, trainer_for
 
 
 class Awkward(nn.Module):
@@ -53,11 +53,24 @@ def test_one_graph_with_repairs_and_layers_trains_as_eager_does(name):
     assert [repair.what for repair in compiled.repairs] == [repair.what for repair in eager.repairs]
 
 
+def test_graph_breaks_change_nothing():
+    def forward(m, x):
+        h = m.rnn(x[:, None])[0][:, 0]  # the compiler leaves RNNs out
+        return m.head(h * (1 if h.sum() > 0 else 2) + torch.zeros(h.ndim, dtype=h.dtype).sum())
+
+    model = Net(forward, rnn=nn.LSTM(6, 8), head=nn.Linear(8, 3))
+    expected = trainer_for(copy.deepcopy(model), "bf16-pure").fit(classes(), epochs=2)[-1]
+    row = trainer_for(model, "bf16-pure", compile={"backend": "eager"}).fit(classes(), epochs=2)[-1]
+    assert row == pytest.approx(expected, rel=1e-3)
+
+
 def test_the_default_compiler_with_emulation():
     model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 3))
     policy = PrecisionPolicy("bf16-pure", emulate="always")
     expected = trainer_for(copy.deepcopy(model), policy).fit(classes(), epochs=2)[-1]
     counts = torch._dynamo.utils.counters["stats"]
     before = counts["unique_graphs"]
-    assert trainer_for(model, policy, compile=True).fit(classes(), epochs=2)[-1] == pytest.approx(expected, rel=0.01)
+    assert trainer_for(model, policy, compile=True).fit(classes(), epochs=2)[-1] == pytest.approx(
+        expected, rel=0.01
+    )
     assert counts["unique_graphs"] == before + 1

@@ -1,12 +1,12 @@
 from contextlib import nullcontext
 
+import device_checks
 import pytest
 import torch
 import torch.nn.functional as F
-
-import device_checks
-from prectrain import Callback, PrecisionPolicy, PrectrainError, Trainer, device
 from toys import ADAM, POLICIES, classes, mlp, run_python
+
+from prectrain import Callback, PrecisionPolicy, PrectrainError, Trainer, device
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 needs_mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs Apple's MPS")
@@ -54,7 +54,9 @@ def test_on_the_simulated_device():
 
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("check", device_checks.CHECKS)
-@pytest.mark.parametrize("name", [pytest.param("cuda", marks=needs_cuda), pytest.param("mps", marks=needs_mps)])
+@pytest.mark.parametrize(
+    "name", [pytest.param("cuda", marks=needs_cuda), pytest.param("mps", marks=needs_mps)]
+)
 def test_on_real_hardware(name, check, policy):
     check(name, policy)
 
@@ -68,6 +70,8 @@ def test_a_healthy_cuda_step_neither_waits_nor_uses_tf32(policy):
             torch.cuda.set_sync_debug_mode("error" if 2 <= trainer.global_step < 10 else "default")
 
     try:
-        Trainer(mlp(), F.cross_entropy, ADAM, policy, "cuda", [ForbidWaiting()], clip_norm=1.0).fit(classes() * 3)
+        Trainer(mlp(), F.cross_entropy, ADAM, policy, "cuda", [ForbidWaiting()], clip_norm=1.0).fit(
+            classes() * 3
+        )
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -2,7 +2,6 @@ import re
 import runpy
 
 import pytest
-
 from toys import POLICIES, ROOT
 
 
@@ -35,4 +34,6 @@ def test_own_loop(policy):
 
 def test_no_example_handles_a_dtype_or_a_scaler():
     for path in (ROOT / "examples").glob("*.py"):
-        assert not re.search(r"dtype|[sS]caler|\.(float|half|bfloat16)\(|torch\.b?float", path.read_text()), path
+        assert not re.search(r"dtype|[sS]caler|\.(float|half|bfloat16)\(|torch\.b?float", path.read_text()), (
+            path
+        )

@@ -6,16 +6,18 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from toys import POLICIES, Net, assert_same, classes, mlp, relative_error, trainer_for
 
 from prectrain import PrectrainError
 from prectrain.callbacks import Checkpoint
 from prectrain.checkpoint import module_state
 from prectrain.precision import scaling
-from toys import POLICIES, Net, assert_same, classes, mlp, relative_error, trainer_for
 
 
 def with_module(forward):
-    return Net(lambda m, x: m.head(m.odd(m.first(x))), first=nn.Linear(6, 8), odd=Net(forward), head=nn.Linear(8, 3))
+    return Net(
+        lambda m, x: m.head(m.odd(m.first(x))), first=nn.Linear(6, 8), odd=Net(forward), head=nn.Linear(8, 3)
+    )
 
 
 @pytest.mark.parametrize("policy", ["fp16-amp", "fp16-pure"])
@@ -54,7 +56,9 @@ def test_the_scale_has_a_floor_and_grows_back():
 def test_tiny_and_complex_gradients_survive_and_are_clipped_after_unscaling(policy, clip):
     def run(policy):
         torch.manual_seed(0)
-        model = Net(lambda m, x: (m.body(x) * m.phase).real, body=mlp(), phase=nn.Parameter(torch.ones(3) + 1j))
+        model = Net(
+            lambda m, x: (m.body(x) * m.phase).real, body=mlp(), phase=nn.Parameter(torch.ones(3) + 1j)
+        )
         start = copy.deepcopy(model.state_dict())
 
         def loss(out, y):
@@ -89,7 +93,9 @@ def test_an_overflow_is_traced_to_the_module_and_a_short_run_does_not_hide_it():
             call(classes([4]))
 
 
-@pytest.mark.parametrize(("policy", "value", "message"), [("fp32", torch.nan, "NaN"), ("fp16-amp", 1e6, "65504")])
+@pytest.mark.parametrize(
+    ("policy", "value", "message"), [("fp32", torch.nan, "NaN"), ("fp16-amp", 1e6, "65504")]
+)
 def test_a_bad_input_is_named(policy, value, message):
     batches = classes()
     batches[2][0][0] = value

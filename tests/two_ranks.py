@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from toys import POLICIES, classes, mlp, trainer_for
 
 from prectrain import Trainer
 from prectrain.callbacks import EMA, Checkpoint
 from prectrain.checkpoint import module_state
-from toys import POLICIES, classes, mlp, trainer_for
 
 STRATEGIES = ["ddp", "fsdp"]
 DATA = TensorDataset(*classes([35])[0])  # the last batches are short, or missing on one rank
@@ -40,7 +40,9 @@ def build(policy, strategy, seed, *middle, **options):
 
 def global_batch(policy, strategy, size, rank=0):
     sgd = partial(torch.optim.SGD, lr=0.1, momentum=0.9)
-    trainer = build(policy, strategy, rank, optimizer=sgd, accumulate=2, clip_norm=0.5, metrics={"sum": Sum()})
+    trainer = build(
+        policy, strategy, rank, optimizer=sgd, accumulate=2, clip_norm=0.5, metrics={"sum": Sum()}
+    )
     start = weights(trainer)
     if trainer._gradients.scale:  # low enough that neither run skips a step that the other takes
         trainer._gradients.scale.value = 256.0
@@ -49,15 +51,23 @@ def global_batch(policy, strategy, size, rank=0):
 
 
 def resumable(policy, strategy, seed, *callbacks):
-    return build(policy, strategy, seed, nn.Dropout(0.2), nn.BatchNorm1d(16), callbacks=[*callbacks, EMA(0.9)])
+    return build(
+        policy, strategy, seed, nn.Dropout(0.2), nn.BatchNorm1d(16), callbacks=[*callbacks, EMA(0.9)]
+    )
 
 
 def resume(policy, strategy, rank, folder):
-    whole, resumed = resumable(policy, strategy, rank, Checkpoint(folder, every=4)), resumable(policy, strategy, 7)
+    whole, resumed = (
+        resumable(policy, strategy, rank, Checkpoint(folder, every=4)),
+        resumable(policy, strategy, 7),
+    )
     torch.manual_seed(rank)
     whole.fit(DataLoader(DATA, 7, shuffle=True), epochs=2)
     resumed.fit(DataLoader(DATA, 7, shuffle=True), epochs=2, resume=folder / "step-4.pt")
-    return [weights(each) | {f"ema/{k}": v for k, v in each.callbacks[-1].weights.items()} for each in (whole, resumed)]
+    return [
+        weights(each) | {f"ema/{k}": v for k, v in each.callbacks[-1].weights.items()}
+        for each in (whole, resumed)
+    ]
 
 
 def overflow_on_one_rank(strategy, rank):
@@ -91,7 +101,7 @@ def examples_seen(rank):
     for name, source in sources.items():
         trainer = build("fp32", "auto", 0, metrics={"sum": Sum()})
         trainer.fit(source())
-        seen[name] = trainer.examples_seen, trainer.evaluate((source())).get("sum")
+        seen[name] = trainer.examples_seen, trainer.evaluate(source()).get("sum")
     return seen
 
 
@@ -108,7 +118,9 @@ def main(folder):
         wider = resumable("bf16-pure", strategy, 3)
         wider.load(folder / "alone.pt")
         results["from one rank", strategy] = weights(wider), wider.fit(classes(), epochs=3)
-        results["held", strategy] = sum(p.numel() for p in wider.optimizers["model"].param_groups[0]["params"])
+        results["held", strategy] = sum(
+            p.numel() for p in wider.optimizers["model"].param_groups[0]["params"]
+        )
     results["examples"] = examples_seen(rank)
     torch.save(results, folder / f"rank-{rank}.pt")
     dist.barrier()

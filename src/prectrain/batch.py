@@ -116,13 +116,13 @@ def _rebuild(value: Any, changed: dict[Any, Any]) -> Any:
             result[key] = part
         return result
     if isinstance(value, Mapping):  # a shallow copy of an unknown mapping would share its storage
-        items = {**value, **changed}  # type: ignore[assignment]
-        for build in (lambda: kind(items), lambda: kind(**items)):
+        entries = {**value, **changed}
+        for build in (lambda: kind(entries), lambda: kind(**entries)):
             try:
                 return build()
             except TypeError:
                 continue
-        return items
+        return entries
     result = copy.copy(value)
     for key, part in changed.items():
         object.__setattr__(result, key, part)  # also reaches frozen dataclasses

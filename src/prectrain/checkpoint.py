@@ -36,8 +36,12 @@ def save(trainer: "Trainer", path: str | os.PathLike[str]) -> None:
     position = asdict(progress.position)
     if progress.feed and progress.position.generators is None:
         position |= progress.feed.snapshot()
-    own = {"random": progress.random or random_state(trainer.device), "position": position, "val_generators": progress.val_generators}
-    state = {
+    own = {
+        "random": progress.random or random_state(trainer.device),
+        "position": position,
+        "val_generators": progress.val_generators,
+    }
+    state: dict[str, Any] = {
         "policy": trainer.policy.to_dict(),
         "device": trainer.device.type,
         **{_SECTIONS[prefix]: module_state(engine, prefix) for prefix in engine.trained},

@@ -2,7 +2,7 @@
 
 import hashlib
 import inspect
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
@@ -95,7 +95,7 @@ class Feed:
         return same
 
     def _own_length(self) -> int:
-        if self._stride is None and isinstance(self.loader, Sized):
+        if self._stride is None and hasattr(self.loader, "__len__"):
             with preserved_randomness(), self.world.shared_randomness(self.generators):
                 self._stride = self.stateful or self._same_on_all_ranks(list(islice(self.loader, 1)))
         return -(-len(self.loader) // (self.world.size if self._stride else 1))

@@ -26,8 +26,8 @@ def random_state(device: torch.device = CPU) -> dict[str, Any]:
 def set_random_state(state: dict[str, Any], device: torch.device = CPU) -> None:
     torch.set_rng_state(state["torch"].clone())
     random.setstate(state["python"])
-    keys, *rest = state["numpy"]
-    np.random.set_state(("MT19937", keys.numpy().astype(np.uint32), *rest))
+    keys, position, has_gauss, gauss = state["numpy"]
+    np.random.set_state(("MT19937", keys.numpy().astype(np.uint32), position, has_gauss, gauss))
     if device.type in state:
         getattr(torch, device.type).set_rng_state(state[device.type].clone(), device)
 

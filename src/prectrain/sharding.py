@@ -53,10 +53,10 @@ class Sharding:
                 if unit is top or any(p in formats and p not in whole for p in unit.parameters()):
                     self.units.append(fully_shard(unit, mesh=mesh, mp_policy=precision, ignored_params=whole))
         named = model.named_parameters(remove_duplicate=False)
-        self.sharded = {name: param for name, param in named if isinstance(param, DTensor)}
-        shards = {id(p): nn.Parameter(p.detach().to_local(), p.requires_grad) for p in self.sharded.values()}
-        self.locals = {name: shards[id(param)] for name, param in self.sharded.items()}
-        self.global_of = {self.locals[name]: param for name, param in self.sharded.items()}
+        sharded: dict[str, Any] = {name: param for name, param in named if isinstance(param, DTensor)}
+        shards = {id(p): nn.Parameter(p.detach().to_local(), p.requires_grad) for p in sharded.values()}
+        self.locals = {name: shards[id(param)] for name, param in sharded.items()}
+        self.global_of: dict[Tensor, Any] = {self.locals[name]: param for name, param in sharded.items()}
 
     def exchange_in_backward(self, exchange: bool) -> None:
         for unit in self.units:
@@ -72,7 +72,7 @@ class Sharding:
         for local, param in self.global_of.items():
             local.data = param.detach().to_local()  # FSDP may have moved it, to pad it
             if param.grad is not None and (wanted is None or local in wanted):
-                grad = param.grad.to_local()  # type: ignore[attr-defined]
+                grad = param.grad.to_local()
                 local.grad = grad if local.grad is None else local.grad + grad
             param.grad = None
 

@@ -4,11 +4,11 @@ import copy
 
 import pytest
 import torch
+from toys import assert_same, classes, mlp, trainer_for
 
 from prectrain import Callback, PrectrainError, Trainer
 from prectrain.callbacks import EMA, BestWeights, Checkpoint, EarlyStopping
 from prectrain.checkpoint import module_state
-from toys import assert_same, classes, mlp, trainer_for
 
 
 class Scripted(Trainer):

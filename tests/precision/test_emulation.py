@@ -4,10 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from toys import classes, mlp, relative_error, trainer_for
 
 from prectrain import PrecisionPolicy, Trainer
 from prectrain.precision import emulation
-from toys import classes, mlp, relative_error, trainer_for
 
 OPERATIONS = {
     "conv1d": (F.conv1d, [(2, 8, 20), (4, 8, 3), (4,)]),
@@ -34,7 +34,9 @@ def test_results_and_gradients_are_float64s_rounded_once(name, dtype):
     with emulation.emulate([dtype]):
         result = function(*narrow)
         result.backward(gradient)
-    for value, expected in zip([result, *(t.grad for t in narrow)], [reference, *(t.grad for t in exact)], strict=True):
+    for value, expected in zip(
+        [result, *(t.grad for t in narrow)], [reference, *(t.grad for t in exact)], strict=True
+    ):
         assert value.dtype == dtype
         assert relative_error(value, expected) < torch.finfo(dtype).eps / 2
     assert (result == reference.to(dtype)).float().mean() > 0.98
@@ -58,7 +60,11 @@ def test_rnns_against_float64(kind, name, dtype, emulate):
 
 
 def test_out_arguments_and_mixed_operands_behave_as_in_stock_torch():
-    a, b, out = torch.randn(4, 5).bfloat16(), torch.randn(5, 3).bfloat16(), torch.empty(0, dtype=torch.bfloat16)
+    a, b, out = (
+        torch.randn(4, 5).bfloat16(),
+        torch.randn(5, 3).bfloat16(),
+        torch.empty(0, dtype=torch.bfloat16),
+    )
     with emulation.emulate([torch.bfloat16]):
         assert torch.mm(a, b, out=out) is out
         with pytest.raises(RuntimeError, match="dtype"):
@@ -66,7 +72,10 @@ def test_out_arguments_and_mixed_operands_behave_as_in_stock_torch():
     assert torch.equal(out, (a.float() @ b.float()).bfloat16())
 
 
-@pytest.mark.parametrize(("native", "emulate", "emulated"), [(True, "auto", False), (False, "auto", True), (True, "always", True), (False, "never", False)])
+@pytest.mark.parametrize(
+    ("native", "emulate", "emulated"),
+    [(True, "auto", False), (False, "auto", True), (True, "always", True), (False, "never", False)],
+)
 def test_it_runs_only_where_needed_and_only_during_a_call(monkeypatch, native, emulate, emulated):
     def installed():
         return "emulation.py" in torch._C._dispatch_dump("aten::mm")

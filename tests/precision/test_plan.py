@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
+from toys import COMPUTE, POLICIES, Net, classes, mlp, output_dtypes, trainer_for
 
 from prectrain import PrecisionPolicy, PrectrainError, Trainer
-from toys import COMPUTE, POLICIES, Net, classes, mlp, output_dtypes, trainer_for
 
 STORED = {name: COMPUTE[name] if "pure" in name else torch.float32 for name in POLICIES}
 
@@ -65,7 +65,11 @@ def test_any_layer_policy_inside_any_other(outer, inner):
 )
 @pytest.mark.parametrize("use", [lambda m, x: F.linear(x, m.w, m.b), lambda m, x: x @ m.w.T + m.b])
 def test_bare_parameters(outer, layers, first, use):
-    parts = {"w": nn.Parameter(torch.randn(8, 6) / 3), "b": nn.Parameter(torch.zeros(8)), "head": nn.Linear(8, 3)}
+    parts = {
+        "w": nn.Parameter(torch.randn(8, 6) / 3),
+        "b": nn.Parameter(torch.zeros(8)),
+        "head": nn.Linear(8, 3),
+    }
     model = Net(lambda m, x: m.head(use(m, x).tanh()), **parts)
     trainer = trainer_for(model, PrecisionPolicy(outer, layers=layers, repair="strict"))
     history = trainer.fit(classes(), epochs=12)
@@ -76,12 +80,18 @@ def test_bare_parameters(outer, layers, first, use):
 
 
 @settings(derandomize=True, deadline=None, max_examples=40, database=None)
-@given(st.dictionaries(st.sampled_from(["0", "0.*", "*.bias", "0.1", "Linear", "1.weight", "*"]), st.sampled_from(POLICIES)))
+@given(
+    st.dictionaries(
+        st.sampled_from(["0", "0.*", "*.bias", "0.1", "Linear", "1.weight", "*"]), st.sampled_from(POLICIES)
+    )
+)
 def test_the_last_matching_pattern_wins(layers):
     model = nn.Sequential(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), nn.Linear(2, 2))
     Trainer(model, precision=PrecisionPolicy("bf16-pure", layers=layers), device="cpu")
     for name, param in model.named_parameters():
-        hits = [v for k, v in layers.items() if k == "Linear" or fnmatchcase(name, k) or name.startswith(k + ".")]
+        hits = [
+            v for k, v in layers.items() if k == "Linear" or fnmatchcase(name, k) or name.startswith(k + ".")
+        ]
         assert param.dtype == STORED[["bf16-pure", *hits][-1]]
 
 
@@ -132,7 +142,11 @@ def test_fp32_ops():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_layers_hold_when_a_checkpointed_block_is_recomputed(reentrant):
-    model = Net(lambda m, x: checkpoint(m.rest, m.first(x), use_reentrant=reentrant), first=nn.Linear(6, 6), rest=mlp())
+    model = Net(
+        lambda m, x: checkpoint(m.rest, m.first(x), use_reentrant=reentrant),
+        first=nn.Linear(6, 6),
+        rest=mlp(),
+    )
     seen = []
     model.rest[0].register_forward_hook(lambda _, __, out: seen.append(out.dtype))
     trainer_for(model, PrecisionPolicy("bf16-pure", layers={"rest.0": "fp32"})).fit(classes([8]))

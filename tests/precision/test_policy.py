@@ -6,9 +6,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from toys import POLICIES
 
 from prectrain import PrecisionPolicy, PrectrainError
-from toys import POLICIES
 
 SPELLINGS = {"bf16-mixed": "bf16-amp", "16-mixed": "fp16-amp", "bf16-true": "bf16-pure", "32-true": "fp32"}
 SPELLINGS |= {"16-true": "fp16-pure", "32": "fp32"} | {name: name for name in POLICIES}
@@ -58,6 +58,8 @@ def test_bad_values_are_explained(arguments, message):
 
 
 def test_other_ways_to_name_layers_and_functions():
-    policy = PrecisionPolicy(layers={"a": {0: "32"}, nn.Linear: "bf16-mixed"}, fp32_ops=[torch.fft.rfft, "F.gelu"])
+    policy = PrecisionPolicy(
+        layers={"a": {0: "32"}, nn.Linear: "bf16-mixed"}, fp32_ops=[torch.fft.rfft, "F.gelu"]
+    )
     assert dict(policy.layers) == {"a.0": "fp32", "Linear": "bf16-amp"}
     assert policy.fp32_ops == ("rfft", "gelu")

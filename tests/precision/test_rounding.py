@@ -7,7 +7,9 @@ from prectrain.precision import rounding
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
 sizes = st.floats(2.0**-10, 2.0**15, width=32)
-values = st.lists(st.one_of(sizes, sizes.map(lambda x: -x), st.sampled_from([0.0, 1 + 2.0**-8])), min_size=1, max_size=6)
+values = st.lists(
+    st.one_of(sizes, sizes.map(lambda x: -x), st.sampled_from([0.0, 1 + 2.0**-8])), min_size=1, max_size=6
+)
 halves = st.sampled_from([torch.bfloat16, torch.float16])
 
 

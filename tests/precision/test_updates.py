@@ -4,11 +4,11 @@ from functools import partial
 import pytest
 import torch
 from torch import nn, optim
+from toys import assert_same, classes, mlp, relative_error, trainer_for
 
 from prectrain import PrecisionPolicy, PrectrainError, Trainer
 from prectrain.checkpoint import module_state
 from prectrain.precision import updates
-from toys import assert_same, classes, mlp, relative_error, trainer_for
 
 
 class Normalised(optim.Optimizer):
@@ -28,7 +28,10 @@ class Normalised(optim.Optimizer):
 
 
 LR = 3e-6  # a thousandth of a bf16 unit at 1
-OPTIMIZERS = {kind.__name__: partial(kind, lr=LR) for kind in (*updates.ELEMENTWISE, optim.Adafactor, optim.Muon, Normalised)}
+OPTIMIZERS = {
+    kind.__name__: partial(kind, lr=LR)
+    for kind in (*updates.ELEMENTWISE, optim.Adafactor, optim.Muon, Normalised)
+}
 OPTIMIZERS |= {
     "SGD": partial(optim.SGD, lr=LR / 10, momentum=0.9, nesterov=True, weight_decay=0.5),
     "AdamW": partial(optim.AdamW, lr=LR, weight_decay=1.0, amsgrad=True),
@@ -60,7 +63,9 @@ def drift(policy, optimizer, steps, shape=(12, 8)):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_kahan_follows_fp32_through_a_thousand_tiny_updates(name):
-    assert relative_error(drift("bf16-pure", OPTIMIZERS[name], 1000), drift(None, OPTIMIZERS[name], 1000)) < 0.05
+    assert (
+        relative_error(drift("bf16-pure", OPTIMIZERS[name], 1000), drift(None, OPTIMIZERS[name], 1000)) < 0.05
+    )
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -100,7 +105,9 @@ def test_bytes_a_parameter(update, limit):
     trainer = trainer_for(model, PrecisionPolicy("bf16-pure", update=update))
     trainer.fit(classes([2, 2]))
     trainer.backward(model.weight.sum() + model.bias.sum())
-    held = [t for p in model.parameters() for t in (p, p.grad, *trainer.optimizers["model"].state[p].values())]
+    held = [
+        t for p in model.parameters() for t in (p, p.grad, *trainer.optimizers["model"].state[p].values())
+    ]
     held += trainer._engine.updaters["model"].extra.values()
     assert sum(t.untyped_storage().nbytes() for t in held) / 350_000 == pytest.approx(limit, abs=0.01)
 
@@ -136,12 +143,17 @@ def test_a_built_optimizer_with_groups_hooks_state_and_channels_last(monkeypatch
     moved, calls = [], []
     for policy in ("fp32", "bf16-pure"):
         model = copy.deepcopy(start).to(memory_format=torch.channels_last)
-        groups = [{"params": model[:2].parameters(), "weight_decay": 5.0}, {"params": model[3].parameters(), "lr": 1e-5}]
+        groups = [
+            {"params": model[:2].parameters(), "weight_decay": 5.0},
+            {"params": model[3].parameters(), "lr": 1e-5},
+        ]
         built = optim.AdamW(groups, lr=1e-4)
         model(batches[0][0]).square().sum().backward()
         built.step()
         built.register_step_post_hook(lambda optimizer, *_, built=built: calls.append(optimizer is built))
-        trainer = trainer_for(model, policy, optimizer=built, scheduler=partial(optim.lr_scheduler.StepLR, step_size=15))
+        trainer = trainer_for(
+            model, policy, optimizer=built, scheduler=partial(optim.lr_scheduler.StepLR, step_size=15)
+        )
         trainer.fit(batches, epochs=5)
         state = module_state(trainer._engine)
         moved.append([state[name] - param for name, param in start.named_parameters()])
@@ -154,7 +166,9 @@ def test_a_built_optimizer_with_groups_hooks_state_and_channels_last(monkeypatch
 @pytest.mark.parametrize("update", ["kahan", "master"])
 def test_weights_that_the_user_changes_between_steps_stay_changed(update):
     model = mlp()
-    trainer = trainer_for(model, PrecisionPolicy("bf16-pure", update=update), optimizer=partial(optim.SGD, lr=1e-6))
+    trainer = trainer_for(
+        model, PrecisionPolicy("bf16-pure", update=update), optimizer=partial(optim.SGD, lr=1e-6)
+    )
     trainer.fit(classes())
     model[0].weight.data.zero_()
     trainer.fit(classes())
@@ -165,12 +179,16 @@ def test_accumulation_keeps_small_batches_beside_a_large_one():
     model = nn.Linear(1, 1, bias=False)
     nn.init.zeros_(model.weight)
     batches = [(torch.tensor([[size]]), None) for size in [256.0] + [0.25] * 255]
-    trainer_for(model, "bf16-pure", lambda out, _: out.sum(), partial(optim.SGD, lr=1), accumulate=256).fit(batches)
+    trainer_for(model, "bf16-pure", lambda out, _: out.sum(), partial(optim.SGD, lr=1), accumulate=256).fit(
+        batches
+    )
     assert model.weight.item() == pytest.approx(-(256 + 255 / 4) / 256, rel=0.005)
 
 
 def test_the_plan_names_the_path_and_lbfgs_is_refused():
-    assert "Normalised steps on whole fp32 copies" in str(trainer_for(mlp(), "bf16-pure", None, OPTIMIZERS["Normalised"]).plan)
+    assert "Normalised steps on whole fp32 copies" in str(
+        trainer_for(mlp(), "bf16-pure", None, OPTIMIZERS["Normalised"]).plan
+    )
     with pytest.raises(PrectrainError, match="LBFGS"):
         trainer_for(mlp(), optimizer=optim.LBFGS)
 
@@ -179,7 +197,10 @@ def test_the_plan_names_the_path_and_lbfgs_is_refused():
 def test_amp_equals_torchs_own_autocast_and_scaler(policy):
     model, batches = mlp(), [(x * 30, y) for x, y in classes()]
     reference = copy.deepcopy(model)
-    built, scaler = optim.Adam(reference.parameters(), lr=1e-2), torch.amp.GradScaler("cpu", enabled="fp16" in policy)
+    built, scaler = (
+        optim.Adam(reference.parameters(), lr=1e-2),
+        torch.amp.GradScaler("cpu", enabled="fp16" in policy),
+    )
     for x, y in batches * 4:
         built.zero_grad()
         with torch.autocast("cpu", torch.float16 if "fp16" in policy else torch.bfloat16):

@@ -58,7 +58,7 @@ class PrecisionMode(overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_compiling():
             return self._traced(Call(op_name(func), func, args, kwargs))
         name = self._names.get(func)
         if name is None:

@@ -49,7 +49,7 @@ def hold_constants(call: Call, report: Reporter) -> Call:
         report.repaired(call.name, f"ran it in fp32, as {short} cannot hold {_text(unfit[0])}", fix)
         return call.in_fp32()
     report.repaired(call.name, f"replaced {_text(unfit[0])} with the nearest value that {short} holds", fix)
-    return call.map(lambda value: _nearest(value, dtype) if value in unfit else value, (int, float))
+    return call.map(lambda value: nearest(value, dtype) if value in unfit else value, (int, float))
 
 
 def _text(value: float) -> str:
@@ -77,7 +77,7 @@ def _fits(value: float, dtype: torch.dtype, name: str) -> bool:
     return abs(value) <= _LARGEST[dtype] and not (dtype == torch.float16 and 0 < abs(value) < _FP16_COARSE)
 
 
-def _nearest(value: float, dtype: torch.dtype) -> float:
+def nearest(value: float, dtype: torch.dtype) -> float:
     size = min(max(abs(value), _FP16_TINY), _LARGEST[dtype])
     if _ROUNDS_TO_ONE[dtype] <= size < 1:
         size = 2 * _ROUNDS_TO_ONE[dtype] - 1

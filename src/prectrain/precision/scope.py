@@ -1,5 +1,6 @@
 """Everything that is switched on around the user's code, and off again after it."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -9,9 +10,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from prectrain.device import tf32
-from prectrain.errors import PrectrainError, user_line
+from prectrain.errors import PrectrainError, did_you_mean, user_line
 from prectrain.precision.boundaries import in_region
 from prectrain.precision.calls import autocast
+from prectrain.precision.compiling import compiled
 from prectrain.precision.emulation import emulate
 from prectrain.precision.mode import PrecisionMode
 from prectrain.precision.plan import Plan, join
@@ -55,6 +57,7 @@ class Scope:
         self.mode = PrecisionMode(plan, weights, self.report)
         self._has_mode = self.mode.repair or self.mode.half
         self._patches = list(self._module_patches(loss))
+        self._compile_options: Mapping[str, Any] | None = None
         self._compiled: list[Patch] = []
         self._warm: set[bool] = set()
         self._sessions = self._depth = 0
@@ -73,11 +76,21 @@ class Scope:
 
     def compile(self, options: Mapping[str, Any]) -> None:
         """Have each outermost module with a forward run compiled, from its second batch on."""
-        regions = {id(owner): value for owner, key, value in self._patches if key == "_call_impl"}
-        for module in entry_modules(self.roots.values()):
-            call = regions.get(id(module)) or _call_of(module)
-            # The attribute that Module.compile sets for good.
-            self._compiled.append((module, "_compiled_call_impl", torch.compile(call, **options)))
+        known = set(inspect.signature(torch.compile).parameters) - {"model"}
+        for key in set(options) - known:
+            raise PrectrainError(f"torch.compile has no option {key!r}.{did_you_mean(key, known)}")
+        self._compile_options = options
+
+    def _compiled_patches(self) -> list[Patch]:
+        if self._compile_options is not None and not self._compiled:
+            regions = {id(owner): value for owner, key, value in self._patches if key == "_call_impl"}
+            assigns = any(repair.op == "indexed assignment" for repair in self.report.repairs)
+            for module in entry_modules(self.roots.values()):
+                call = compiled(regions.get(id(module)) or _call_of(module), self._compile_options, assigns)
+                self._compiled.append(
+                    (module, "_compiled_call_impl", call)
+                )  # what Module.compile sets for good
+        return self._compiled
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -103,7 +116,7 @@ class Scope:
             return
         kind = torch.is_grad_enabled()  # training and evaluation each take their first batch eagerly
         self.report.careful = kind not in self._warm
-        patches = self._patches if self.report.careful else self._patches + self._compiled
+        patches = self._patches if self.report.careful else self._patches + self._compiled_patches()
         self._depth = 1
         try:
             with (

@@ -153,7 +153,7 @@ class Updater:
         extra = None
         if self.mode(first.dtype) in ("kahan", "master"):
             extra = _Flat([piece.of(self._extra_of(piece.param)) for piece in pieces])
-        wide = self._widen(weights.flat, extra and extra.flat)
+        wide = self._widen(weights.flat, extra.flat if extra else None)
         gradient = _Flat([piece.of(grads[piece.param]) for piece in pieces]).flat.float()
         if isinstance(factor, Tensor) or factor != 1:
             gradient = gradient * factor
@@ -195,7 +195,7 @@ class Updater:
             else:
                 stored.flat.copy_(moment)
             stored.write_back()
-        self._round(wide, weights.flat, extra and extra.flat)
+        self._round(wide, weights.flat, extra.flat if extra else None)
         weights.write_back()
         if extra:
             extra.write_back()

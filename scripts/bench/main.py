@@ -1,0 +1,248 @@
+"""prectrain beside a hand-written loop, Lightning, Accelerate and Ignite. Prints the tables of docs/benchmarks.md."""
+
+import argparse
+import platform
+import subprocess
+import sys
+import tempfile
+import warnings
+from functools import partial
+from itertools import islice, pairwise
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+import torchvision
+from contestants import ADAM, accelerate, by_hand, ignite, lightning, prectrain
+from timing import now, race, ratio, step_time
+from torch import nn
+
+from prectrain import Trainer, data
+from prectrain.models import GPT, LeNet5, next_token_loss
+
+HALF_POLICIES = ("bf16-amp", "bf16-pure", "fp16-amp", "fp16-pure")
+FUSED = partial(ADAM, fused=True)
+
+
+def mlp(*widths):
+    layers = [
+        layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())
+    ]
+    return nn.Sequential(*layers[:-1])
+
+
+def labelled(*shape):
+    return F.cross_entropy, (torch.randn(shape), torch.randint(10, shape[:1]))
+
+
+def tokens(*shape, vocabulary=256):
+    return next_token_loss, (torch.randint(vocabulary, shape), torch.randint(vocabulary, shape))
+
+
+def entry(way, make, task, precision, device, steps, warm_up=3, **options):
+    torch.manual_seed(0)
+    loss, batch = task
+    batch = tuple(tensor.pin_memory() for tensor in batch) if device == "cuda" else batch
+    run = way(make(), loss, precision, device, **options)
+    if warm_up:
+        # fp16 skips its first steps while the loss scale comes down, and a skipped step is cheaper.
+        step_time(run, [batch] * (warm_up + 7 * (precision.startswith("fp16") and way is not lightning)))
+    return partial(step_time, run, [batch] * steps)
+
+
+def overhead(device, _):
+    ways = {
+        "by hand": by_hand,
+        "prectrain": prectrain,
+        "Ignite": ignite,
+        "Accelerate": accelerate,
+        "Lightning": lightning,
+    }
+    setup = partial(mlp, 64, 128, 128, 10), labelled(32, 64), "fp32", device, 300
+    race("Loop overhead: fp32, a tiny MLP", {name: entry(way, *setup) for name, way in ways.items()}, 11)
+
+
+def half(device, _):
+    models = {
+        "LeNet-5, batch 64": (LeNet5, labelled(64, 1, 32, 32), 20),
+        "ResNet-18, 32x32, batch 16": (
+            partial(torchvision.models.resnet18, num_classes=10),
+            labelled(16, 3, 32, 32),
+            3,
+        ),
+        "Transformer, 2 layers of 128, 16 x 64 tokens": (GPT, tokens(16, 64), 10),
+    }
+    for title, (make, task, steps) in models.items():
+        entries = {"by hand, fp32": entry(by_hand, make, task, "fp32", device, steps)}
+        entries |= {
+            f"prectrain, {name}": entry(prectrain, make, task, name, device, steps) for name in HALF_POLICIES
+        }
+        # On a CPU, Lightning runs bf16 when asked for 16-mixed, and Accelerate runs fp32.
+        peers = [name for name in HALF_POLICIES if name != "fp16-amp" or device != "cpu"]
+        few = (1, 0) if device == "cpu" else (steps, 3)
+        entries |= {f"Lightning, {name}": entry(lightning, make, task, name, device, *few) for name in peers}
+        entries["Accelerate, bf16-amp"] = entry(accelerate, make, task, "bf16-amp", device, *few)
+        times = race(title, entries, 3)
+        for name in peers:
+            print(
+                f"\nLightning / prectrain, {name}: {ratio(times[f'Lightning, {name}'], times[f'prectrain, {name}'])}",
+                end="",
+            )
+        print()
+
+
+def updates(device, _):
+    setup = partial(mlp, 1024, 1024, 1024, 10), labelled(64, 1024)
+    entries = {"by hand, fp32": entry(by_hand, *setup, "fp32", device, 15)}
+    entries["prectrain, bf16-pure (kahan)"] = entry(prectrain, *setup, "bf16-pure", device, 15)
+    race("Compensated updates: an MLP of 2M parameters, batch 64", entries, 7)
+
+
+def options(device, _):
+    def channels_last():
+        return LeNet5().to(memory_format=torch.channels_last)
+
+    task = labelled(64, 1, 32, 32)
+    variants = {
+        "as is": (LeNet5, ADAM),
+        "fused Adam": (LeNet5, FUSED),
+        "channels-last": (channels_last, ADAM),
+    }
+    entries = {
+        name: entry(prectrain, make, task, "bf16-amp", device, 20, optimizer=optimizer)
+        for name, (make, optimizer) in variants.items()
+    }
+    race("What is not the Trainer's doing: LeNet-5 in bf16-amp", entries, 7)
+
+
+def epoch(device, root):
+    """One epoch each, in seven interleaved slices. Reading and preparing the data is spread over them."""
+    slices, steps = 7, 134
+    folder = Path(root or tempfile.mkdtemp())
+    start = now()
+    ours = data.fashion_mnist(root=folder, batch_size=64)["train"]
+    preparation = now() - start if root else 0  # a download is no part of an epoch
+    from prectrain.data.idx import read_split
+
+    class Tutorial(torchvision.datasets.FashionMNIST):
+        def _check_exists(self):
+            return True
+
+        def _load_data(self):
+            return read_split("FashionMNIST", folder, "train", None)
+
+    transforms = torchvision.transforms
+    images = Tutorial(folder, transform=transforms.Compose([transforms.Resize(32), transforms.ToTensor()]))
+
+    def sliced(way, precision, loader, extra=0.0):
+        run, batches = way(LeNet5(), F.cross_entropy, precision, device), iter(loader)
+
+        def seconds():
+            start = now()
+            run(islice(batches, steps))
+            return (now() - start + extra / slices) / steps
+
+        return seconds
+
+    tutorial = partial(torch.utils.data.DataLoader, images, 64, shuffle=True)
+    entries = {
+        "prectrain, bf16-pure": sliced(prectrain, "bf16-pure", ours, preparation),
+        "tutorial loop, fp32": sliced(by_hand, "fp32", tutorial()),
+        "tutorial loop, bf16": sliced(by_hand, "bf16-pure", tutorial()),
+    }
+    race("One epoch of LeNet-5 on Fashion-MNIST, input pipeline included", entries, slices)
+
+
+def measure_memory(*arguments):
+    command = [sys.executable, Path(__file__).with_name("memory.py"), *map(str, arguments)]
+    return map(float, subprocess.run(command, check=True, capture_output=True, text=True).stdout.split())
+
+
+def memory(device, _):
+    print(
+        "\nMemory: 100M parameters, Adam, batch 8\n\n| | bytes a parameter | peak MB | ratio |\n|---|---|---|---|"
+    )
+    reference = None
+    for name, update in [
+        ("fp32", "auto"),
+        *(("bf16-pure", mode) for mode in ("kahan", "stochastic", "master")),
+    ]:
+        peak, each = measure_memory(name, update, device, 2000, 2)
+        reference = reference or peak
+        print(f"| {name}, {update} | {each:.2f} | {peak / 1e6:.0f} | {peak / reference:.2f} |", flush=True)
+
+
+def scaling(device, _):
+    def whole_run(layers=5, steps=30, examples=None):
+        def seconds():
+            model, start = mlp(*[64] * layers, 10), now()
+            batches = [labelled(32, 64)[1]] * (examples // 32 if examples else 10)
+            trainer = Trainer(model, F.cross_entropy, ADAM, "bf16-pure", device)
+            trainer.fit(batches, **({"epochs": 1} if examples else {"max_steps": steps}))
+            return now() - start
+
+        return seconds
+
+    entries = {"5 layers, 30 steps": whole_run(), "10x the steps": whole_run(steps=300)}
+    entries |= {"10x the layers": whole_run(layers=50), "10x the data": whole_run(examples=32 * 300)}
+    entries["5 layers, 30 steps"]()
+    race("Growth: a whole run in bf16-pure, set-up included (the times are for the run)", entries, 5)
+    short, long = (
+        next(measure_memory("bf16-pure", "auto", device, 64, steps)) / 1e6 for steps in (100, 1000)
+    )
+    print(
+        f"\nPeak memory above the interpreter's: {short:.1f} MB after 100 steps, {long:.1f} MB after 1,000."
+    )
+
+
+def gpu(device, _):
+    if device != "cuda":
+        print("\nThe GPU rows need CUDA, and were not run.")
+        return
+    models = {
+        "ResNet-50, batch 128": (torchvision.models.resnet50, labelled(128, 3, 224, 224)),
+        "GPT-2 size, 8 x 1024 tokens": (
+            partial(GPT, 768, 12, 12, 1024, 50304),
+            tokens(8, 1024, vocabulary=50304),
+        ),
+    }
+    for title, (make, task) in models.items():
+        for compile in (False, True):
+            for name in ("bf16-amp", "fp16-amp"):
+                setup = partial(entry, make=make, task=task, precision=name, device=device, steps=20)
+                ways = {"by hand": by_hand, "prectrain": prectrain}
+                entries = {key: setup(way, compile=compile, optimizer=FUSED) for key, way in ways.items()}
+                race(f"{title}, {name}, {'compiled' if compile else 'eager'}", entries, 5)
+                short, long = (waits(entries["prectrain"].args[0], [task[1]] * steps) for steps in (10, 30))
+                print(f"\nHost synchronisations in each prectrain step: {(long - short) / 20:g}")
+
+
+def waits(run, batches):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        run(batches)
+        torch.cuda.set_sync_debug_mode("default")
+    return sum("synchroniz" in str(warning.message) for warning in caught)
+
+
+def main():
+    rows = {row.__name__: row for row in (overhead, half, updates, options, epoch, memory, scaling, gpu)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=rows, default=list(rows))
+    parser.add_argument(
+        "--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu"
+    )
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--root", help="a folder with Fashion-MNIST; by default it is downloaded")
+    arguments = parser.parse_args()
+    torch.set_num_threads(arguments.threads)
+    cpu = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()})"
+    hardware = torch.cuda.get_device_name() if arguments.device == "cuda" else cpu
+    print(f"{hardware}, {arguments.threads} threads, torch {torch.__version__}")
+    for name in arguments.only:
+        rows[name](arguments.device, arguments.root)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""Print the peak bytes of one training run, less the interpreter's own: memory.py POLICY UPDATE DEVICE WIDTH STEPS
+
+A process of its own for each figure, as a process's peak never comes down.
+"""
+
+import resource
+import sys
+
+import torch
+from contestants import ADAM
+from torch import nn
+
+from prectrain import PrecisionPolicy, Trainer
+
+
+def peak(device):
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def train(policy, device, width, steps):
+    """Return the bytes a parameter that are held just before a step."""
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(25)))
+    trainer = Trainer(model, nn.MSELoss(), ADAM, policy, device)
+    batch = torch.randn(8, width), torch.randn(8, width)
+    trainer.fit((batch for _ in range(steps)), max_steps=steps)
+    with trainer.autocast():
+        trainer.backward(trainer.compute_loss(trainer.to_device(batch)))
+    state = trainer.optimizers["model"].state
+    held = [t for p in model.parameters() for t in (p, p.grad, *state[p].values())]
+    held += trainer._engine.updaters["model"].extra.values()
+    return sum(t.untyped_storage().nbytes() for t in held) / sum(p.numel() for p in model.parameters())
+
+
+if __name__ == "__main__":
+    name, update, device, width, steps = sys.argv[1:]
+    policy = PrecisionPolicy(name, update=update)
+    train(policy, device, 4, 2)  # so that what torch imports on first use counts as the interpreter's
+    before = peak(device)
+    each = train(policy, device, int(width), int(steps))
+    print(peak(device) - before, each)
