@@ -47,6 +47,17 @@ def test_tf32_is_restored_after_an_error():
     assert (torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()) == before
 
 
+def test_tf32_after_the_user_has_set_the_newer_flags():
+    conv = torch.backends.cudnn.conv
+    conv.fp32_precision = "ieee"
+    try:
+        with device.tf32(True):
+            assert conv.fp32_precision == "tf32"
+        assert conv.fp32_precision == "ieee"
+    finally:
+        torch.backends.cudnn.allow_tf32 = True
+
+
 def test_on_the_simulated_device():
     result = run_python(device_checks.__file__)
     assert result.stdout.count("holds") == len(POLICIES), result.stderr

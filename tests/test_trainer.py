@@ -220,10 +220,16 @@ def test_the_order_of_hooks():
     trainer.fit(classes([4]), classes([4]))
     with pytest.raises(PrectrainError):
         trainer.fit([])
-    assert (
-        events
-        == ["fit_start", "step_end", "validation_start", "validation_end", "epoch_end", "fit_end", "fit_start", "exception"]
-    )
+    assert events == [
+        "fit_start",
+        "step_end",
+        "validation_start",
+        "validation_end",
+        "epoch_end",
+        "fit_end",
+        "fit_start",
+        "exception",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,14 @@ def test_one_bad_batch_under_fp16_spoils_neither_batchnorm_nor_the_average():
     assert row["skipped_steps"] >= 1 and row["train/loss"] < 2 and row["val/loss"] < 2
 
 
+def test_gradients_that_bypassed_the_scale_are_refused():
+    trainer = trainer_for(mlp(), "fp16-amp")
+    with trainer.autocast():
+        trainer.compute_loss(classes()[0]).backward()
+    with pytest.raises(PrectrainError, match="lack the loss scale"):
+        trainer.step()
+
+
 def test_the_scale_has_a_floor_and_grows_back():
     scale = scaling.LossScale()
     for finite in [False] * 99 + [True] * scaling.GROWTH_INTERVAL:

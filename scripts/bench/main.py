@@ -25,9 +25,7 @@ FUSED = partial(ADAM, fused=True)
 
 
 def mlp(*widths):
-    layers = [
-        layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())
-    ]
+    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 
 

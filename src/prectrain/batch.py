@@ -42,6 +42,8 @@ def named_tensors(value: Any, name: str = "batch") -> Iterator[tuple[str, Tensor
 
 def count_examples(batch: Any) -> int:
     """Return the batch size: the length of the first tensor, or of a list with one item per example."""
+    if type(batch) in (tuple, list) and batch and isinstance(batch[0], Tensor) and batch[0].ndim:
+        return batch[0].shape[0]  # the usual case, which should cost a small model nothing
     return _count(batch, top=True) or 1
 
 

@@ -1,7 +1,8 @@
 """Choosing a device, and what each kind of device can and cannot do."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
@@ -101,12 +102,24 @@ def held_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
     """Set TF32 for the block. By default torch allows it in cuDNN convolutions and RNNs."""
-    # The newer fp32_precision flags, once set, can make reading these raise in the user's code.
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    before = cudnn.allow_tf32, matmul.allow_tf32, torch.get_float32_matmul_precision()
-    cudnn.allow_tf32 = matmul.allow_tf32 = allowed
-    try:
+    cudnn: Any = torch.backends.cudnn
+    matmul = torch.backends.cuda.matmul
+    with ExitStack() as undo:
+        # torch has two sets of flags, and once the newer is set, reading the older can raise. So the older
+        # is used, for the sake of the user's code, unless that code has already chosen the newer.
+        try:
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            changes: list[Any] = [
+                (flags, "allow_tf32", flags.allow_tf32, allowed) for flags in (cudnn, matmul)
+            ]
+        except RuntimeError:
+            undo.pop_all()
+            wanted = "tf32" if allowed else "ieee"
+            changes = [
+                (flags, "fp32_precision", flags.fp32_precision, wanted)
+                for flags in (cudnn.conv, cudnn.rnn, matmul)
+            ]
+        for flags, key, before, after in changes:
+            undo.callback(setattr, flags, key, before)
+            setattr(flags, key, after)
         yield
-    finally:
-        cudnn.allow_tf32, matmul.allow_tf32 = before[:2]
-        torch.set_float32_matmul_precision(before[2])

@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from prectrain.batch import widen
 from prectrain.engine import Engine
 from prectrain.errors import PrectrainError, did_you_mean, user_line
 from prectrain.precision.policy import HALF
 from prectrain.precision.scaling import LossScale
 from prectrain.precision.tracing import is_finite
 from prectrain.schedules import Schedules
+
+_ZERO, _ONE = torch.zeros((), dtype=torch.float32), torch.ones((), dtype=torch.float32)
 
 
 class Unchecked(NamedTuple):
@@ -40,6 +43,7 @@ class Gradients:
         self.overflowed: list[Tensor] = []
         self.unchecked: list[Unchecked] = []
         self._sums: dict[Tensor, Tensor] = {}  # in fp32: a half-precision sum would drop the small batches
+        self._scaled: set[str] = set()  # the optimizers whose gradients came through `backward`
         # Without a scale no step is skipped on purpose, so a GPU need not be waited for.
         self._waits = engine.device.type == "cpu" or self.scale is not None
 
@@ -72,6 +76,7 @@ class Gradients:
             )
         loss = loss.float() if loss.dtype in HALF else loss
         seed = torch.full_like(loss, share * self.scale.value if self.scale else share)
+        self._scaled.update(self.engine.optimizers if only is None else [only])
         inputs = None if only is None else [param for param in self.params(only) if param.requires_grad]
         if inputs and len(inputs) == len({p for p in self.engine.params.values() if p.requires_grad}):
             inputs = None  # nothing to leave out, and re-entrant checkpointing refuses `inputs`
@@ -96,7 +101,7 @@ class Gradients:
             for param in self.params(name):
                 if param.dtype in HALF and param.grad is not None:
                     known = self._sums.get(param)
-                    self._sums[param] = param.grad.float() if known is None else known.add_(param.grad)
+                    self._sums[param] = param.grad.float() if known is None else known.add_(widen(param.grad))
                     param.grad = None
 
     def step(self, names: Sequence[str], correction: float = 1.0) -> bool:
@@ -107,12 +112,18 @@ class Gradients:
             params = self.params(name)
             grads = self._gathered(params)
             if grads:
+                if self.scale and name not in self._scaled:
+                    raise PrectrainError(
+                        f"step at {user_line()} found gradients that did not come from this Trainer's backward, "
+                        "so they lack the loss scale. Call backward(loss) on the Trainer, not loss.backward()."
+                    )
                 any_gradient = True
                 if self._apply(name, grads, unscale):
                     self.schedules.after_update(name)
                     moved = True
                 else:
                     finite = False
+            self._scaled.discard(name)
             self.discard(params)
         if self.scale and any_gradient:
             self._rescale(self.scale, finite)
@@ -196,11 +207,10 @@ class Gradients:
 
 
 def _all_finite(grads: list[Tensor]) -> bool:
-    """The cheapest check on a CPU: one read of each gradient. fp16 sums overflow, so they get their extremes."""
-    total = 0.0
-    for grad in grads:
-        if grad.dtype == torch.float16 and not grad.is_sparse and grad.numel():
-            total += sum(extreme.item() for extreme in grad.aminmax())
-        else:
-            total += abs(grad.sum().item())
-    return math.isfinite(total) or all(map(is_finite, grads))
+    """The cheapest check on a CPU: GradScaler's private kernel, which takes all gradients in one call."""
+    found = _ZERO.clone()
+    try:
+        torch._amp_foreach_non_finite_check_and_unscale_(grads, found, _ONE)
+    except RuntimeError:  # it takes no sparse, complex or overlapping tensors
+        return all(map(is_finite, grads))
+    return not found.item()

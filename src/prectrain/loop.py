@@ -94,6 +94,8 @@ class Loop:
         trainer, progress = self.trainer, self.progress
         if not trainer.model.training:  # otherwise, modules that the user has put in eval mode stay so
             trainer.model.train()
+        for module in trainer.frozen.values():
+            module.eval()
         if self.val is not None and self.val.persistent and progress.validated_at:
             with preserved_randomness(trainer.device):  # only the first pass draws a seed for the workers
                 iter(self.val)

@@ -18,7 +18,7 @@ _LAYOUT = (
 
 
 def split_batch(batch: Any) -> tuple[Any, tuple[Any, ...]]:
-    if isinstance(batch, tuple | list) and batch and not isinstance(batch, PackedSequence):
+    if isinstance(batch, (tuple, list)) and batch and not isinstance(batch, PackedSequence):
         return batch[0], tuple(batch[1:])
     return batch, ()
 

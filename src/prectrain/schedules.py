@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from prectrain.errors import PrectrainError, did_you_mean, notice, one_of
 
-_TOTALS = ("total_steps", "T_max", "num_training_steps")
+TOTAL_KEYWORDS = ("total_steps", "T_max", "num_training_steps")
 
 
 class Schedules:
@@ -117,7 +117,7 @@ def _total_keyword(factory: Any) -> str | None:
     unset = {name for name, spec in parameters.items() if spec.default in (None, inspect.Parameter.empty)}
     if "steps_per_epoch" in parameters and "steps_per_epoch" not in unset:  # OneCycleLR's other way to say it
         return None
-    return next((name for name in _TOTALS if name in unset), None)
+    return next((name for name in TOTAL_KEYWORDS if name in unset), None)
 
 
 def _step_quietly(scheduler: Any) -> None:

@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from prectrain import checkpoint, distributed, evaluation, objective
+from prectrain import arguments, checkpoint, distributed, evaluation, objective
 from prectrain.averages import Averages, as_number
 from prectrain.batch import count_examples, map_tensors, widen
 from prectrain.device import held_dtype, move
@@ -21,6 +20,8 @@ from prectrain.feed import Feed, check_batches
 from prectrain.gradients import Gradients
 from prectrain.hooks import Callback
 from prectrain.loop import Loop, Progress, Window
+from prectrain.own_loop import OwnLoop
+from prectrain.precision.mode import Lifted
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import PrecisionPolicy, as_policy
 from prectrain.precision.report import Repair
@@ -72,9 +73,9 @@ class Trainer:
     ) -> None:
         self.model, self.loss_fn, self.policy = model, loss_fn, as_policy(precision)
         self.callbacks = list(callbacks or ())
-        self.metrics, self.frozen = _by_name("metrics", metrics), _by_name("frozen", frozen)
+        self.metrics, self.frozen = arguments.by_name("metrics", metrics), arguments.by_name("frozen", frozen)
         self.accumulate, self.clip_norm = whole_number("accumulate", accumulate), clip_norm
-        self._check_arguments(compile)
+        arguments.check(self, compile)
         self.device = distributed.local_device(device)
         world = distributed.join(self.device)
         if one_of("strategy", strategy, ("auto", "ddp", "fsdp")) != "auto" and world.size == 1:
@@ -86,36 +87,6 @@ class Trainer:
         self.history: list[dict[str, float]] = []
         self.total_steps: int | None = None
         self.should_stop = False
-
-    def _check_arguments(self, compile: object) -> None:
-        def require(holds: bool, name: str, value: object, wanted: str) -> None:
-            if not holds:
-                shown = f"the class {value.__name__} itself" if isinstance(value, type) else repr(value)
-                raise PrectrainError(f"{name} must be {wanted}, but is {shown}.")
-
-        loss_fn, clip = self.loss_fn, self.clip_norm
-        require(isinstance(self.model, nn.Module), "model", self.model, "an nn.Module")
-        is_loss = loss_fn is None or (callable(loss_fn) and not isinstance(loss_fn, type))
-        require(is_loss, "loss_fn", loss_fn, "a function or a module, such as nn.CrossEntropyLoss()")
-        require(
-            clip is None or (isinstance(clip, int | float) and clip > 0),
-            "clip_norm",
-            clip,
-            "above 0, or None",
-        )
-        require(
-            isinstance(compile, bool | Mapping),
-            "compile",
-            compile,
-            "true, false or options for torch.compile",
-        )
-        for callback in self.callbacks:
-            require(isinstance(callback, Callback), "Each callback", callback, "a prectrain.Callback object")
-        for name, module in self.frozen.items():
-            require(isinstance(module, nn.Module), f"frozen[{name!r}]", module, "an nn.Module")
-        for name, metric in self.metrics.items():
-            is_metric = callable(metric) or evaluation.is_metric_object(metric)
-            require(is_metric, f"metrics[{name!r}]", metric, "a function, or have update, compute and reset")
 
     def _bind(self, engine: Engine, schedules: Schedules, compile: bool | Mapping[str, Any]) -> None:
         self._engine, self._compile = engine, compile
@@ -130,9 +101,8 @@ class Trainer:
         self._logged: dict[str, Any] = {}
         self._metric_arguments: list[tuple[Any, ...]] = []
         self._turn: tuple[float, bool] | None = None  # inside fit: this batch's share, and whether to step
-        self._own_batch: Any = None  # outside fit: the last batch moved, and each optimizer's weights so far
-        self._own_weights: dict[str, list[float]] = {}
-        self._own_calls: Counter[str] = Counter()
+        self._own_loop = OwnLoop(self.accumulate)
+        self._own_batch: Any = None  # outside fit: the last batch moved, whose weight the next backward has
         self._said_float64 = False
 
     # What subclasses override. Each runs under the policy, on a batch that is on the device.
@@ -183,12 +153,12 @@ class Trainer:
         elif (loss := objective.own_loss(recording(batch))) is not None and isinstance(batch, Mapping):
             values = objective.loss_terms(loss)[1]
         if self.metrics:
-            arguments = self._scored(objective.prediction(outputs[0] if outputs else forward(batch)), batch)
-            self._metric_arguments.append(arguments)
+            scored = self._scored(objective.prediction(outputs[0] if outputs else forward(batch)), batch)
+            self._metric_arguments.append(scored)
             with self._engine.scope.computing_in(torch.float32):
                 for name, metric in self.metrics.items():
                     if not evaluation.is_metric_object(metric):
-                        values[name] = objective.call_checked(metric, *arguments)
+                        values[name] = objective.call_checked(metric, *scored)
         return values
 
     # What subclasses call, and people who keep their own loop.
@@ -205,16 +175,16 @@ class Trainer:
 
     def backward(self, loss: Any, optimizer: Optimizer | str | None = None) -> None:
         """Backpropagate, into the parameters of one optimizer if it is given."""
-        with self._engine.scope.mode.lifted():
+        with Lifted(self._engine.scope.mode):
             names = self._gradients.names(optimizer)
-            share, last = self._turn or self._own_turn(names)
+            share, last = self._turn or self._own_turn(names[0])
             total = objective.loss_terms(loss)[0]
             self._gradients.backward(total, None if optimizer is None else names[0], share, last)
 
     def step(self, optimizer: Optimizer | str | None = None) -> bool:
         """Unscale, clip, step and zero, once every `accumulate` batches. Return whether weights moved."""
         scope = self._engine.scope
-        with scope.mode.lifted(), scope.computing_in(torch.float32):
+        with Lifted(scope.mode), scope.computing_in(torch.float32):
             names = self._gradients.names(optimizer)
             if self._turn is not None:
                 return self._turn[1] and self._gradients.step(names)
@@ -322,13 +292,13 @@ class Trainer:
         batch, self._logged = self._move(batch), {}
         with self.autocast():
             result = method(batch)
-        if isinstance(result, Mapping):
-            values = {**self._logged, **result}
-        elif isinstance(result, tuple | list):
-            values = self._logged | objective.loss_terms(result)[1]
-        else:
-            values = self._logged if result is None else self._logged | {"loss": result}
-        return {name: as_number(name, value) for name, value in values.items()}
+        if isinstance(result, (Tensor, float, int)):
+            self._logged["loss"] = result
+        elif isinstance(result, Mapping):
+            self._logged.update(result)
+        elif result is not None:
+            self._logged.update(objective.loss_terms(result)[1])
+        return {name: as_number(name, value) for name, value in self._logged.items()}
 
     def _rehearse(self, batch: Any) -> None:
         """Run `train_step` without stepping, so that hooks can watch its forward and backward passes."""
@@ -348,8 +318,8 @@ class Trainer:
 
     def _scored(self, output: Any, batch: Any) -> tuple[Any, ...]:
         """The arguments of a loss or a metric."""
-        arguments = (output, *objective.split_batch(batch)[1])
-        return map_tensors(widen, arguments) if self._engine.plan._halves else arguments
+        scored = (output, *objective.split_batch(batch)[1])
+        return map_tensors(widen, scored) if self._engine.plan._halves else scored
 
     def _weigh(self, batch: Any) -> float:
         weight = float(self.batch_weight(batch))
@@ -374,31 +344,13 @@ class Trainer:
         """Batch classes of other libraries, such as graphs, know how to move themselves."""
         return value.to(self.device) if callable(getattr(value, "to", None)) else value
 
-    def _own_turn(self, names: Sequence[str]) -> tuple[float, bool]:
-        """Outside `fit`, later batches are unknown: weigh as if they were like the first, and correct in `step`."""
-        weights = self._own_weights.setdefault(names[0], [])
-        calls = self._own_calls[names[0]]
-        if len(weights) <= calls:
-            weights.append(1.0 if self._own_batch is None else self._weigh(self._own_batch))
-        unit = next((weight for weight in weights if weight), 1.0)
-        return weights[-1] / (unit * self.accumulate), calls + 1 == self.accumulate
+    def _own_turn(self, name: str) -> tuple[float, bool]:
+        return self._own_loop.turn(name, 1.0 if self._own_batch is None else self._weigh(self._own_batch))
 
     def _own_step(self, names: Sequence[str]) -> bool:
-        self._own_calls.update(names)
-        if self._own_calls[names[0]] < self.accumulate:
+        if (correction := self._own_loop.close(names)) is None:
             return False
-        for name in names:
-            del self._own_calls[name]
-        first = next(iter(self.optimizers))
-        weights = self._own_weights.pop(names[0], None) or [1.0] * self.accumulate
-        correction = next((w for w in weights if w), 1.0) * self.accumulate / (sum(weights) or 1.0)
         moved = self._gradients.step(names, correction)
-        self.global_step += first in names
+        self.global_step += next(iter(self.optimizers)) in names
         self._watch.after_step(self.global_step, (), None)
         return moved
-
-
-def _by_name(name: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
-    if given is not None and not isinstance(given, Mapping):
-        raise PrectrainError(f"{name} must be a dict by name, but is a {type(given).__name__}.")
-    return dict(given or {})

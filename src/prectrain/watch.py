@@ -41,7 +41,9 @@ class Watch:
         self._norms = [m for m in norms if m.track_running_stats] if gradients.scale else []
 
     def _statistics(self) -> list[Any]:
-        statistics: list[Any] = [buffer for norm in self._norms for buffer in (norm.running_mean, norm.running_var)]
+        statistics: list[Any] = [
+            buffer for norm in self._norms for buffer in (norm.running_mean, norm.running_var)
+        ]
         return [buffer for buffer in statistics if not torch.nn.parameter.is_lazy(buffer)]
 
     def before_step(self) -> None:

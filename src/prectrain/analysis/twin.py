@@ -19,6 +19,7 @@ from prectrain.distributed import World
 from prectrain.engine import Engine
 from prectrain.errors import PrectrainError, logger, whole_number
 from prectrain.feed import Feed, check_batches
+from prectrain.precision.mode import Lifted
 from prectrain.precision.policy import HALF, PrecisionPolicy
 from prectrain.precision.scaling import FLOOR
 from prectrain.precision.tracing import is_finite
@@ -168,7 +169,7 @@ class Twin:
 
     def unrepaired(self) -> AbstractContextManager[None]:
         """A context for a hook's own arithmetic, which the policy should not see."""
-        return self._engine.scope.mode.lifted()
+        return Lifted(self._engine.scope.mode)
 
 
 def finite(result: Any) -> bool:

@@ -13,11 +13,11 @@ from prectrain import Callback, PrecisionPolicy, Trainer
 from prectrain.cli.targets import build, locate, missing, require, takes
 from prectrain.data.batches import Batches
 from prectrain.errors import PrectrainError, did_you_mean, notice
+from prectrain.schedules import TOTAL_KEYWORDS
 
 Data = dict[str, Iterable[Any]]
 
 _SPLITS = ("train", "val")
-_FILLED_IN = ("total_steps", "T_max", "num_training_steps")  # by the Trainer, for a scheduler
 _OWN_KEYS = {"loss_fn": "loss"} | {
     key: key for key in ("model", "optimizer", "scheduler", "precision", "device", "callbacks")
 }
@@ -136,7 +136,7 @@ def _factory(node: Mapping[str, Any] | None, key: str) -> Any:
     if node is None:
         return None
     factory = build({**node, "_partial_": True}, key)
-    require(factory.func, key, [*factory.keywords, *_FILLED_IN], 1 + len(factory.args))
+    require(factory.func, key, [*factory.keywords, *TOTAL_KEYWORDS], 1 + len(factory.args))
     return factory
 
 

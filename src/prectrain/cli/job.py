@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from prectrain import Callback, Trainer
-from prectrain.cli.assemble import Data, make_data, make_trainer
+from prectrain.cli.assemble import Data, make_data, make_trainer, seed_everything
 from prectrain.cli.meter import reset_peak_memory
 from prectrain.distributed import World
 from prectrain.errors import PrectrainError
@@ -38,6 +38,8 @@ class Job:
     def start(self, *callbacks: Callback) -> tuple[Trainer, Data]:
         """Build the Trainer and the data, and show the start-up summary."""
         trainer, data = make_trainer(self.settings, callbacks), make_data(self.settings)
+        if not self.is_main:  # the weights and the data are alike by now; dropout and noise should not be
+            seed_everything((self.settings["seed"] + 7919 * self.world.rank) % 2**32)
         reset_peak_memory(trainer.device)
         name = str(self.settings["data"]["_target_"]).removeprefix("prectrain.data.")
         self.summary |= {

@@ -15,7 +15,7 @@ from prectrain.precision.ranges import nearest
 
 
 def compiled(call: Any, options: Mapping[str, Any], repairs_assignments: bool) -> Callable[..., Any]:
-    _prepare_tracer()
+    prepare_tracer()
     if repairs_assignments:
         options = {**options, "backend": _repairing_assignments(options.get("backend", "inductor"))}
     # The compiler gives up after a few graphs for one code object, and every model here would share one.
@@ -24,7 +24,7 @@ def compiled(call: Any, options: Mapping[str, Any], repairs_assignments: bool) -
     )
 
 
-def _prepare_tracer() -> None:
+def prepare_tracer() -> None:
     from torch._dynamo import eval_frame, types  # private, and slow to import
 
     torch.compiler.assume_constant_result(op_name)  # the tracer cannot read a built-in's name

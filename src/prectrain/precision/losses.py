@@ -9,7 +9,7 @@ from torch import Tensor
 
 from prectrain.batch import widen
 from prectrain.precision import values
-from prectrain.precision.calls import Call, current_compute
+from prectrain.precision.calls import Call
 from prectrain.precision.policy import dtype_name
 from prectrain.precision.report import Reporter
 
@@ -26,6 +26,7 @@ _BY_WHOLE_ELEMENT = (
     "cosine_embedding_loss",
 )
 _OTHERS = ("multilabel_margin_loss", "ctc_loss", "triplet_margin_loss", "triplet_margin_with_distance_loss")
+_COMMONEST = ("cross_entropy", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
 _COUNTS = ("target", "targets", "input_lengths", "target_lengths")
 
 PARAMETERS = {
@@ -39,8 +40,6 @@ def run_loss(call: Call, report: Reporter, repair: bool) -> Any:
     """Run a loss of `torch.nn.functional` in fp32, with its arguments repaired if `repair`."""
     if call.func is not getattr(F, call.name):  # a namesake, such as torch.ctc_loss, with other arguments
         return call.in_fp32().run()
-    if _is_plain(call, report):
-        return call.run()
     named = {**dict(zip(PARAMETERS[call.name], call.args, strict=False)), **call.kwargs}
     named = {key: widen(value) if isinstance(value, Tensor) else value for key, value in named.items()}
     if repair:
@@ -51,26 +50,16 @@ def run_loss(call: Call, report: Reporter, repair: bool) -> Any:
     return call.run()
 
 
-def _is_plain(call: Call, report: Reporter) -> bool:
-    """Whether this is one of the commonest calls, and right as it stands. It spares them the work below."""
-    if (
-        len(call.args) != 2
-        or call.kwargs.get("weight") is not None
-        or call.kwargs.get("pos_weight") is not None
-    ):
+def is_plain(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether this is one of the commonest losses, with arguments that are right as they stand."""
+    if len(args) != 2 or name not in _COMMONEST or kwargs.get("weight") is not None:
         return False
-    scores, target = call.args
-    if (
-        not isinstance(target, Tensor)
-        or scores.dtype != torch.float32
-        or values.must_look_first(scores, report)
-    ):
+    scores, target = args
+    if not isinstance(target, Tensor) or scores.dtype != torch.float32:
         return False
-    if call.name == "cross_entropy":
-        fits = target.dtype == torch.int64 and target.dim() == scores.dim() - 1
-    else:
-        fits = call.name in _BY_ELEMENT[:6] and target.dtype == torch.float32 and target.shape == scores.shape
-    return fits and current_compute(scores.device.type) == torch.float32
+    if name == "cross_entropy":
+        return target.dtype == torch.int64 and target.ndim == scores.ndim - 1
+    return target.dtype == torch.float32 and target.shape == scores.shape
 
 
 def _repair(op: str, named: dict[str, Any], report: Reporter) -> None:

@@ -1,12 +1,11 @@
 """The function mode that sees each torch call of a step, and applies the plan and the repairs to it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, overrides
 from torch.autograd.graph import get_gradient_edge
+from torch.compiler import is_compiling
 
 from prectrain.precision import boundaries, losses, ranges, repairs, values
 from prectrain.precision.calls import Call, op_name
@@ -54,17 +53,18 @@ class PrecisionMode(overrides.TorchFunctionMode):
                 "sigmoid",
             }
         self.ruled = frozenset(ruled | set(boundaries.WITH_WEIGHTS if weights else ()))
+        self._on_cpu_in_fp32 = plan.device.type == "cpu" and not self.half
         self._names: dict[Any, str] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return self._traced(Call(op_name(func), func, args, kwargs))
         name = self._names.get(func)
         if name is None:
             name = self._names[func] = op_name(func)
         try:
-            if name not in self.ruled:
+            if name not in self.ruled or (self._on_cpu_in_fp32 and losses.is_plain(name, args, kwargs)):
                 return func(*args, **kwargs)
             if name == "grad" or name == "backward":
                 return self._differentiate(func, args, kwargs)
@@ -99,7 +99,7 @@ class PrecisionMode(overrides.TorchFunctionMode):
         return self._by_rule(call)
 
     def _by_rule(self, call: Call) -> Any:
-        name, eager = call.name, not torch.compiler.is_compiling()
+        name, eager = call.name, not is_compiling()
         if name in losses.PARAMETERS:
             if name == "binary_cross_entropy" and eager and call.args:
                 call = call.with_arguments((self.sigmoids.precise(call.args[0]), *call.args[1:]), call.kwargs)
@@ -146,14 +146,22 @@ class PrecisionMode(overrides.TorchFunctionMode):
         with self:
             return func(*edges, **kwargs)
 
-    @contextmanager
-    def lifted(self) -> Iterator[None]:
-        """Take this mode off for a block inside it. torch has only private functions for that."""
-        if overrides._get_current_function_mode() is self:
-            with overrides._pop_mode_temporarily():
-                yield
-        else:
-            yield
+
+class Lifted:
+    """Takes a mode off for a block inside it. torch has only private functions for that."""
+
+    def __init__(self, mode: PrecisionMode) -> None:
+        self.mode = mode
+
+    def __enter__(self) -> None:
+        depth = torch._C._len_torch_function_stack()
+        self.was_on = depth and torch._C._get_function_stack_at(depth - 1) is self.mode
+        if self.was_on:
+            torch._C._pop_torch_function_stack()
+
+    def __exit__(self, *error: object) -> None:
+        if self.was_on:
+            torch._C._push_on_torch_function_stack(self.mode)
 
 
 def _with_in_place(names: tuple[str, ...]) -> frozenset[str]:

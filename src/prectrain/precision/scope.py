@@ -1,19 +1,20 @@
 """Everything that is switched on around the user's code, and off again after it."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import _engine_run_backward
 
 from prectrain.device import tf32
 from prectrain.errors import PrectrainError, did_you_mean, user_line
 from prectrain.precision.boundaries import in_region
 from prectrain.precision.calls import autocast
-from prectrain.precision.compiling import compiled
+from prectrain.precision.compiling import compiled, prepare_tracer
 from prectrain.precision.emulation import emulate
 from prectrain.precision.mode import PrecisionMode
 from prectrain.precision.plan import Plan, join
@@ -61,6 +62,8 @@ class Scope:
         self._compiled: list[Patch] = []
         self._warm: set[bool] = set()
         self._sessions = self._depth = 0
+        if "torch._dynamo" in sys.modules:  # the user may have compiled a part of the model
+            prepare_tracer()
 
     def _module_patches(self, loss: nn.Module | None) -> Iterator[Patch]:
         regions = {} if loss is None or not self.mode.half else {loss: torch.float32}
@@ -107,34 +110,9 @@ class Scope:
             finally:
                 self._sessions -= 1
 
-    @contextmanager
-    def forward(self) -> Iterator[None]:
-        """Run the block under the policy."""
-        if self._depth:
-            with self.computing_in(self.plan.compute):
-                yield
-            return
-        kind = torch.is_grad_enabled()  # training and evaluation each take their first batch eagerly
-        self.report.careful = kind not in self._warm
-        patches = self._patches if self.report.careful else self._patches + self._compiled_patches()
-        self._depth = 1
-        try:
-            with (
-                _NOTHING if self._sessions else self.session(),
-                patched(patches) if patches else _NOTHING,
-                self.computing_in(self.plan.compute),
-                self.mode if self._has_mode else _NOTHING,
-            ):
-                yield
-            self._warm.add(kind)
-        except AssertionError as error:  # nn.MultiheadAttention checks its masks before any torch call
-            if self.mode.repair and "only bool and floating types of" in str(error):
-                found = f"An attention layer called from {user_line(error)} got an integer mask ({error})."
-                raise PrectrainError(f"{found}\n{ATTENTION_MASK_ADVICE}") from error
-            raise
-        finally:
-            self._depth = 0
-            self.mode.sigmoids.forget()
+    def forward(self) -> AbstractContextManager[None]:
+        """Return a context that runs its block under the policy."""
+        return _Forward(self)
 
     def cool(self) -> None:
         """Have the next batch run eagerly again, where hooks can see it."""
@@ -146,11 +124,9 @@ class Scope:
     def backward(self, loss: Tensor, gradient: Tensor, inputs: Sequence[Tensor] | None) -> None:
         """Backpropagate with the plan and the repairs on, for checkpointed blocks and custom functions.
 
-        Call it with the mode lifted. Given a tensor, autograd would let the mode intercept the call, and
-        so run without it. Given the tensor's gradient edge, it keeps the mode for the whole pass.
+        Call it with the mode lifted. The mode would intercept `torch.autograd.backward`, which would then run
+        without it, so this calls the private function behind that. It also saves 3% of a small model's step.
         """
-        edges = None if inputs is None else [get_gradient_edge(tensor) for tensor in inputs]
-        edge = get_gradient_edge(loss)
         with (
             _NOTHING if self._sessions else self.session(),
             patched(self._patches) if self._patches and not self._depth else _NOTHING,
@@ -158,7 +134,15 @@ class Scope:
             self.mode if self._has_mode else _NOTHING,
         ):
             try:
-                torch.autograd.backward([edge], [gradient], inputs=edges)  # type: ignore[list-item]
+                _engine_run_backward(
+                    (loss,),
+                    (gradient,),
+                    False,
+                    False,
+                    tuple(inputs or ()),
+                    allow_unreachable=True,
+                    accumulate_grad=True,
+                )
             except RuntimeError as error:
                 if self._compiled and "double backward" in str(error):
                     raise PrectrainError(
@@ -166,6 +150,50 @@ class Scope:
                         "torch.compile cannot do that. Set compile=False."
                     ) from error
                 raise
+
+
+class _Forward:
+    """A class rather than a generator with an ExitStack, which costs a small model several percent."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.entered: list[AbstractContextManager[Any]] = []
+
+    def __enter__(self) -> None:
+        scope = self.scope
+        contexts: list[AbstractContextManager[Any]] = [scope.computing_in(scope.plan.compute)]
+        self.training = torch.is_grad_enabled()  # training and evaluation each take their first batch eagerly
+        if not scope._depth:
+            scope.report.careful = self.training not in scope._warm
+            patches = scope._patches if scope.report.careful else scope._patches + scope._compiled_patches()
+            if not scope._sessions:
+                contexts.append(scope.session())
+            if patches:
+                contexts.append(patched(patches))
+            if scope._has_mode:
+                contexts.append(scope.mode)
+        scope._depth += 1
+        try:
+            for context in contexts:
+                context.__enter__()
+                self.entered.append(context)
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        scope = self.scope
+        while self.entered:
+            self.entered.pop().__exit__(None, None, None)
+        scope._depth -= 1
+        scope.mode.sigmoids.forget()
+        if error is None:
+            if not scope._depth:
+                scope._warm.add(self.training)
+        elif scope.mode.repair and "only bool and floating types of" in str(error) and kind is AssertionError:
+            # nn.MultiheadAttention checks its masks before any call that the mode could see.
+            found = f"An attention layer called from {user_line(error)} got an integer mask ({error})."
+            raise PrectrainError(f"{found}\n{ATTENTION_MASK_ADVICE}") from error
 
 
 def entry_modules(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:

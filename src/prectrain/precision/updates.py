@@ -24,7 +24,7 @@ ELEMENTWISE = (
 _TENSORWISE = (optim.Adafactor, optim.Muon, optim.SparseAdam)
 SCALAR_STATE = ("step", "mu_product", "eta", "mu")
 # Elements widened at a time: what fits a CPU's cache, and what keeps a GPU's kernels few and large.
-CPU_CHUNK, DEVICE_CHUNK = 2**17, 2**24
+CPU_CHUNK, DEVICE_CHUNK = 2**18, 2**24
 
 
 class _Piece(NamedTuple):

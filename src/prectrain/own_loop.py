@@ -1,0 +1,37 @@
+"""Accumulation for `backward` and `step` outside `fit`, where the batches still to come are unknown."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+
+class OwnLoop:
+    """Weighs each batch as if the rest of its window were like the first, and corrects that at the step."""
+
+    def __init__(self, accumulate: int) -> None:
+        self.accumulate = accumulate
+        self._weights: dict[str, list[float]] = {}  # by optimizer, of the window so far
+        self._calls: Counter[str] = Counter()
+        self._correction = 1.0
+
+    def turn(self, name: str, weight: float) -> tuple[float, bool]:
+        """Return a batch's share of the gradient, and whether it ends its window."""
+        weights = self._weights.setdefault(name, [])
+        if len(weights) <= self._calls[name]:  # a second backward on the same batch adds no weight
+            weights.append(weight)
+        return weights[-1] / self._assumed(weights), self._calls[name] + 1 == self.accumulate
+
+    def close(self, names: Sequence[str]) -> float | None:
+        """Count a call of `step`. If it ends a window, return the factor that corrects the gradients."""
+        self._calls.update(names)
+        if self._calls[names[0]] < self.accumulate:
+            return None
+        for name in names:
+            del self._calls[name]
+        # A backward for all optimizers is counted under the first one's name.
+        known = [self._weights.pop(name) for name in names if name in self._weights]
+        if known and sum(known[0]):
+            self._correction = self._assumed(known[0]) / sum(known[0])
+        return self._correction
+
+    def _assumed(self, weights: list[float]) -> float:
+        return next((weight for weight in weights if weight), 1.0) * self.accumulate
