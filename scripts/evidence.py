@@ -77,6 +77,7 @@ def main():
     parser.add_argument("--root", help="a folder with Fashion-MNIST; by default it is downloaded")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--only", choices=("lenet", "gpt"))
     arguments = parser.parse_args()
     common = {"seeds": arguments.seeds, "device": arguments.device}
     fashion = partial(data.fashion_mnist, **({"root": arguments.root} if arguments.root else {}))
@@ -84,9 +85,13 @@ def main():
     def lenet():
         return LeNet5().to(memory_format=torch.channels_last)
 
-    table("LeNet-5 on Fashion-MNIST", lenet, nn.CrossEntropyLoss(), fashion, (1e-3, 5e-5), 1876, **common)
+    if arguments.only != "gpt":
+        table("LeNet-5 on Fashion-MNIST", lenet, nn.CrossEntropyLoss(), fashion, (1e-3, 5e-5), 1876, **common)
     text = partial(data.byte_text, batch_size=16)
-    table("gpt_tiny on Python's language reference", GPT, next_token_loss, text, (2e-3, 5e-5), 300, **common)
+    if arguments.only != "lenet":
+        table(
+            "gpt_tiny on Python's language reference", GPT, next_token_loss, text, (2e-3, 5e-5), 300, **common
+        )
 
 
 if __name__ == "__main__":

@@ -85,6 +85,30 @@ def test_resuming_is_exact_with_workers_that_augment(tmp_path, persistent):
     assert_resumes(tmp_path, "bf16-pure", data, [2, 6], val)
 
 
+def test_resuming_is_exact_in_an_endless_stream_that_reshuffles(tmp_path):
+    def endless():
+        while True:
+            yield from DataLoader(Augmented(), 8, shuffle=True)
+
+    assert_resumes(tmp_path, "fp32", endless, [1, 7], classes, max_steps=12)
+
+
+def test_sparse_momentum_and_weights_that_are_frozen_at_load_time(tmp_path):
+    def start():
+        model = nn.Embedding(4, 3, sparse=True).requires_grad_(False)
+        return trainer_for(model, "bf16-pure", optimizer=partial(torch.optim.SGD, lr=1e-3, momentum=0.9))
+
+    first, second, batches = start(), start(), [(torch.arange(3), torch.arange(3))]
+    first.model.requires_grad_(True)
+    first.fit(batches, epochs=3)
+    first.save(tmp_path / "a.pt")
+    second.load(tmp_path / "a.pt")
+    for trainer in (first, second):
+        trainer.model.requires_grad_(True)
+        trainer.fit(batches, epochs=6)
+    assert_same(module_state(first._engine), module_state(second._engine))
+
+
 class Stateful:
     """A loader whose order only its own state can restore."""
 

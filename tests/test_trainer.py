@@ -273,6 +273,17 @@ def test_backward_and_step_touch_only_the_named_optimizer(policy):
     assert not torch.equal(model[0].weight, before[0].weight)
 
 
+def test_a_loss_that_takes_a_gradient_can_be_validated():
+    class Penalised(Trainer):
+        def compute_loss(self, batch):
+            x = batch[0].clone().requires_grad_()
+            return torch.autograd.grad(self.model(x).sum(), x, create_graph=True)[0].square().mean()
+
+    model = nn.Linear(6, 1)
+    loss = Penalised(model, device="cpu").evaluate(classes())["loss"]
+    assert loss == pytest.approx(model.weight.square().mean().item())
+
+
 @pytest.mark.parametrize("policy", ["fp32", "bf16-pure"])
 def test_lazy_modules(policy):
     model = nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.Linear(8, 3))

@@ -52,6 +52,16 @@ def test_gradients_that_bypassed_the_scale_are_refused():
         trainer.step()
 
 
+def test_clipping_scaled_gradients_by_hand_gets_a_notice_and_an_own_loop_keeps_batchnorm(caplog):
+    trainer = trainer_for(mlp(3, nn.BatchNorm1d(16)), "fp16-amp")
+    x, y = classes()[0]
+    with trainer.autocast():
+        trainer.backward(trainer.compute_loss((x * torch.inf, y)))
+    nn.utils.clip_grad_norm_(trainer.model.parameters(), 1.0)
+    assert not trainer.step() and "use clip_norm" in caplog.text
+    assert trainer.model[1].running_mean.isfinite().all()
+
+
 def test_the_scale_has_a_floor_and_grows_back():
     scale = scaling.LossScale()
     for finite in [False] * 99 + [True] * scaling.GROWTH_INTERVAL:

@@ -32,6 +32,8 @@ _KERNEL_CHOICES = ("fused", "foreach", "capturable")  # these go with the machin
 
 def save(trainer: "Trainer", path: str | os.PathLike[str]) -> None:
     engine, progress, scale = trainer._engine, trainer._progress, trainer._gradients.scale
+    if Path(path).suffix == ".safetensors":
+        raise PrectrainError(f"{path} would not be a safetensors file. Name it .pt, or use prectrain.export.")
     trainer._watch.settle()
     position = asdict(progress.position)
     if progress.feed and progress.position.generators is None:
@@ -87,6 +89,8 @@ def module_state(engine: Engine, prefix: str = "") -> dict[str, Any]:
     whole: dict[Tensor, Tensor] = {}  # tied weights are stored once
     for key, value in state.items():
         if (param := engine.params.get(join(prefix, key))) is not None:
+            if join(prefix, key) not in precise:
+                raise PrectrainError(f"{key!r} is lazy and has no shape yet. Run one batch before saving.")
             if param not in whole:
                 whole[param] = engine.whole(precise[join(prefix, key)], param)
             state[key] = whole[param]
@@ -166,11 +170,16 @@ def load(trainer: "Trainer", path: str | os.PathLike[str]) -> None:
         _load_optimizer(engine, name, state["optimizers"].get(name))
     trainer._gradients.discard()
     trainer._gradients.schedules.load_state_dict(state["schedulers"])
-    if trainer._gradients.scale and state["loss_scale"]:
+    if torch.float16 in trainer.plan._halves and state["loss_scale"]:
+        trainer.plan.loss_scaling = True
         trainer._gradients.scale = LossScale(**state["loss_scale"])
     for key, callback in _keyed(trainer.callbacks).items():
         if key in state["callbacks"]:
             callback.load_state_dict(map_tensors(Tensor.clone, state["callbacks"][key]))
+    if "EMA#0" in state["callbacks"].keys() - _keyed(trainer.callbacks).keys():
+        notice(
+            f"{path} was validated with averaged weights, but the raw ones were loaded. See EMA in the manual."
+        )
     _load_progress(trainer, state)
 
 
@@ -240,7 +249,7 @@ def _load_progress(trainer: "Trainer", state: Mapping[str, Any]) -> None:
     if len(ranks) != world.size:
         if trainer.optimizers:
             notice(f"the checkpoint is from {len(ranks)} ranks, and continues on {world.size}.")
-        position.taken = position.taken * len(ranks) // world.size
+        position.taken, position.draws = position.taken * len(ranks) // world.size, {}
     averages = Averages()
     for sums in state["averages"][world.rank :: world.size]:
         averages.merge(Averages(sums))

@@ -105,6 +105,16 @@ class Engine:
             self.world.copy_from_main([*exact.values(), *self._named_parameters().values(), *self.buffers()])
         return exact
 
+    def check_dtypes(self) -> None:
+        """Refuse a model that was cast since, as by another Trainer: the plan would no longer be true."""
+        for name, entry in self.plan.entries.items():
+            if name in self.params and self.params[name].dtype != entry.stored:
+                raise PrectrainError(
+                    f"{name!r} is now {self.params[name].dtype}, but this Trainer stores it as {entry.stored}. "
+                    "Another Trainer or a cast has changed the model in place. Make a new Trainer, and give "
+                    "each its own copy.deepcopy of the model."
+                )
+
     def buffers(self) -> list[Tensor]:
         return [buffer for module in self.trained.values() for buffer in module.buffers()]
 
@@ -145,7 +155,9 @@ class Engine:
                 tensor = self.sharding.cut(tensor)
             follows = tensor.is_floating_point() and param.is_floating_point() and param.dtype not in HALF
             dtype = param.dtype if follows else tensor.dtype
-            if tensor.shape == param.shape:  # fused kernels need the parameter's layout
+            if (
+                tensor.shape == param.shape and not tensor.is_sparse
+            ):  # fused kernels need the parameter's layout
                 return torch.empty_like(param, dtype=dtype).copy_(tensor)
             return tensor.to(param.device, dtype, copy=True)
 
@@ -182,7 +194,11 @@ class Engine:
             p for each in self.optimizers.values() for group in each.param_groups for p in group["params"]
         }
         if self.optimizers and (missing := [param for param in dict.fromkeys(own) if param not in held]):
-            next(iter(self.optimizers.values())).add_param_group({"params": missing})
+            optimizer = next(iter(self.optimizers.values()))
+            if "initial_lr" in optimizer.param_groups[0]:  # a scheduler has counted the groups already
+                optimizer.param_groups[0]["params"] += missing
+            else:
+                optimizer.add_param_group({"params": missing})
 
     def _owners(self) -> dict[Tensor, Updater]:
         return {
@@ -200,7 +216,7 @@ class Engine:
             param = self.params[name]
             if self.sharding and param in self.sharding.global_of:
                 value = self.sharding.cut(value)
-            if param.dtype in HALF and param in owners and param.requires_grad:
+            if param.dtype in HALF and param in owners:
                 owners[param].assign(param, value)
             else:
                 param.copy_(value)
@@ -211,8 +227,9 @@ class Engine:
         values = {
             p: owners[p].precise(p) if p in owners else p.detach()
             for p in dict.fromkeys(self.params.values())
+            if not nn.parameter.is_lazy(p)
         }
-        return {name: values[param] for name, param in self.params.items()}
+        return {name: values[param] for name, param in self.params.items() if param in values}
 
     def whole(self, tensor: Tensor, param: Tensor) -> Tensor:
         """Return on the CPU all of a tensor that goes with `param`. Under fsdp, every rank must call this."""

@@ -28,6 +28,7 @@ def is_metric_object(metric: object) -> bool:
 @contextmanager
 def eval_mode(trainer: "Trainer") -> Iterator[None]:
     engine = trainer._engine
+    engine.check_dtypes()
     modes = {module: module.training for root in engine.trained.values() for module in root.modules()}
     try:
         for root in (*engine.trained.values(), *engine.roots.values()):
@@ -50,8 +51,7 @@ def evaluate(trainer: "Trainer", feed: Feed) -> dict[str, float]:
         for batch, is_own in _in_step(feed):
             count += 1
             weight = trainer._weigh(batch) if is_own else 0.0
-            trainer._metric_arguments = []
-            values = trainer._run(trainer.eval_step, batch)
+            values = _eval_step(trainer, batch)
             if isinstance(loss := values.get("loss"), float) and weight and not math.isfinite(loss):
                 _refuse_overflow(trainer, trainer.eval_step, batch)
             if weight:
@@ -73,6 +73,17 @@ def evaluate(trainer: "Trainer", feed: Feed) -> dict[str, float]:
         )
         results |= {key: float(as_number(key, part)) for key, part in parts.items()}
     return results
+
+
+def _eval_step(trainer: "Trainer", batch: Any) -> dict[str, Any]:
+    trainer._metric_arguments = []
+    try:
+        return trainer._run(trainer.eval_step, batch)
+    except RuntimeError as error:
+        if "does not require grad" not in str(error):
+            raise
+    with torch.enable_grad():  # the loss itself takes a gradient, as a penalty does
+        return trainer._run(trainer.eval_step, batch)
 
 
 def _in_step(feed: Feed) -> Iterator[tuple[Any, bool]]:

@@ -15,6 +15,7 @@ from prectrain.distributed import World
 from prectrain.errors import PrectrainError, notice
 from prectrain.randomness import preserved_randomness, random_state, set_random_state
 
+_MOST_DRAWS = 1000  # of 5 kB each
 _LONGEST_REPLAY = 20_000  # batches of earlier epochs that are loaded again to restore persistent workers
 
 
@@ -28,6 +29,7 @@ class Position:
     taken: int = 0  # batches of this epoch, on each rank
     exhausted: bool = False
     starts: list[dict[str, Any]] = field(default_factory=list)  # the generators at the start of each epoch
+    draws: dict[int, torch.Tensor] = field(default_factory=dict)  # torch's generator before certain batches
     generators: list[torch.Tensor] | None = None  # these two are set only by a checkpoint
     loader: Any = None
 
@@ -61,6 +63,10 @@ class Feed:
         self.persistent = bool(getattr(source, "persistent_workers", False))
         self._stride: bool | None = False  # whether to take every n-th batch; None until the first is seen
         self._iterator: Iterator[Any] = iter(())
+        # A stream may reshuffle at any point, from a generator that dropout draws on too.
+        indexed = isinstance(source, DataLoader) and not isinstance(source.dataset, IterableDataset)
+        self._may_reshuffle = not (indexed or self.stateful or isinstance(source, list | tuple))
+        self._after_fetch: torch.Tensor | None = None
         if world.size > 1:
             self._split(exact)
 
@@ -148,9 +154,19 @@ class Feed:
                 if has_state:
                     self.source.load_state_dict(position.loader)
                 self._iterator = iter(self)
-                for _ in islice(self._iterator, 0 if has_state or carry_on else position.taken):
-                    pass
+                if not has_state and not carry_on:
+                    self._replay(position)
         position.generators = position.loader = None
+
+    def _replay(self, position: Position) -> None:
+        if len(position.draws) == _MOST_DRAWS:
+            notice(
+                "this data draws random numbers all along, so its order may differ here. Give it a state_dict."
+            )
+        for index in range(position.taken):
+            if index in position.draws:
+                torch.set_rng_state(position.draws[index])
+            next(self._iterator, None)
 
     def _restore_workers(self, epoch: int, position: Position) -> None:
         """Persistent workers are seeded once, so their generators depend on every batch that they have made."""
@@ -181,8 +197,16 @@ class Feed:
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
 
-    def take(self, count: int) -> list[Any]:
-        return list(islice(self._iterator, count))
+    def take(self, count: int, position: Position) -> list[Any]:
+        if not self._may_reshuffle or len(position.draws) == _MOST_DRAWS:
+            return list(islice(self._iterator, count))
+        before, previous = torch.get_rng_state(), self._after_fetch
+        batches = list(islice(self._iterator, count))
+        self._after_fetch = torch.get_rng_state()
+        # A replay comes to the same numbers by itself, unless something else has drawn since the last fetch.
+        if not before.equal(self._after_fetch) and (previous is None or not before.equal(previous)):
+            position.draws[position.taken] = before
+        return batches
 
     def snapshot(self) -> dict[str, Any]:
         """What a checkpoint needs besides the position."""

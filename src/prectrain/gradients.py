@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch.optim import Optimizer
 
 from prectrain.batch import widen
 from prectrain.engine import Engine
-from prectrain.errors import PrectrainError, did_you_mean, user_line
+from prectrain.errors import PrectrainError, did_you_mean, notice, user_line
 from prectrain.precision.policy import HALF
 from prectrain.precision.scaling import LossScale
 from prectrain.precision.tracing import is_finite
@@ -44,8 +45,7 @@ class Gradients:
         self.unchecked: list[Unchecked] = []
         self._sums: dict[Tensor, Tensor] = {}  # in fp32: a half-precision sum would drop the small batches
         self._scaled: set[str] = set()  # the optimizers whose gradients came through `backward`
-        # Without a scale no step is skipped on purpose, so a GPU need not be waited for.
-        self._waits = engine.device.type == "cpu" or self.scale is not None
+        self._versions: list[tuple[Tensor, int]] | None = []  # of a scaled gradient; None once it was said
 
     def names(self, optimizer: Optimizer | str | None) -> list[str]:
         optimizers = self.engine.optimizers
@@ -66,7 +66,9 @@ class Gradients:
     def params(self, name: str) -> list[Tensor]:
         return [param for group in self.engine.optimizers[name].param_groups for param in group["params"]]
 
-    def backward(self, loss: Tensor, only: str | None, share: float, last: bool) -> None:
+    def backward(
+        self, loss: Tensor, only: str | None, share: float, last: bool, retain: bool = False
+    ) -> None:
         """Add `share` of the loss's gradient, for one optimizer or all. `last` marks the end of a window."""
         if not loss.requires_grad:
             raise PrectrainError(
@@ -74,7 +76,10 @@ class Gradients:
                 "the loss lies a step that is not differentiable (argmax, round, a comparison, .detach(), "
                 ".item(), NumPy or no_grad), or every parameter is frozen. Compute the loss on the raw scores."
             )
-        loss = loss.float() if loss.dtype in HALF else loss
+        if self.scale is None and self.engine.plan.loss_scaling:  # the forward pass has shown the need
+            self.scale = LossScale()
+            self._multiply_waiting(self.scale.value)
+        loss = widen(loss)
         seed = torch.full_like(loss, share * self.scale.value if self.scale else share)
         self._scaled.update(self.engine.optimizers if only is None else [only])
         inputs = None if only is None else [param for param in self.params(only) if param.requires_grad]
@@ -87,14 +92,17 @@ class Gradients:
             kept = {param: param.grad for param in others}
             for param in others:
                 param.grad = None
-            self.engine.scope.backward(loss, seed, None)
+            self.engine.scope.backward(loss, seed, None, retain)
             sharding.collect_gradients(set(inputs) if inputs else None)
             for param, grad in kept.items():
                 param.grad = grad
         else:
-            self.engine.scope.backward(loss, seed, inputs)
+            self.engine.scope.backward(loss, seed, inputs, retain)
         if self.accumulate > 1 and self.engine.plan.updates:
             self._add_to_sums()
+        if self.scale and self._versions is not None:
+            grads = (param.grad for param in inputs or self.engine.params.values() if param.grad is not None)
+            self._versions = [(grad, grad._version) for grad in islice(grads, 1)]
 
     def _add_to_sums(self) -> None:
         for name in self.engine.optimizers:
@@ -107,6 +115,14 @@ class Gradients:
     def step(self, names: Sequence[str], correction: float = 1.0) -> bool:
         """Step the named optimizers, each unless its gradients are not finite. Return whether weights moved."""
         moved, finite, any_gradient = False, True, False
+        if self._versions:
+            changed = any(grad._version != version for grad, version in self._versions)
+            self._versions = None if changed else []
+            if changed:
+                notice(
+                    f"gradients were changed before step at {user_line()}, while they still carry the loss "
+                    "scale. Clipping them there stops learning: use clip_norm instead."
+                )
         unscale = correction / self.scale.value if self.scale else correction
         for name in names:
             params = self.params(name)
@@ -160,7 +176,8 @@ class Gradients:
         else:
             norms = self._norms(grads)
             total = torch.linalg.vector_norm(norms)
-            finite = not self._waits and not torch.is_anomaly_enabled()
+            # Without a scale no step is skipped on purpose, so a GPU need not be waited for.
+            finite = not (total.is_cpu or self.scale or torch.is_anomaly_enabled())
             if finite:
                 self.unchecked.append(Unchecked(list(grads), norms))
             else:
@@ -194,9 +211,12 @@ class Gradients:
         before = scale.value
         scale.update(finite)
         if scale.value != before:  # another optimizer may hold gradients at the old scale
-            waiting = {p.grad for p in self.engine.params.values() if p.grad is not None}
-            for grad in (*waiting, *self._sums.values()):
-                grad.mul_(scale.value / before)
+            self._multiply_waiting(scale.value / before)
+
+    def _multiply_waiting(self, factor: float) -> None:
+        waiting = {param.grad for param in self.engine.params.values() if param.grad is not None}
+        for grad in (*waiting, *self._sums.values()):
+            grad.mul_(factor)
 
     def discard(self, params: Sequence[Tensor] | None = None) -> None:
         """Drop the gradients of `params`, or of everything."""

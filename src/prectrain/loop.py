@@ -149,7 +149,7 @@ class Loop:
         """Fetch a step's batches first, so that each one's share is known, even in a short last window."""
         trainer, position = self.trainer, self.progress.position
         try:
-            batches = [] if position.exhausted else self.feed.take(trainer.accumulate)
+            batches = [] if position.exhausted else self.feed.take(trainer.accumulate, position)
         except RuntimeError:
             if self.interrupts.received:  # the signal has killed the loader's workers too
                 raise exception_for(self.interrupts.received) from None
@@ -184,10 +184,9 @@ class Loop:
         averages = trainer._train_window(window)
         logs = averages.means("train/")
         trainer.global_step += 1
-        good = trainer._watch.after_step(
-            trainer.global_step, [item[0] for item in window], logs.get("train/loss")
-        )
-        if good or all(abs(value) < float("inf") for value in logs.values()):
+        skipped = trainer.skipped_steps
+        trainer._watch.after_step(trainer.global_step, [item[0] for item in window], logs.get("train/loss"))
+        if trainer.skipped_steps == skipped or all(abs(value) < float("inf") for value in logs.values()):
             progress.averages.merge(averages)
         if self.world.size > 1:
             self.world.copy_from_main(trainer._engine.buffers())

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from prectrain.batch import describe, widen
 from prectrain.errors import PrectrainError, user_line
+from prectrain.precision.plan import is_stock
 
 _LAYOUT = (
     "By default a batch is (inputs, *targets), a mapping of inputs is passed as keywords, and the loss is "
@@ -71,7 +72,12 @@ def prediction(output: Any) -> Any:
     """The part of an output that stock losses and metrics take."""
     if isinstance(output, Tensor):
         return output
-    if isinstance(output, tuple) and output and not isinstance(output, PackedSequence):
+    if (
+        isinstance(output, (tuple, list))
+        and output
+        and isinstance(output[0], Tensor)
+        and not isinstance(output, PackedSequence)
+    ):
         return output[0]
     return getattr(output, "logits", output)
 
@@ -79,8 +85,9 @@ def prediction(output: Any) -> Any:
 def is_stock_loss(loss_fn: Any) -> bool:
     while isinstance(loss_fn, partial):
         loss_fn = loss_fn.func
-    function = type(loss_fn).forward if isinstance(loss_fn, nn.Module) else loss_fn
-    return (getattr(function, "__module__", None) or "").startswith("torch.nn.")
+    if isinstance(loss_fn, nn.Module):
+        return is_stock(loss_fn)
+    return (getattr(loss_fn, "__module__", None) or "").startswith("torch.nn.")
 
 
 def own_loss(output: Any) -> Any:

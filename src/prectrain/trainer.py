@@ -173,13 +173,17 @@ class Trainer:
         """Return a context in which the model and the loss run under the policy, with its repairs."""
         return self._engine.scope.forward()
 
-    def backward(self, loss: Any, optimizer: Optimizer | str | None = None) -> None:
+    def backward(
+        self, loss: Any, optimizer: Optimizer | str | None = None, *, retain_graph: bool = False
+    ) -> None:
         """Backpropagate, into the parameters of one optimizer if it is given."""
         with Lifted(self._engine.scope.mode):
             names = self._gradients.names(optimizer)
             share, last = self._turn or self._own_turn(names[0])
             total = objective.loss_terms(loss)[0]
-            self._gradients.backward(total, None if optimizer is None else names[0], share, last)
+            self._gradients.backward(
+                total, None if optimizer is None else names[0], share, last, retain_graph
+            )
 
     def step(self, optimizer: Optimizer | str | None = None) -> bool:
         """Unscale, clip, step and zero, once every `accumulate` batches. Return whether weights moved."""
@@ -212,6 +216,7 @@ class Trainer:
         `resume` is a checkpoint's path, or "auto" for the Checkpoint callback's last one, if there is one.
         """
         self._gradients.names(None)
+        self._engine.check_dtypes()
         check_batches("train", train)
         if val is not None:
             check_batches("val", val)
@@ -353,4 +358,5 @@ class Trainer:
         moved = self._gradients.step(names, correction)
         self.global_step += next(iter(self.optimizers)) in names
         self._watch.after_step(self.global_step, (), None)
+        self._watch.before_step()
         return moved

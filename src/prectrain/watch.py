@@ -39,6 +39,7 @@ class Watch:
         self._saved: list[Tensor] = []
         norms = [m for m in self.engine.trained[""].modules() if isinstance(m, STATISTICS_NORM)]
         self._norms = [m for m in norms if m.track_running_stats] if gradients.scale else []
+        self.before_step()
 
     def _statistics(self) -> list[Any]:
         statistics: list[Any] = [
@@ -51,15 +52,15 @@ class Watch:
         if self._norms and (statistics := self._statistics()):
             self._saved = list(torch._foreach_mul(statistics, 1.0))
 
-    def after_step(self, step: int, batches: Sequence[Any], loss: Tensor | float | None) -> bool:
-        """Judge the step that was just taken, and return whether it was good."""
+    def after_step(self, step: int, batches: Sequence[Any], loss: Tensor | float | None) -> None:
+        """Judge the step that was just taken."""
         gradients = self.gradients
         if gradients.unchecked:
             self._defer(step, batches, loss)
-            return True
+            return
         if not gradients.overflowed and not (isinstance(loss, float) and not math.isfinite(loss)):
             self._in_a_row = 0
-            return True
+            return
         overflowed, gradients.overflowed = gradients.overflowed, []
         bad_loss = loss is not None and not math.isfinite(loss)
         if overflowed and not gradients.scale:
@@ -89,7 +90,6 @@ class Watch:
                 f"{self._in_a_row} steps in a row, up to step {step}, were skipped for non-finite gradients"
             )
             self._stop(what, batches, overflowed)
-        return False
 
     def _defer(self, step: int, batches: Sequence[Any], loss: Tensor | float | None) -> None:
         unchecked, self.gradients.unchecked = self.gradients.unchecked, []

@@ -59,6 +59,27 @@ def test_rnns_against_float64(kind, name, dtype, emulate):
     assert relative_error(rnn.weight_ih_l0.grad, exact.weight_ih_l0.grad) < 3 * torch.finfo(dtype).eps
 
 
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        F.embedding,
+        lambda ids, table: F.embedding_bag(ids[:, None], table),
+        lambda ids, table: table[ids],
+        lambda ids, table: table.index_select(0, ids),
+        lambda ids, table: table[:, 0].gather(0, ids),
+    ],
+)
+@pytest.mark.parametrize("native", [False, True])
+def test_a_frequent_rows_gradient_is_summed_in_fp32(look_up, native, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    table = nn.Embedding(4, 2)
+    trainer = Trainer(table, None, torch.optim.SGD, "bf16-pure", "cpu")
+    with trainer.autocast():
+        loss = look_up(torch.zeros(4096, dtype=torch.long), table.weight).float().sum()
+    trainer.backward(loss)
+    assert table.weight.grad[0, 0] == 4096
+
+
 def test_out_arguments_and_mixed_operands_behave_as_in_stock_torch():
     a, b, out = (
         torch.randn(4, 5).bfloat16(),

@@ -140,6 +140,7 @@ def test_bce_keeps_its_gradient_where_a_half_sigmoid_reaches_one(policy):
         (nn.CrossEntropyLoss(), lambda y: y + 1, r"labels out of the range 0 to 2 \(3"),
         (nn.NLLLoss(), lambda y: y.float() - 1, r"labels out of the range 0 to 2 \(-1"),
         (nn.BCEWithLogitsLoss(), lambda y: F.one_hot(y).byte() * 255, r"other than 0 and 1 \(255"),
+        (nn.BCEWithLogitsLoss(), lambda y: F.one_hot(y) * 255.0, r"out of the range 0 to 1 \(255"),
         (nn.BCELoss(), lambda y: F.one_hot(y).float(), "BCEWithLogitsLoss"),
     ],
 )

@@ -133,6 +133,42 @@ def test_no_scaling_when_nothing_is_left_in_fp16():
     assert not trainer_for(mlp(), PrecisionPolicy("fp16-amp", layers={"Linear": "fp32"})).plan.loss_scaling
 
 
+@pytest.mark.parametrize("through", [False, True])
+def test_a_frozen_fp16_module_turns_scaling_on_only_if_gradients_pass_through_it(through):
+    model, judge = nn.Linear(6, 6), mlp()
+    policy = PrecisionPolicy(layers={"judge": "fp16-pure"})
+
+    def loss(out, y):
+        return 1e-7 * (judge(out) if through else out[:, :3] - judge(out.detach())).square().mean()
+
+    before = model.weight.detach().clone()
+    trainer = trainer_for(model, policy, loss, lambda p: torch.optim.SGD(p, lr=1e6), frozen={"judge": judge})
+    trainer.fit(classes())
+    assert trainer.plan.loss_scaling == through and (model.weight - before).abs().max() > 1e-4
+
+
+def test_a_copy_made_during_a_step_has_its_own_weights():
+    model = mlp()
+    with trainer_for(model, PrecisionPolicy("bf16-amp", layers={"2": "fp32"})).autocast():
+        twin = copy.deepcopy(model)
+        nn.init.zeros_(twin[2].weight)
+        assert torch.equal(twin(torch.ones(1, 6))[0], twin[2].bias)
+
+
+def test_a_model_that_another_trainer_has_cast_is_refused():
+    first = trainer_for(mlp())
+    trainer_for(first.model, "bf16-pure")
+    with pytest.raises(PrectrainError, match="Another Trainer"):
+        first.fit(classes())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("policy", ["fp32", "bf16-pure"])
+def test_torchscript(policy):
+    history = trainer_for(torch.jit.script(mlp()), policy).fit(classes(), epochs=10)
+    assert history[-1]["train/loss"] < 0.6 * history[0]["train/loss"]
+
+
 def test_fp32_ops():
     model = mlp(3, nn.GELU(), nn.Linear(16, 16))
     seen = output_dtypes(model)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from prectrain.batch import map_tensors
 from prectrain.precision.calls import Call, autocast, current_compute
@@ -17,6 +16,8 @@ WITH_WEIGHTS = (
     *("linear", "bilinear", "matmul", "mm", "bmm", "mv", "addmm", "baddbmm", "einsum", "prelu"),
     *("embedding", "embedding_bag", "multi_head_attention_forward", *_CONVOLUTIONS, *RECURRENT),
 )
+# A half-precision sigmoid reaches 1, where BCELoss stops learning. The others fail, or give NaN, under autocast.
+ALWAYS_FP32 = ("sigmoid", "expit", "matrix_exp", "pinv", "pinverse", "_sparse_mm", "_sparse_addmm")
 # Stock layers that CPU autocast passes over, and whose weights then meet an input of another dtype.
 UNCAST = ("bilinear", "embedding_bag")
 
@@ -85,27 +86,3 @@ def run_recurrent(call: Call, emulated: tuple[torch.dtype, ...]) -> Any:
     if dtype not in emulated:
         return call.run()
     return tuple([part.to(dtype) for part in call.in_fp32().run()])
-
-
-class SigmoidMemory:
-    """Lets BCELoss take its sigmoid again in fp32. In half precision it reaches 1, where learning stops."""
-
-    _PASSES = ("ToCopy", "View", "Squeeze", "Unsqueeze", "UnsafeView", "ReshapeAlias")
-
-    def __init__(self) -> None:
-        self._last: tuple[Tensor, Any] | None = None
-
-    def remember(self, logits: Tensor, result: Tensor) -> None:
-        self._last = (logits, result.grad_fn) if result.dtype in HALF and result.requires_grad else None
-
-    def forget(self) -> None:
-        self._last = None
-
-    def precise(self, probabilities: Tensor) -> Tensor:
-        if self._last is None:
-            return probabilities
-        logits, sigmoid = self._last
-        node = probabilities.grad_fn
-        while node is not None and node is not sigmoid and node.name().startswith(self._PASSES):
-            node = node.next_functions[0][0]
-        return logits.float().sigmoid().reshape(probabilities.shape) if node is sigmoid else probabilities

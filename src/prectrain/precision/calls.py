@@ -17,6 +17,7 @@ _ALIASES = {
     "__getitem__": "indexing",
     "__setitem__": "indexed assignment",
     "__array__": "numpy",
+    "log_sigmoid": "logsigmoid",
 }
 _PREFIXES = ("special_", "linalg_", "fft_")
 

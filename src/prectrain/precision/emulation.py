@@ -19,40 +19,54 @@ _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm")
 _KERNELS = (*_PRODUCTS, "convolution", "convolution_backward", _ATTENTION, _ATTENTION + "_backward")
 
+# The CPU adds these up in half precision even where it is native, so a frequent token's gradient stalls.
+_SUMS = ("embedding_dense_backward", "_embedding_bag_dense_backward", "scatter_add", "index_add")
+_SUMS_IN_PLACE = ("_index_put_impl_", "scatter_add_", "index_add_")
+
 _lock = threading.Lock()
-_users: Counter[torch.dtype] = Counter()  # open `emulate` blocks; the dispatcher is process-wide
-_libraries: list[torch.library.Library] = []
 
 
-@contextmanager
-def emulate(dtypes: Collection[torch.dtype]) -> Iterator[None]:
-    """Emulate the CPU kernels of `dtypes` inside the block. Blocks may nest and overlap."""
-    with _lock:
-        if dtypes and not _libraries:
-            _libraries.append(_install())
-        _users.update(dtypes)
-    try:
-        yield
-    finally:
+class _Kernels:
+    """Replacement kernels, installed while anyone uses them: the dispatcher is process-wide."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self.names = names
+        self.users: Counter[torch.dtype] = Counter()
+        self._library: torch.library.Library | None = None
+
+    @contextmanager
+    def __call__(self, dtypes: Collection[torch.dtype]) -> Iterator[None]:
+        """Use these kernels for `dtypes` inside the block. Blocks may nest and overlap."""
         with _lock:
-            _users.subtract(dtypes)
-            if _libraries and not _users.total():
-                _libraries.pop()._destroy()  # private, and the only way to unregister at a known moment
+            if dtypes and self._library is None:
+                self._library = self._install()
+            self.users.update(dtypes)
+        try:
+            yield
+        finally:
+            with _lock:
+                self.users.subtract(dtypes)
+                if self._library is not None and not self.users.total():
+                    self._library._destroy()  # private, and the only way to unregister at a known moment
+                    self._library = None
+
+    def _install(self) -> torch.library.Library:
+        library = torch.library.Library("aten", "IMPL")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch warns that a kernel is overridden, which is the intent
+            for name in self.names:
+                kernel = (_in_place if name in _SUMS_IN_PLACE else _emulated)(name, self.users)
+                library.impl(name, kernel, "CPU", with_keyset=True)
+                if name in _PRODUCTS:  # compiled graphs call these with out=
+                    library.impl(f"{name}.out", _with_out(name, kernel, self.users), "CPU", with_keyset=True)
+        return library
 
 
-def _install() -> torch.library.Library:
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns that a kernel is overridden, which is the intent
-        for name in _KERNELS:
-            kernel = _emulated(name)
-            library.impl(name, kernel, "CPU", with_keyset=True)
-            if name in _PRODUCTS:  # compiled graphs call these with out=
-                library.impl(f"{name}.out", _emulated_out(name, kernel), "CPU", with_keyset=True)
-    return library
+emulate = _Kernels(_KERNELS)
+sum_in_fp32 = _Kernels(_SUMS + _SUMS_IN_PLACE)
 
 
-def _emulated(name: str) -> Callable[..., Any]:
+def _emulated(name: str, users: Counter[torch.dtype]) -> Callable[..., Any]:
     stock = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
     rounded = 1 if name == _ATTENTION else 3  # attention's second result, logsumexp, is fp32
 
@@ -60,7 +74,7 @@ def _emulated(name: str) -> Callable[..., Any]:
         # These casts are no part of the user's program, and a function mode would slow them down.
         with torch._C.DisableTorchFunction():
             dtype = args[0].dtype
-            if not _users[dtype] or not _alike(args[:3], dtype):
+            if not users[dtype] or not _alike(args[:4], dtype):
                 return stock(keyset, *args, **kwargs)
             args = tuple(_wide(arg, dtype) for arg in args)
             result = stock(keyset, *args, **{key: _wide(arg, dtype) for key, arg in kwargs.items()})
@@ -75,11 +89,11 @@ def _emulated(name: str) -> Callable[..., Any]:
     return kernel
 
 
-def _emulated_out(name: str, kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _with_out(name: str, kernel: Callable[..., Tensor], users: Counter[torch.dtype]) -> Callable[..., Tensor]:
     stock = torch.library.get_kernel(f"aten::{name}.out", "CPU").call_boxed
 
     def out_kernel(keyset: Any, *args: Any, out: Tensor, **kwargs: Any) -> Tensor:
-        if not _users[out.dtype] or not _alike(args, out.dtype):
+        if not users[out.dtype] or not _alike(args, out.dtype):
             return stock(keyset, *args, out=out, **kwargs)
         result = kernel(keyset, *args, **kwargs)
         return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
@@ -87,9 +101,23 @@ def _emulated_out(name: str, kernel: Callable[..., Tensor]) -> Callable[..., Ten
     return out_kernel
 
 
+def _in_place(name: str, users: Counter[torch.dtype]) -> Callable[..., Tensor]:
+    stock = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
+
+    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
+        with torch._C.DisableTorchFunction():
+            total, dtype = args[0], args[0].dtype
+            adds = name != "_index_put_impl_" or (len(args) > 3 and args[3])
+            if not users[dtype] or not adds or not _alike(args, dtype):
+                return stock(keyset, *args, **kwargs)
+            return total.copy_(stock(keyset, *(_wide(arg, dtype) for arg in args), **kwargs))
+
+    return kernel
+
+
 def _alike(operands: tuple[Any, ...], dtype: torch.dtype) -> bool:
     """Mixed operands go to the stock kernel, so that they fail here as they would on other hardware."""
-    return all(operand.dtype == dtype for operand in operands if isinstance(operand, Tensor))
+    return all(t.dtype == dtype for t in operands if isinstance(t, Tensor) and t.is_floating_point())
 
 
 def _wide(value: Any, dtype: torch.dtype) -> Any:

@@ -45,7 +45,7 @@ def run_loss(call: Call, report: Reporter, repair: bool) -> Any:
     if repair:
         _repair(call.name, named, report)
     call = call.with_arguments((), named).computing_in(torch.float32)
-    if repair and values.must_look_first(named[PARAMETERS[call.name][0]], report):
+    if repair and not torch.compiler.is_compiling() and report.careful:  # some of these would not raise
         check_labels(call, report)
     return call.run()
 
@@ -114,6 +114,10 @@ def _class_target(
     labels = scores[:axis] + scores[axis + 1 :]
     takes_soft = op.endswith("cross_entropy")
     if tuple(target.shape) == scores:
+        if scores[axis] == 1:
+            report.refuse(
+                op, "scores for only one class", "For one logit and 0/1 labels, use BCEWithLogitsLoss."
+            )
         if takes_soft and target.is_floating_point():
             return _as_float(op, "target", target, dtype, report)
         advice = f"Pass class indices of shape {labels}, or use cross_entropy with float probabilities."
@@ -162,7 +166,7 @@ def _differ_by_ones(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
 def check_labels(call: Call, report: Reporter) -> None:
     """Refuse labels that lie outside what the loss can take."""
     named = {**dict(zip(PARAMETERS[call.name], call.args, strict=False)), **call.kwargs}
-    op, target = call.name, named.get("target")
+    op, target = call.name, named.get("target", named.get("targets"))
     if not isinstance(target, Tensor):
         return
     if op in _BY_CLASS and tuple(target.shape) != (shape := _score_shape(op, named)) and shape:
@@ -170,6 +174,16 @@ def check_labels(call: Call, report: Reporter) -> None:
         fix = f"The model has {classes} outputs. Give it one for each class, and number the labels from 0."
         ignored = -100 if ignored is None and op != "multi_margin_loss" else ignored
         values.require_range(target.long(), classes, report, op, "labels", fix, ignored)
+    elif op in ("ctc_loss", "multilabel_margin_loss"):  # negative labels are padding
+        classes = named[PARAMETERS[op][0]].shape[-1]
+        values.require_range(
+            target.clamp(min=0), classes, report, op, "labels", "Give the model an output for each."
+        )
+    elif op == "binary_cross_entropy_with_logits":  # smoothed or noisy labels may stray a little
+        fix = "Scale the labels: divide a 0/255 mask by 255, and turn -1/1 into 0/1."
+        values.require(
+            ~((target < -0.5) | (target > 1.5)), target, report, op, "labels out of the range 0 to 1", fix
+        )
     elif op == "binary_cross_entropy":
         for key, fix in (("target", "Scale the labels."), ("input", "For logits, use BCEWithLogitsLoss.")):
             tensor = named[key]

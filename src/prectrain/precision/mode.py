@@ -25,14 +25,16 @@ class PrecisionMode(overrides.TorchFunctionMode):
         self.report, self.weights, self.emulated = report, weights, plan.emulated
         self.repair = plan.policy.repair != "none"
         self.half = bool(plan._halves)
-        self.fp32_ops = _with_in_place(tuple(plan.policy.fp32_ops))
-        self.sigmoids = boundaries.SigmoidMemory()
+        self.fp32_ops = _with_in_place(tuple(plan.policy.fp32_ops)) | set(
+            boundaries.ALWAYS_FP32 if self.half else ()
+        )
         # A compiled graph cannot try, fail and try again, so it replays what the eager first step needed.
         self.learned: dict[str, dict[tuple[Any, ...], tuple[repairs.Fix, ...]]] = {}
         self.constant_ops = (
             _with_in_place(ranges.WITH_CONSTANTS) if self.repair and self.half else frozenset()
         )
         checks_overflow = self.repair and torch.float16 in plan._halves and plan.device.type == "cpu"
+        self.holds_masks = self.repair and torch.float16 in plan._halves
         self.overflow_ops = frozenset(ranges.OVERFLOWING if checks_overflow else ())
         ruled = {
             *losses.PARAMETERS,
@@ -50,8 +52,9 @@ class PrecisionMode(overrides.TorchFunctionMode):
                 *boundaries.RECURRENT,
                 *boundaries.UNCAST,
                 *ranges.TO_COMPLEX,
-                "sigmoid",
             }
+        if self.holds_masks:
+            ruled |= {*ranges.WITH_MASKS}
         self.ruled = frozenset(ruled | set(boundaries.WITH_WEIGHTS if weights else ()))
         self._on_cpu_in_fp32 = plan.device.type == "cpu" and not self.half
         self._names: dict[Any, str] = {}
@@ -101,8 +104,6 @@ class PrecisionMode(overrides.TorchFunctionMode):
     def _by_rule(self, call: Call) -> Any:
         name, eager = call.name, not is_compiling()
         if name in losses.PARAMETERS:
-            if name == "binary_cross_entropy" and eager and call.args:
-                call = call.with_arguments((self.sigmoids.precise(call.args[0]), *call.args[1:]), call.kwargs)
             return losses.run_loss(call, self.report, self.repair)
         if name in _LOOKUPS and self.repair and values.must_look_first(call.tensors()[0], self.report):
             repairs.check_indices(call, self.report)
@@ -114,14 +115,14 @@ class PrecisionMode(overrides.TorchFunctionMode):
             return boundaries.run_recurrent(call, self.emulated)
         if name in boundaries.UNCAST:
             return boundaries.run_uncast(call)
+        if name in ranges.WITH_MASKS and self.holds_masks:
+            call = ranges.hold_masks(call, self.report)
         if name in self.constant_ops:
             return ranges.hold_constants(call, self.report).run()
         if name in ranges.TO_COMPLEX and self.repair and call.tensors()[0].dtype in HALF:
             return ranges.widened(call, self.report, "complex numbers have no usable half precision").run()
         result = call.run()
-        if eager and name == "sigmoid" and self.repair:
-            self.sigmoids.remember(call.get(0, "input"), result)
-        elif eager and name in self.overflow_ops and ranges.overflowed(call, result):
+        if eager and name in self.overflow_ops and ranges.overflowed(call, result):
             self.learned.setdefault(name, {})[_signature(call)] = (_in_fp32,)
             return ranges.widened(call, self.report, "the result is too large for fp16").run()
         return result

@@ -1,5 +1,6 @@
 """Policy x model x device -> a stored and a compute dtype for each tensor."""
 
+import inspect
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -31,6 +32,14 @@ class Entry:
 
 def join(*names: str) -> str:
     return ".".join(name for name in names if name)
+
+
+def forward_of(module: nn.Module) -> object:
+    return inspect.getattr_static(type(module), "forward")  # a TorchScript class raises on plain access
+
+
+def is_stock(module: nn.Module) -> bool:
+    return getattr(forward_of(module), "__module__", "").startswith("torch.nn.")
 
 
 class Plan:
@@ -82,8 +91,7 @@ class Plan:
             if compute != self._compute_of(parent):
                 self._regions[name] = compute
             # A forward of the user's own may multiply matrices although it has no parameters.
-            is_stock = type(module).forward.__module__.startswith("torch.nn.")
-            self.loss_scaling |= trained and compute == torch.float16 and not is_stock
+            self.loss_scaling |= trained and compute == torch.float16 and not is_stock(module)
             for key, param in module.named_parameters(recurse=False, remove_duplicate=False):
                 own = last_rule(join(name, key), None, rule)
                 if not param.is_floating_point():

@@ -5,18 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prectrain.precision.calls import Call
+from prectrain.precision.calls import Call, current_compute
 from prectrain.precision.policy import HALF, dtype_name
 from prectrain.precision.report import Reporter
 
 _FILLS = ("masked_fill", "fill", "index_fill", "scatter", "where", "pad", "full", "full_like", "new_full")
 _CLAMPS = ("clamp", "clamp_min", "clamp_max", "clip", "hardtanh", "threshold", "nan_to_num", "logit")
+_EXTREMES = ("maximum", "minimum", "max", "min")
 _SHIFTS = ("add", "sub", "rsub", "normalize", "cosine_similarity", "pairwise_distance")
 _LITERALS = ("tensor", "as_tensor", "new_tensor", "scalar_tensor", "indexed assignment")
-WITH_CONSTANTS = (*_FILLS, *_CLAMPS, *_SHIFTS, *_LITERALS, "mul")
+WITH_CONSTANTS = (*_FILLS, *_CLAMPS, *_SHIFTS, *_LITERALS, *_EXTREMES, "mul")
+WITH_MASKS = ("add_", "baddbmm", "scaled_dot_product_attention", "multi_head_attention_forward")
 # CUDA's and MPS's autocast run these in fp32. The CPU's does not, but there a look at the result is free.
 _TOTALS = ("sum", "nansum", "cumsum", "prod", "cumprod", "norm", "vector_norm", "var", "dist", "trace")
-OVERFLOWING = (*_TOTALS, "pow", "square", "exp", "expm1")
+_PRODUCTS = ("dot", "inner", "einsum")  # totals only where the result is one number
+OVERFLOWING = (*_TOTALS, *_PRODUCTS, "pow", "square", "exp", "expm1")
 # In fp16 these give complex32, which has almost no kernels.
 TO_COMPLEX = ("view_as_complex", "complex", "polar")
 
@@ -36,7 +39,8 @@ def hold_constants(call: Call, report: Reporter) -> Call:
     dtype = call.kwargs.get("dtype")
     fixed = dtype is not None or call.destination is not None
     if dtype is None:
-        dtypes = [tensor.dtype for tensor in call.tensors() if tensor.is_floating_point()]
+        floats = [tensor for tensor in call.tensors() if tensor.is_floating_point()]
+        dtypes = [tensor.dtype for tensor in floats if tensor.dim() or len(floats) == 1]  # as torch promotes
         dtype = dtypes[0] if dtypes else None
     if dtype not in HALF:
         return call
@@ -63,8 +67,40 @@ def _constants(call: Call, name: str) -> list[float]:
         given = (1e-8,)  # its default, which is filled in below Python
     else:
         given = (*call.args, *call.kwargs.values())
+    if not torch.compiler.is_compiling() and call.destination is None:
+        given = tuple([value.item() if _is_constant(value) else value for value in given])
     # A large positive integer is more often a size than a value.
     return [v for v in given if isinstance(v, float) or (isinstance(v, int) and (v < 0 or name in _FILLS))]
+
+
+def _is_constant(value: object) -> bool:
+    """Such as torch.tensor(1e-8), which takes the dtype of the other operand as a Python number does."""
+    plain = type(value) is Tensor and not value.dim() and value.is_cpu and not value.requires_grad
+    return (
+        plain and value.dtype == torch.float32 and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+    )  # type: ignore[attr-defined, arg-type]
+
+
+def hold_masks(call: Call, report: Reporter) -> Call:
+    """An fp32 mask of -1e9 becomes -inf in fp16, and a row that is all masked then gives NaN."""
+    if call.name == "add_":
+        narrowed, masks = call.args[0].dtype == torch.float16, [call.get(1, "other")]
+    else:
+        narrowed = current_compute(call.tensors()[0].device.type) == torch.float16
+        position = {"baddbmm": 0, "scaled_dot_product_attention": 3}.get(call.name, len(call.args))
+        masks = [call.get(position, "attn_mask"), call.kwargs.get("key_padding_mask")]
+
+    def held(tensor: Tensor) -> Tensor:
+        if tensor.dtype != torch.float32 or not any([tensor is mask for mask in masks]):  # noqa: C419
+            return tensor
+        beyond = (tensor < -FP16_MAX) & tensor.isfinite()
+        if not torch.compiler.is_compiling() and report.careful and beyond.any():
+            report.repaired(
+                call.name, "raised a mask's fill value into fp16's range", "use a bool mask, or -1e4"
+            )
+        return tensor.masked_fill(beyond, -FP16_MAX / 4)  # with room for a second mask, and the scores
+
+    return call.map(held) if narrowed else call
 
 
 def _fits(value: float, dtype: torch.dtype, name: str) -> bool:
@@ -89,6 +125,8 @@ def overflowed(call: Call, result: Any) -> bool:
     if not isinstance(result, Tensor) or result.dtype != torch.float16 or not result.is_cpu:
         return False
     if call.destination is not None or "dtype" in call.kwargs or not result.numel():
+        return False
+    if call.name in _PRODUCTS and result.dim():
         return False
     try:
         return float(result.detach().abs().max()) > (FP16_MAX / 4 if call.name in _TOTALS else FP16_MAX)

@@ -243,5 +243,9 @@ def check_indices(call: Call, report: Reporter) -> None:
         if isinstance(ids, Tensor) and isinstance(table, Tensor) and table.is_floating_point():
             fix = f"The table has {len(table)} rows. Raise num_embeddings, or check the vocabulary and padding id."
             values.require_range(ids, len(table), report, call.name, "ids", fix)
-    elif call.name == "one_hot" and (classes := call.get(1, "num_classes") or -1) > 0:
-        values.require_range(call.args[0], classes, report, call.name, "labels", "Raise num_classes.")
+    elif call.name == "one_hot" and call.args:
+        labels, classes = call.args[0], call.get(1, "num_classes") or -1
+        size = classes if classes > 0 else int(labels.max()) + 1
+        values.require_range(
+            labels, size, report, call.name, "labels", "Number them from 0, or raise num_classes."
+        )

@@ -4,20 +4,22 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import _engine_run_backward
 
+from prectrain.batch import named_tensors
 from prectrain.device import tf32
 from prectrain.errors import PrectrainError, did_you_mean, user_line
 from prectrain.precision.boundaries import in_region
 from prectrain.precision.calls import autocast
 from prectrain.precision.compiling import compiled, prepare_tracer
-from prectrain.precision.emulation import emulate
+from prectrain.precision.emulation import emulate, sum_in_fp32
 from prectrain.precision.mode import PrecisionMode
-from prectrain.precision.plan import Plan, join
+from prectrain.precision.plan import Plan, forward_of, join
 from prectrain.precision.repairs import ATTENTION_MASK_ADVICE
 from prectrain.precision.report import Reporter
 
@@ -75,7 +77,22 @@ class Scope:
                     yield module, "check_input", _shape_check(module)
         for module, compute in regions.items():
             # Around the private _call_impl rather than forward, so that the module's hooks are inside too.
-            yield module, "_call_impl", in_region(_call_of(module), self.device_type, compute)
+            # It is a bound method, so that a deepcopy made during a step calls its own weights.
+            region = in_region(nn.Module._call_impl, self.device_type, compute)
+            if compute == torch.float16 and not self.plan.loss_scaling:
+                region = self._starting_scaling(region)
+            yield module, "_call_impl", MethodType(region, module)
+
+    def _starting_scaling(self, region: Callable[..., Any]) -> Callable[..., Any]:
+        """Only running a frozen fp16 module shows whether gradients pass through it, as for a perceptual loss."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = region(*args, **kwargs)
+            if not torch.compiler.is_compiling() and not self.plan.loss_scaling:
+                self.plan.loss_scaling = any(tensor.requires_grad for _, tensor in named_tensors(result))
+            return result
+
+        return call
 
     def compile(self, options: Mapping[str, Any]) -> None:
         """Have each outermost module with a forward run compiled, from its second batch on."""
@@ -86,10 +103,9 @@ class Scope:
 
     def _compiled_patches(self) -> list[Patch]:
         if self._compile_options is not None and not self._compiled:
-            regions = {id(owner): value for owner, key, value in self._patches if key == "_call_impl"}
             assigns = any(repair.op == "indexed assignment" for repair in self.report.repairs)
             for module in entry_modules(self.roots.values()):
-                call = compiled(regions.get(id(module)) or _call_of(module), self._compile_options, assigns)
+                call = compiled(_call_of(module), self._compile_options, assigns)
                 self._compiled.append(
                     (module, "_compiled_call_impl", call)
                 )  # what Module.compile sets for good
@@ -103,7 +119,9 @@ class Scope:
                 if self.device_type == "cuda":
                     stack.enter_context(torch.cuda.device(self.plan.device))
                     stack.enter_context(tf32(self.plan.policy.tf32))
-                stack.enter_context(emulate(self.plan.emulated))
+                if self.device_type == "cpu" and self.plan.policy.emulate != "never":
+                    stack.enter_context(emulate(self.plan.emulated))
+                    stack.enter_context(sum_in_fp32(self.plan._halves))
             self._sessions += 1
             try:
                 yield
@@ -121,7 +139,7 @@ class Scope:
     def computing_in(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
         return autocast(self.device_type, dtype) if self.mode.half else _NOTHING
 
-    def backward(self, loss: Tensor, gradient: Tensor, inputs: Sequence[Tensor] | None) -> None:
+    def backward(self, loss: Tensor, gradient: Tensor, inputs: Sequence[Tensor] | None, retain: bool) -> None:
         """Backpropagate with the plan and the repairs on, for checkpointed blocks and custom functions.
 
         Call it with the mode lifted. The mode would intercept `torch.autograd.backward`, which would then run
@@ -137,7 +155,7 @@ class Scope:
                 _engine_run_backward(
                     (loss,),
                     (gradient,),
-                    False,
+                    retain,
                     False,
                     tuple(inputs or ()),
                     allow_unreachable=True,
@@ -186,7 +204,6 @@ class _Forward:
         while self.entered:
             self.entered.pop().__exit__(None, None, None)
         scope._depth -= 1
-        scope.mode.sigmoids.forget()
         if error is None:
             if not scope._depth:
                 scope._warm.add(self.training)
@@ -199,7 +216,7 @@ class _Forward:
 def entry_modules(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
     """Yield the outermost modules that have a forward: a ModuleDict of two networks gives both."""
     for module in modules:
-        if type(module).forward is nn.Module.forward:
+        if forward_of(module) is nn.Module.forward:
             yield from entry_modules(module.children())
         else:
             yield module
@@ -207,7 +224,7 @@ def entry_modules(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
 
 def _call_of(module: nn.Module) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        return type(module)._call_impl(module, *args, **kwargs)
+        return module._call_impl(*args, **kwargs)
 
     return call
 
