@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import weakref
 from functools import partial
 
 import pytest
@@ -327,6 +328,14 @@ def test_lazy_modules(policy):
 def test_misuse_is_explained(call, message):
     with pytest.raises(PrectrainError, match=message):
         call()
+
+
+def test_a_trainer_is_freed_without_a_collection():
+    trainer = trainer_for(mlp(), "fp16-pure")
+    trainer.fit(classes(), classes())
+    alive = weakref.ref(trainer)
+    del trainer
+    assert alive() is None
 
 
 def test_the_import_is_light():

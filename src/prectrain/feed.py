@@ -208,6 +208,10 @@ class Feed:
             position.draws[position.taken] = before
         return batches
 
+    def close(self) -> None:
+        """Let the workers of an unfinished epoch end."""
+        self._iterator = iter(())
+
     def snapshot(self) -> dict[str, Any]:
         """What a checkpoint needs besides the position."""
         return {

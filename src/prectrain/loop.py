@@ -79,6 +79,8 @@ class Loop:
                 trainer._gradients.discard()
                 self._emit("on_exception", error)
                 raise
+            finally:
+                self.feed.close()
             self._emit("on_fit_end")
 
     def _plan_length(self) -> None:

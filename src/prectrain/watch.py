@@ -1,8 +1,10 @@
 """Stopping a run that has gone non-finite, and saying where it did."""
 
 import math
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -30,7 +32,9 @@ class Watch:
     """Under loss scaling, an overflow is routine and its step is skipped. Otherwise the first one stops the run."""
 
     def __init__(self, gradients: Gradients, replay: Callable[[Any], object]) -> None:
-        self.gradients, self.engine, self.replay = gradients, gradients.engine, replay
+        self.gradients, self.engine = gradients, gradients.engine
+        # A cycle through the Trainer would keep its memory and its loader's workers until a collection.
+        self._replay: Any = weakref.WeakMethod(replay)
         self.skipped = 0
         self._in_a_row = 0
         self._bad_losses: deque[int] = deque(maxlen=_MOST_BAD_LOSSES)
@@ -149,7 +153,7 @@ class Watch:
         # Under fsdp a replay needs every rank, and a late one would see only the spoilt weights.
         for batch in batches if not cause and not late and not self.engine.sharding else ():
             modules = {**self.engine.roots, **self.engine.trained}
-            cause = cause or tracing.trace(lambda batch=batch: self.replay(batch), modules, plan)  # type: ignore[misc]
+            cause = cause or tracing.trace(partial(self._replay(), batch), modules, plan)
         if not cause:
             spoilt = set(overflowed)
             names = [name for name, param in self.engine.params.items() if param in spoilt]

@@ -73,12 +73,12 @@ def _constants(call: Call, name: str) -> list[float]:
     return [v for v in given if isinstance(v, float) or (isinstance(v, int) and (v < 0 or name in _FILLS))]
 
 
-def _is_constant(value: object) -> bool:
+def _is_constant(value: Any) -> bool:
     """Such as torch.tensor(1e-8), which takes the dtype of the other operand as a Python number does."""
     plain = type(value) is Tensor and not value.dim() and value.is_cpu and not value.requires_grad
     return (
         plain and value.dtype == torch.float32 and not torch._C._functorch.is_functorch_wrapped_tensor(value)
-    )  # type: ignore[attr-defined, arg-type]
+    )
 
 
 def hold_masks(call: Call, report: Reporter) -> Call:
