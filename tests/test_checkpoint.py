@@ -109,6 +109,19 @@ def test_sparse_momentum_and_weights_that_are_frozen_at_load_time(tmp_path):
     assert_same(module_state(first._engine), module_state(second._engine))
 
 
+@pytest.mark.filterwarnings("ignore:'set_vital'")
+@pytest.mark.parametrize("seeded", [False, True])
+@pytest.mark.parametrize("size", [4, 5])
+def test_resuming_is_exact_with_torchdatas_loader(tmp_path, size, seeded):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def data():
+        generator = torch.Generator().manual_seed(1) if seeded else None
+        return StatefulDataLoader(Augmented(), size, shuffle=True, generator=generator)
+
+    assert_resumes(tmp_path, "fp32", data, range(1, 7), classes)
+
+
 class Stateful:
     """A loader whose order only its own state can restore."""
 

@@ -114,7 +114,7 @@ def predict(trainer: "Trainer", batches: Any) -> list[Any]:
     outputs = []
     with eval_mode(trainer):
         for batch in batches:
-            moved = trainer._move(batch)
+            moved = trainer.to_device(batch)
             with trainer.autocast():
                 output = trainer.forward(moved)
             outputs.append(map_tensors(lambda tensor: widen(tensor.detach().cpu()), output))
@@ -133,7 +133,7 @@ def _refuse_overflow(trainer: "Trainer", method: Any, batch: Any) -> None:
 
     def replay() -> None:
         with trainer.autocast():
-            method(trainer._move(batch))
+            method(trainer.to_device(batch))
 
     cause = tracing.input_fault(batch, engine.plan) or tracing.trace(replay, engine.roots, engine.plan)
     if cause:

@@ -130,33 +130,33 @@ class Feed:
         if self.persistent and resumed and epoch:
             with preserved_randomness(device):
                 self._restore_workers(epoch, position)
+        has_state = self.stateful and position.loader is not None
+        if resumed and (position.exhausted or not position.taken):
+            self._restore_between_epochs(position, has_state, device)
         if not position.taken:
-            if resumed:
-                self.set_generator_states(position.generators or [])
-                if self.stateful and position.loader is not None:
-                    self.source.load_state_dict(position.loader)
-            start = {
-                "global": random_state(),
-                "own": self.generator_states(),
-            }
+            start = {"global": random_state(), "own": self.generator_states()}
             position.starts = [*position.starts, start] if self.persistent else [start]
             self._set_epoch(epoch)
             self._iterator = iter(self)
-        elif position.exhausted:
-            self.set_generator_states(position.generators or [])
-            if self.stateful and position.loader is not None:
-                self.source.load_state_dict(position.loader)
-            self._iterator = iter(())
-        else:
+        elif not position.exhausted:
             with preserved_randomness(device):
                 self._rewind(epoch, position.starts[-1])
-                has_state = self.stateful and position.loader is not None
                 if has_state:
                     self.source.load_state_dict(position.loader)
                 self._iterator = iter(self)
-                if not has_state and not carry_on:
+                if has_state:
+                    self.set_generator_states(position.generators or [])
+                elif not carry_on:
                     self._replay(position)
         position.generators = position.loader = None
+
+    def _restore_between_epochs(self, position: Position, has_state: bool, device: torch.device) -> None:
+        if has_state:
+            self.source.load_state_dict(position.loader)
+            if isinstance(self.source, DataLoader):  # torchdata's applies its state, and draws, in the next iter
+                with preserved_randomness(device):
+                    iter(self.source)
+        self.set_generator_states(position.generators or [])
 
     def _replay(self, position: Position) -> None:
         if len(position.draws) == _MOST_DRAWS:

@@ -294,7 +294,7 @@ class Trainer:
 
     def _run(self, method: Callable[[Any], Any], batch: Any) -> dict[str, Any]:
         """Call a step method on a batch under the policy, and return what it logged and returned."""
-        batch, self._logged = self._move(batch), {}
+        batch, self._logged = self.to_device(batch), {}
         with self.autocast():
             result = method(batch)
         if isinstance(result, (Tensor, float, int)):
