@@ -14,6 +14,7 @@ OPERATIONS = {
     "conv2d": (lambda x, w: F.conv2d(x, w, stride=2, padding=1, groups=2), [(4, 8, 9, 9), (6, 4, 3, 3)]),
     "conv_transpose3d": (F.conv_transpose3d, [(1, 4, 3, 3, 3), (4, 2, 2, 2, 2), (2,)]),
     "linear": (F.linear, [(16, 300), (8, 300), (8,)]),
+    "linear, in slices": (F.linear, [(4, 1100), (1000, 1100), (1000,)]),
     "mm": (torch.mm, [(16, 300), (300, 8)]),
     "bmm": (torch.bmm, [(3, 8, 200), (3, 200, 8)]),
     "baddbmm": (torch.baddbmm, [(3, 8, 8), (3, 8, 200), (3, 200, 8)]),

@@ -10,6 +10,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ _KERNELS = (*_PRODUCTS, "convolution", "convolution_backward", _ATTENTION, _ATTE
 # The CPU adds these up in half precision even where it is native, so a frequent token's gradient stalls.
 _SUMS = ("embedding_dense_backward", "_embedding_bag_dense_backward", "scatter_add", "index_add")
 _SUMS_IN_PLACE = ("_index_put_impl_", "scatter_add_", "index_add_")
+
+_TILE = 2**19  # elements
 
 _lock = threading.Lock()
 
@@ -76,6 +79,8 @@ def _emulated(name: str, users: Counter[torch.dtype]) -> Callable[..., Any]:
             dtype = args[0].dtype
             if not users[dtype] or not _alike(args[:4], dtype):
                 return stock(keyset, *args, **kwargs)
+            if name in ("mm", "addmm") and _is_lopsided(*args[-2:]):
+                return _by_columns(partial(stock, keyset, **kwargs), *args)
             args = tuple(_wide(arg, dtype) for arg in args)
             result = stock(keyset, *args, **{key: _wide(arg, dtype) for key, arg in kwargs.items()})
             del args
@@ -87,6 +92,25 @@ def _emulated(name: str, users: Counter[torch.dtype]) -> Callable[..., Any]:
             )
 
     return kernel
+
+
+def _is_lopsided(left: Tensor, right: Tensor) -> bool:
+    """Whether a small batch meets a large weight, or gives a large weight's gradient."""
+    if left.dim() != 2 or right.dim() != 2 or left.shape[1] != right.shape[0]:
+        return False
+    return 0 < left.numel() <= _TILE < max(left.shape) * right.shape[1] // 2
+
+
+def _by_columns(product: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    """Multiply a slice at a time. Whole fp32 copies of each weight would fragment the heap by half its size."""
+    *bias, left, right = operands
+    out, wide = left.new_empty(left.shape[0], right.shape[1]), left.float()
+    width = max(_TILE // max(left.shape), 64)
+    for start in range(0, right.shape[1], width):
+        columns = slice(start, start + width)
+        added = [term.expand_as(out)[:, columns].float() for term in bias]
+        out[:, columns] = product(*added, wide, right[:, columns].float())
+    return out
 
 
 def _with_out(name: str, kernel: Callable[..., Tensor], users: Counter[torch.dtype]) -> Callable[..., Tensor]:

@@ -71,10 +71,14 @@ class Updater:
         """Set a half-precision weight, keeping as much of `value` as the update mode can."""
         self.extra.pop(param, None)
         param.copy_(value)
-        if value.dtype != param.dtype and self.mode(param.dtype) in ("kahan", "master"):
-            self._round(
-                torch.empty_like(param, dtype=torch.float32).copy_(value), param, self._extra_of(param)
-            )
+        if value.dtype == param.dtype or self.mode(param.dtype) not in ("kahan", "master"):
+            return
+        wide, extra = _like(value.to(param.device), param, torch.float32), self._extra_of(param)
+        if not _is_dense(param):
+            self._round(wide, param, extra)
+            return
+        for (piece,) in _chunks([param], CPU_CHUNK if param.is_cpu else DEVICE_CHUNK):
+            self._round(piece.of(wide), piece.of(param), piece.of(extra))
 
     @torch.no_grad()
     def precise(self, param: Tensor) -> Tensor:
