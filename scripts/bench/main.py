@@ -24,6 +24,10 @@ HALF_POLICIES = ("bf16-amp", "bf16-pure", "fp16-amp", "fp16-pure")
 FUSED = partial(ADAM, fused=True)
 
 
+class Own(nn.Sequential):
+    """The same work, but prectrain cannot know what a subclass does, and so watches each of its calls."""
+
+
 def mlp(*widths):
     layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
@@ -56,8 +60,10 @@ def overhead(device, _):
         "Accelerate": accelerate,
         "Lightning": lightning,
     }
-    setup = partial(mlp, 64, 128, 128, 10), labelled(32, 64), "fp32", device, 300
-    race("Loop overhead: fp32, a tiny MLP", {name: entry(way, *setup) for name, way in ways.items()}, 11)
+    make, setup = partial(mlp, 64, 128, 128, 10), (labelled(32, 64), "fp32", device, 200)
+    entries = {name: entry(way, make, *setup) for name, way in ways.items()}
+    entries["prectrain, a model class of one's own"] = entry(prectrain, lambda: Own(*make()), *setup)
+    race("Loop overhead: fp32, a tiny MLP", entries, 61)
 
 
 def half(device, _):
@@ -80,7 +86,7 @@ def half(device, _):
         few = (1, 0) if device == "cpu" else (steps, 3)
         entries |= {f"Lightning, {name}": entry(lightning, make, task, name, device, *few) for name in peers}
         entries["Accelerate, bf16-amp"] = entry(accelerate, make, task, "bf16-amp", device, *few)
-        times = race(title, entries, 3)
+        times = race(title, entries, 7)
         for name in peers:
             print(
                 f"\nLightning / prectrain, {name}: {ratio(times[f'Lightning, {name}'], times[f'prectrain, {name}'])}",
@@ -93,7 +99,7 @@ def updates(device, _):
     setup = partial(mlp, 1024, 1024, 1024, 10), labelled(64, 1024)
     entries = {"by hand, fp32": entry(by_hand, *setup, "fp32", device, 15)}
     entries["prectrain, bf16-pure (kahan)"] = entry(prectrain, *setup, "bf16-pure", device, 15)
-    race("Compensated updates: an MLP of 2M parameters, batch 64", entries, 7)
+    race("Compensated updates: an MLP of 2M parameters, batch 64", entries, 21)
 
 
 def options(device, _):
@@ -110,7 +116,7 @@ def options(device, _):
         name: entry(prectrain, make, task, "bf16-amp", device, 20, optimizer=optimizer)
         for name, (make, optimizer) in variants.items()
     }
-    race("What is not the Trainer's doing: LeNet-5 in bf16-amp", entries, 7)
+    race("What is not the Trainer's doing: LeNet-5 in bf16-amp", entries, 21)
 
 
 def epoch(device, root):
@@ -184,7 +190,7 @@ def scaling(device, _):
     entries = {"5 layers, 30 steps": whole_run(), "10x the steps": whole_run(steps=300)}
     entries |= {"10x the layers": whole_run(layers=50), "10x the data": whole_run(examples=32 * 300)}
     entries["5 layers, 30 steps"]()
-    race("Growth: a whole run in bf16-pure, set-up included (the times are for the run)", entries, 5)
+    race("Growth: a whole run in bf16-pure, set-up included (the times are for the run)", entries, 11)
     short, long = (
         next(measure_memory("bf16-pure", "auto", device, 64, steps)) / 1e6 for steps in (100, 1000)
     )

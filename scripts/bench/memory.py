@@ -11,12 +11,12 @@ from contestants import ADAM
 from torch import nn
 
 from prectrain import PrecisionPolicy, Trainer
+from prectrain.cli.meter import peak_memory
 
 
 def peak(device):
-    if device == "cuda":
-        return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    # On Linux, ru_maxrss starts at the parent's peak, so it serves only macOS, which counts it in bytes.
+    return peak_memory(torch.device(device)) or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def train(policy, device, width, steps):

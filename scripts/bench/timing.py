@@ -41,10 +41,10 @@ def race(title, entries, rounds):
     for round_ in range(rounds):
         for name in list(entries)[:: 1 if round_ % 2 else -1]:
             times[name].append(entries[name]())
-    print(f"\n{title}\n\n| | ms a step | ratio: median (range of {rounds}) |\n|---|---|---|")
+    print(f"\n{title}\n\n| | ms a step | ratio: median (quartiles) of {rounds} rounds |\n|---|---|---|")
     for name, own in times.items():
         print(
-            f"| {name} | {1000 * statistics.median(own):.3g} | {ratio(own, next(iter(times.values())))} |",
+            f"| {name} | {float(f'{1000 * statistics.median(own):.3g}'):g} | {ratio(own, next(iter(times.values())))} |",
             flush=True,
         )
     return times
@@ -52,4 +52,5 @@ def race(title, entries, rounds):
 
 def ratio(times, reference):
     ratios = [own / other for own, other in zip(times, reference, strict=True)]
-    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    low, median, high = statistics.quantiles(ratios, method="inclusive")
+    return f"{median:.2f} ({low:.2f} to {high:.2f})"

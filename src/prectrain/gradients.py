@@ -17,8 +17,6 @@ from prectrain.precision.scaling import LossScale
 from prectrain.precision.tracing import is_finite
 from prectrain.schedules import Schedules
 
-_ZERO, _ONE = torch.zeros((), dtype=torch.float32), torch.ones((), dtype=torch.float32)
-
 
 class Unchecked(NamedTuple):
     """Gradient norms that are still on the device, where reading them would make the host wait."""
@@ -46,6 +44,7 @@ class Gradients:
         self._sums: dict[Tensor, Tensor] = {}  # in fp32: a half-precision sum would drop the small batches
         self._scaled: set[str] = set()  # the optimizers whose gradients came through `backward`
         self._versions: list[tuple[Tensor, int]] | None = []  # of a scaled gradient; None once it was said
+        self._found, self._one = torch.tensor([0, 1], dtype=torch.float32, device="cpu")
 
     def names(self, optimizer: Optimizer | str | None) -> list[str]:
         optimizers = self.engine.optimizers
@@ -172,7 +171,7 @@ class Gradients:
     def _apply(self, name: str, grads: dict[Tensor, Tensor], unscale: float) -> bool:
         factor: Tensor | float = unscale
         if self.clip_norm is None and self.engine.device.type == "cpu" and not self.engine.sharding:
-            finite = _all_finite(list(grads.values()))
+            finite = self._all_finite(list(grads.values()))
         else:
             norms = self._norms(grads)
             total = torch.linalg.vector_norm(norms)
@@ -189,6 +188,17 @@ class Gradients:
             return False
         self.engine.updaters[name].step(grads, factor)
         return True
+
+    def _all_finite(self, grads: list[Tensor]) -> bool:
+        """The cheapest check on a CPU: GradScaler's private kernel, which takes all gradients in one call."""
+        try:
+            torch._amp_foreach_non_finite_check_and_unscale_(grads, self._found, self._one)
+            finite = not self._found.item()
+        except RuntimeError:  # it takes no sparse, complex or overlapping tensors
+            finite = all(map(is_finite, grads))
+        if not finite:
+            self._found.zero_()
+        return finite
 
     def _norms(self, grads: dict[Tensor, Tensor]) -> Tensor:
         """Return each gradient's norm in fp32, the same on every rank."""
@@ -224,13 +234,3 @@ class Gradients:
             param.grad = None
             if self._sums:
                 self._sums.pop(param, None)
-
-
-def _all_finite(grads: list[Tensor]) -> bool:
-    """The cheapest check on a CPU: GradScaler's private kernel, which takes all gradients in one call."""
-    found = _ZERO.clone()
-    try:
-        torch._amp_foreach_non_finite_check_and_unscale_(grads, found, _ONE)
-    except RuntimeError:  # it takes no sparse, complex or overlapping tensors
-        return all(map(is_finite, grads))
-    return not found.item()

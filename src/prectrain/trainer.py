@@ -109,7 +109,9 @@ class Trainer:
 
     def forward(self, batch: Any) -> Any:
         """Call the model."""
-        return objective.call_model(self.model, objective.split_batch(batch)[0])
+        inputs = objective.split_batch(batch)[0]
+        output = self._engine.scope.try_plainly(self.model, inputs)
+        return objective.call_model(self.model, inputs) if output is None else output
 
     def compute_loss(self, batch: Any) -> Any:
         """Return the loss: a tensor, or a tuple or dict of terms, which are summed unless one is "loss"."""
@@ -120,8 +122,11 @@ class Trainer:
             return loss
         if objective.is_stock_loss(self.loss_fn):
             output = objective.prediction(output)
-        with self._engine.scope.computing_in(torch.float32):
-            return objective.call_checked(self.loss_fn, *self._scored(output, batch))
+        scope, scored = self._engine.scope, self._scored(output, batch)
+        if (loss := scope.try_plainly(self.loss_fn, *scored)) is not None:
+            return loss
+        with scope.computing_in(torch.float32):
+            return objective.call_checked(self.loss_fn, *scored)
 
     def batch_weight(self, batch: Any) -> float:
         """Return what a batch counts for in accumulation and averages. This one is called before the move."""

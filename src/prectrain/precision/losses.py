@@ -26,7 +26,6 @@ _BY_WHOLE_ELEMENT = (
     "cosine_embedding_loss",
 )
 _OTHERS = ("multilabel_margin_loss", "ctc_loss", "triplet_margin_loss", "triplet_margin_with_distance_loss")
-_COMMONEST = ("cross_entropy", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
 _COUNTS = ("target", "targets", "input_lengths", "target_lengths")
 
 PARAMETERS = {
@@ -48,18 +47,6 @@ def run_loss(call: Call, report: Reporter, repair: bool) -> Any:
     if repair and not torch.compiler.is_compiling() and report.careful:  # some of these would not raise
         check_labels(call, report)
     return call.run()
-
-
-def is_plain(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether this is one of the commonest losses, with arguments that are right as they stand."""
-    if len(args) != 2 or name not in _COMMONEST or kwargs.get("weight") is not None:
-        return False
-    scores, target = args
-    if not isinstance(target, Tensor) or scores.dtype != torch.float32:
-        return False
-    if name == "cross_entropy":
-        return target.dtype == torch.int64 and target.ndim == scores.ndim - 1
-    return target.dtype == torch.float32 and target.shape == scores.shape
 
 
 def _repair(op: str, named: dict[str, Any], report: Reporter) -> None:

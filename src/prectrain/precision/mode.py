@@ -9,6 +9,7 @@ from torch.compiler import is_compiling
 
 from prectrain.precision import boundaries, losses, ranges, repairs, values
 from prectrain.precision.calls import Call, op_name
+from prectrain.precision.plain import is_plain_loss
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import HALF
 from prectrain.precision.report import Reporter
@@ -56,7 +57,7 @@ class PrecisionMode(overrides.TorchFunctionMode):
         if self.holds_masks:
             ruled |= {*ranges.WITH_MASKS}
         self.ruled = frozenset(ruled | set(boundaries.WITH_WEIGHTS if weights else ()))
-        self._on_cpu_in_fp32 = plan.device.type == "cpu" and not self.half
+        self.on_cpu_in_fp32 = plan.device.type == "cpu" and not self.half
         self._names: dict[Any, str] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -67,7 +68,7 @@ class PrecisionMode(overrides.TorchFunctionMode):
         if name is None:
             name = self._names[func] = op_name(func)
         try:
-            if name not in self.ruled or (self._on_cpu_in_fp32 and losses.is_plain(name, args, kwargs)):
+            if name not in self.ruled or (self.on_cpu_in_fp32 and is_plain_loss(name, args, kwargs)):
                 return func(*args, **kwargs)
             if name == "grad" or name == "backward":
                 return self._differentiate(func, args, kwargs)

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from types import MethodType
 from typing import Any
 
@@ -18,9 +18,10 @@ from prectrain.precision.boundaries import in_region
 from prectrain.precision.calls import autocast
 from prectrain.precision.compiling import compiled, prepare_tracer
 from prectrain.precision.emulation import emulate, sum_in_fp32
-from prectrain.precision.mode import PrecisionMode
+from prectrain.precision.mode import Lifted, PrecisionMode
+from prectrain.precision.plain import is_plain
 from prectrain.precision.plan import Plan, forward_of, join
-from prectrain.precision.repairs import ATTENTION_MASK_ADVICE
+from prectrain.precision.repairs import ATTENTION_MASK_ADVICE, FAILURES
 from prectrain.precision.report import Reporter
 
 Patch = tuple[object, str, Any]
@@ -138,6 +139,15 @@ class Scope:
 
     def computing_in(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
         return autocast(self.device_type, dtype) if self.mode.half else _NOTHING
+
+    def try_plainly(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """Return `fn(*args)`, run without the mode, if that has nothing to do there. Otherwise return None."""
+        mode = self.mode
+        if mode.on_cpu_in_fp32 and not (self.report.careful or self._compiled or mode.learned):
+            # After a failure, the caller runs it again under the mode, which explains it.
+            with Lifted(mode), suppress(*FAILURES):
+                return fn(*args) if is_plain(fn, args) else None
+        return None
 
     def backward(self, loss: Tensor, gradient: Tensor, inputs: Sequence[Tensor] | None, retain: bool) -> None:
         """Backpropagate with the plan and the repairs on, for checkpointed blocks and custom functions.
