@@ -43,10 +43,8 @@ def race(title, entries, rounds):
             times[name].append(entries[name]())
     print(f"\n{title}\n\n| | ms a step | ratio: median (quartiles) of {rounds} rounds |\n|---|---|---|")
     for name, own in times.items():
-        print(
-            f"| {name} | {float(f'{1000 * statistics.median(own):.3g}'):g} | {ratio(own, next(iter(times.values())))} |",
-            flush=True,
-        )
+        milliseconds = float(f"{1000 * statistics.median(own):.3g}")
+        print(f"| {name} | {milliseconds:g} | {ratio(own, next(iter(times.values())))} |", flush=True)
     return times
 
 
