@@ -14,10 +14,10 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from contestants import ADAM, accelerate, by_hand, ignite, lightning, prectrain
-from timing import now, race, ratio, step_time
+from timing import now, race, step_time
 from torch import nn
 
-from prectrain import Trainer, data
+from prectrain import PrecisionPolicy, Trainer, data
 from prectrain.models import GPT, LeNet5, next_token_loss
 
 HALF_POLICIES = ("bf16-amp", "bf16-pure", "fp16-amp", "fp16-pure")
@@ -56,13 +56,16 @@ def overhead(device, _):
     ways = {
         "by hand": by_hand,
         "prectrain": prectrain,
+        "prectrain, a model class of one's own": lambda model, *rest: prectrain(Own(*model), *rest),
+        "prectrain, repair=none": lambda model, loss, name, device: prectrain(
+            model, loss, PrecisionPolicy(name, repair="none"), device
+        ),
         "Ignite": ignite,
         "Accelerate": accelerate,
         "Lightning": lightning,
     }
     make, setup = partial(mlp, 64, 128, 128, 10), (labelled(32, 64), "fp32", device, 200)
     entries = {name: entry(way, make, *setup) for name, way in ways.items()}
-    entries["prectrain, a model class of one's own"] = entry(prectrain, lambda: Own(*make()), *setup)
     race("Loop overhead: fp32, a tiny MLP", entries, 61)
 
 
@@ -77,22 +80,16 @@ def half(device, _):
         "Transformer, 2 layers of 128, 16 x 64 tokens": (GPT, tokens(16, 64), 10),
     }
     for title, (make, task, steps) in models.items():
-        entries = {"by hand, fp32": entry(by_hand, make, task, "fp32", device, steps)}
-        entries |= {
-            f"prectrain, {name}": entry(prectrain, make, task, name, device, steps) for name in HALF_POLICIES
-        }
+        ours = {name: entry(prectrain, make, task, name, device, steps) for name in HALF_POLICIES}
+        race(title, {"by hand, fp32": entry(by_hand, make, task, "fp32", device, steps), **ours}, 21)
         # On a CPU, Lightning runs bf16 when asked for 16-mixed, and Accelerate runs fp32.
         peers = [name for name in HALF_POLICIES if name != "fp16-amp" or device != "cpu"]
         few = (1, 0) if device == "cpu" else (steps, 3)
-        entries |= {f"Lightning, {name}": entry(lightning, make, task, name, device, *few) for name in peers}
-        entries["Accelerate, bf16-amp"] = entry(accelerate, make, task, "bf16-amp", device, *few)
-        times = race(title, entries, 7)
         for name in peers:
-            print(
-                f"\nLightning / prectrain, {name}: {ratio(times[f'Lightning, {name}'], times[f'prectrain, {name}'])}",
-                end="",
-            )
-        print()
+            entries = {"prectrain": ours[name], "Lightning": entry(lightning, make, task, name, device, *few)}
+            if name.endswith("amp"):
+                entries["Accelerate"] = entry(accelerate, make, task, name, device, *few)
+            race(f"{title}, {name}", entries, 5)
 
 
 def updates(device, _):
@@ -240,12 +237,16 @@ def main():
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--root", help="a folder with Fashion-MNIST; by default it is downloaded")
     arguments = parser.parse_args()
+    if len(arguments.only) > 1:
+        # A process for each row: what earlier rows leave in the allocator changes how often memory is paged in.
+        for name in arguments.only:
+            subprocess.run([sys.executable, __file__, *sys.argv[1:], "--only", name], check=True)
+        return
     torch.set_num_threads(arguments.threads)
     cpu = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()})"
     hardware = torch.cuda.get_device_name() if arguments.device == "cuda" else cpu
-    print(f"{hardware}, {arguments.threads} threads, torch {torch.__version__}")
-    for name in arguments.only:
-        rows[name](arguments.device, arguments.root)
+    print(f"\n{hardware}, {arguments.threads} threads, torch {torch.__version__}")
+    rows[arguments.only[0]](arguments.device, arguments.root)
 
 
 if __name__ == "__main__":

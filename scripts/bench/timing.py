@@ -35,7 +35,7 @@ def step_time(run, batches):
 def race(title, entries, rounds):
     """Print a table for `entries`, which maps a name to a function that returns seconds a step.
 
-    Ratios are to the first entry. Returns the times by name.
+    Ratios are to the first entry.
     """
     times = {name: [] for name in entries}
     for round_ in range(rounds):
@@ -45,7 +45,6 @@ def race(title, entries, rounds):
     for name, own in times.items():
         milliseconds = float(f"{1000 * statistics.median(own):.3g}")
         print(f"| {name} | {milliseconds:g} | {ratio(own, next(iter(times.values())))} |", flush=True)
-    return times
 
 
 def ratio(times, reference):

@@ -28,6 +28,14 @@ def add_residual(wide: Tensor, residual: Tensor) -> Tensor:
     return wide.nan_to_num_(0.0, float("inf"), float("-inf"))
 
 
+def current_master(narrow: Tensor, master: Tensor) -> Tensor:
+    """Return a copy of `master`, but with the weight itself where the user has changed that, as clipping does."""
+    changed = master.to(narrow.dtype).view(torch.int16).bitwise_xor_(narrow.view(torch.int16))
+    if master.is_cpu and changed.numel() and not any(changed.aminmax()):  # `where` is slow on a CPU
+        return master.clone()
+    return torch.where(changed == 0, master, narrow.float())
+
+
 def round_stochastic(wide: Tensor, narrow: Tensor, offset: int) -> None:
     """Round up with a probability equal to the distance from below. Overwrites `wide`.
 

@@ -242,13 +242,11 @@ class Updater:
         return self.extra.get(param)
 
     def _widen(self, narrow: Tensor, extra: Tensor | None) -> Tensor:
-        wide = narrow.float()
         if extra is None:
-            return wide
+            return narrow.float()
         if extra.dtype == torch.int16:
-            return rounding.add_residual(wide, extra)
-        # Where the user has changed a weight since the last step, as clipping does, its master is stale.
-        return torch.where(extra.to(narrow.dtype) == narrow, extra, wide)
+            return rounding.add_residual(narrow.float(), extra)
+        return rounding.current_master(narrow, extra)
 
     def _round(self, wide: Tensor, narrow: Tensor, extra: Tensor | None) -> None:
         mode = self.mode(narrow.dtype)
