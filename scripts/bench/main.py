@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from contestants import ADAM, accelerate, by_hand, ignite, lightning, prectrain
-from timing import now, race, step_time
+from timing import breakdown, now, race, step_time
 from torch import nn
 
 from prectrain import PrecisionPolicy, Trainer, data
@@ -69,17 +69,17 @@ def overhead(device, _):
     race("Loop overhead: fp32, a tiny MLP", entries, 61)
 
 
-def half(device, _):
-    models = {
+def small_models():
+    resnet = partial(torchvision.models.resnet18, num_classes=10)
+    return {
         "LeNet-5, batch 64": (LeNet5, labelled(64, 1, 32, 32), 20),
-        "ResNet-18, 32x32, batch 16": (
-            partial(torchvision.models.resnet18, num_classes=10),
-            labelled(16, 3, 32, 32),
-            3,
-        ),
+        "ResNet-18, 32x32, batch 16": (resnet, labelled(16, 3, 32, 32), 3),
         "Transformer, 2 layers of 128, 16 x 64 tokens": (GPT, tokens(16, 64), 10),
     }
-    for title, (make, task, steps) in models.items():
+
+
+def half(device, _):
+    for title, (make, task, steps) in small_models().items():
         ours = {name: entry(prectrain, make, task, name, device, steps) for name in HALF_POLICIES}
         race(title, {"by hand, fp32": entry(by_hand, make, task, "fp32", device, steps), **ours}, 21)
         # On a CPU, Lightning runs bf16 when asked for 16-mixed, and Accelerate runs fp32.
@@ -90,6 +90,13 @@ def half(device, _):
             if name.endswith("amp"):
                 entries["Accelerate"] = entry(accelerate, make, task, name, device, *few)
             race(f"{title}, {name}", entries, 5)
+
+
+def profile(device, _):
+    for title, (make, task, steps) in small_models().items():
+        entries = {"by hand, fp32": entry(by_hand, make, task, "fp32", device, steps)}
+        entries |= {name: entry(prectrain, make, task, name, device, steps) for name in HALF_POLICIES[:2]}
+        breakdown(f"Profile: {title}", entries, 9)
 
 
 def updates(device, _):
@@ -228,7 +235,8 @@ def waits(run, batches):
 
 
 def main():
-    rows = {row.__name__: row for row in (overhead, half, updates, options, epoch, memory, scaling, gpu)}
+    every = (overhead, half, profile, updates, options, epoch, memory, scaling, gpu)
+    rows = {row.__name__: row for row in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=rows, default=list(rows))
     parser.add_argument(

@@ -1,9 +1,12 @@
 """Interleaved timing: every contestant runs once in each round, and only ratios within a round are compared."""
 
+import re
 import statistics
 import time
 
 import torch
+
+KINDS = {"products, convolutions, attention": "mm$|conv(?!ert)|attention", "casts and copies": "copy_?$"}
 
 
 class Timed:
@@ -51,3 +54,30 @@ def ratio(times, reference):
     ratios = [own / other for own, other in zip(times, reference, strict=True)]
     low, median, high = statistics.quantiles(ratios, method="inclusive")
     return f"{median:.2f} ({low:.2f} to {high:.2f})"
+
+
+def breakdown(title, entries, rounds):
+    """Print where each entry's time on the host goes, in percent of the first entry's whole time."""
+    shares = {name: [] for name in entries}
+    for _ in range(rounds):
+        spent = {name: time_by_kind(run) for name, run in entries.items()}
+        whole = sum(next(iter(spent.values())))
+        for name, parts in spent.items():
+            shares[name].append([100 * part / whole for part in parts])
+    print(f"\n{title}\n\n| | {' | '.join(KINDS)} | the rest |\n|---|---|---|---|")
+    for name, own in shares.items():
+        cells = (f"{statistics.median(column):.0f}" for column in zip(*own, strict=True))
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+def time_by_kind(run):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        start = now()
+        run()
+        whole = now() - start
+    events = [event for event in profiler.key_averages() if event.key.startswith("aten::")]
+    parts = [
+        sum(event.self_cpu_time_total for event in events if re.search(pattern, event.key)) / 1e6
+        for pattern in KINDS.values()
+    ]
+    return [*parts, whole - sum(parts)]
