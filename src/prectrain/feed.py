@@ -153,9 +153,8 @@ class Feed:
     def _restore_between_epochs(self, position: Position, has_state: bool, device: torch.device) -> None:
         if has_state:
             self.source.load_state_dict(position.loader)
-            if isinstance(
-                self.source, DataLoader
-            ):  # torchdata's applies its state, and draws, in the next iter
+            # torchdata's applies its state, and draws, in the next iter.
+            if isinstance(self.source, DataLoader):
                 with preserved_randomness(device):
                     iter(self.source)
         self.set_generator_states(position.generators or [])
