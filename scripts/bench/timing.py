@@ -3,6 +3,7 @@
 import re
 import statistics
 import time
+from functools import partial
 
 import torch
 
@@ -35,15 +36,21 @@ def step_time(run, batches):
     return (now() - timed.started) / len(batches)
 
 
+def interleave(entries, rounds):
+    """Call each entry once a round, in alternating order, and return the lists of results by name."""
+    results = {name: [] for name in entries}
+    for round_ in range(rounds):
+        for name in list(entries)[:: 1 if round_ % 2 else -1]:
+            results[name].append(entries[name]())
+    return results
+
+
 def race(title, entries, rounds):
     """Print a table for `entries`, which maps a name to a function that returns seconds a step.
 
     Ratios are to the first entry.
     """
-    times = {name: [] for name in entries}
-    for round_ in range(rounds):
-        for name in list(entries)[:: 1 if round_ % 2 else -1]:
-            times[name].append(entries[name]())
+    times = interleave(entries, rounds)
     print(f"\n{title}\n\n| | ms a step | ratio: median (quartiles) of {rounds} rounds |\n|---|---|---|")
     for name, own in times.items():
         milliseconds = float(f"{1000 * statistics.median(own):.3g}")
@@ -58,15 +65,12 @@ def ratio(times, reference):
 
 def breakdown(title, entries, rounds):
     """Print where each entry's time on the host goes, in percent of the first entry's whole time."""
-    shares = {name: [] for name in entries}
-    for _ in range(rounds):
-        spent = {name: time_by_kind(run) for name, run in entries.items()}
-        whole = sum(next(iter(spent.values())))
-        for name, parts in spent.items():
-            shares[name].append([100 * part / whole for part in parts])
+    spent = interleave({name: partial(time_by_kind, run) for name, run in entries.items()}, rounds)
+    wholes = [sum(parts) for parts in next(iter(spent.values()))]
     print(f"\n{title}\n\n| | {' | '.join(KINDS)} | the rest |\n|---|---|---|---|")
-    for name, own in shares.items():
-        cells = (f"{statistics.median(column):.0f}" for column in zip(*own, strict=True))
+    for name, own in spent.items():
+        shares = [[100 * part / whole for part in parts] for parts, whole in zip(own, wholes, strict=True)]
+        cells = (f"{statistics.median(column):.0f}" for column in zip(*shares, strict=True))
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
