@@ -12,7 +12,7 @@ from toys import POLICIES, classes, mlp, trainer_for
 
 from prectrain import Trainer
 from prectrain.callbacks import EMA, Checkpoint
-from prectrain.checkpoint import module_state
+from prectrain.checkpoint.format import module_state
 
 STRATEGIES = ["ddp", "fsdp"]
 DATA = TensorDataset(*classes([35])[0])  # the last batches are short, or missing on one rank

@@ -2,9 +2,9 @@
 
 from prectrain.analysis.diagnosis import diagnose
 from prectrain.analysis.tuning import tune
-from prectrain.errors import PrectrainError
-from prectrain.hooks import Callback
+from prectrain.base.errors import PrectrainError
 from prectrain.precision.policy import PrecisionPolicy
+from prectrain.run.callback import Callback
 from prectrain.trainer import Trainer
 
 __all__ = ["Callback", "PrecisionPolicy", "PrectrainError", "Trainer", "diagnose", "tune"]

@@ -9,12 +9,12 @@ import torch
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from prectrain.batch import count_examples, map_tensors, widen
-from prectrain.errors import PrectrainError
-from prectrain.evaluation import eval_mode
-from prectrain.files import atomic_write
-from prectrain.objective import split_batch
-from prectrain.precision.scope import patched
+from prectrain.base.errors import PrectrainError
+from prectrain.base.files import atomic_write
+from prectrain.base.tensors import count_examples, map_tensors, widen
+from prectrain.run.evaluation import eval_mode
+from prectrain.step.objective import split_batch
+from prectrain.step.scope import patched
 from prectrain.trainer import Trainer
 
 __all__ = ["export"]

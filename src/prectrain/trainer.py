@@ -10,24 +10,27 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from prectrain import arguments, checkpoint, distributed, evaluation, objective
-from prectrain.averages import Averages, as_number
-from prectrain.batch import count_examples, map_tensors, widen
-from prectrain.device import held_dtype, move
-from prectrain.engine import Engine
-from prectrain.errors import PrectrainError, notice, one_of, whole_number
-from prectrain.feed import Feed, check_batches
-from prectrain.gradients import Gradients
-from prectrain.hooks import Callback
-from prectrain.loop import Loop, Progress, Window
-from prectrain.own_loop import OwnLoop
-from prectrain.precision.mode import Lifted
+from prectrain.base.device import held_dtype, move
+from prectrain.base.errors import PrectrainError, notice, one_of, whole_number
+from prectrain.base.tensors import count_examples, map_tensors, widen
+from prectrain.checkpoint import format as checkpoint
+from prectrain.optim.schedules import Schedules
+from prectrain.parallel import world as distributed
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import PrecisionPolicy, as_policy
-from prectrain.precision.report import Repair
-from prectrain.precision.scope import patched
-from prectrain.schedules import Schedules
-from prectrain.watch import Watch
+from prectrain.repair.mode import Lifted
+from prectrain.repair.reporter import Repair
+from prectrain.run import checks, evaluation
+from prectrain.run.averages import Averages, as_number
+from prectrain.run.callback import Callback
+from prectrain.run.feed import Feed, check_batches
+from prectrain.run.loop import Loop, Progress, Window
+from prectrain.step import objective
+from prectrain.step.engine import Engine
+from prectrain.step.gradients import Gradients
+from prectrain.step.guard import Watch
+from prectrain.step.own_loop import OwnLoop
+from prectrain.step.scope import patched
 
 OptimizerSpec = Optimizer | Callable[..., Optimizer]
 
@@ -73,9 +76,9 @@ class Trainer:
     ) -> None:
         self.model, self.loss_fn, self.policy = model, loss_fn, as_policy(precision)
         self.callbacks = list(callbacks or ())
-        self.metrics, self.frozen = arguments.by_name("metrics", metrics), arguments.by_name("frozen", frozen)
+        self.metrics, self.frozen = checks.by_name("metrics", metrics), checks.by_name("frozen", frozen)
         self.accumulate, self.clip_norm = whole_number("accumulate", accumulate), clip_norm
-        arguments.check(self, compile)
+        checks.check(self, compile)
         self.device = distributed.local_device(device)
         world = distributed.join(self.device)
         if one_of("strategy", strategy, ("auto", "ddp", "fsdp")) != "auto" and world.size == 1:

@@ -6,7 +6,7 @@ import pytest
 
 from prectrain.analysis.report import write_report
 from prectrain.analysis.sweep import compare, read_runs
-from prectrain.errors import PrectrainError
+from prectrain.base.errors import PrectrainError
 from prectrain.precision.policy import PrecisionPolicy
 
 

@@ -8,7 +8,7 @@ from toys import assert_same, classes, mlp, trainer_for
 
 from prectrain import Callback, PrectrainError, Trainer
 from prectrain.callbacks import EMA, BestWeights, Checkpoint, EarlyStopping
-from prectrain.checkpoint import module_state
+from prectrain.checkpoint.format import module_state
 
 
 class Scripted(Trainer):

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
+from prectrain.base.errors import PrectrainError
 from prectrain.data.batches import Batches
-from prectrain.errors import PrectrainError
 
 
 def order(batches):

@@ -2,8 +2,8 @@ import pytest
 import torch
 from PIL import Image
 
+from prectrain.base.errors import PrectrainError
 from prectrain.data import folder, image_folder
-from prectrain.errors import PrectrainError
 
 COLOURS = {"cat": (255, 0, 0), "dog": (0, 0, 255)}
 

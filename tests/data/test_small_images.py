@@ -10,8 +10,8 @@ import torch
 import torchvision
 from torchvision import transforms
 
+from prectrain.base.errors import PrectrainError
 from prectrain.data import fashion_mnist, mnist, mnist_sample
-from prectrain.errors import PrectrainError
 
 IMAGES = "train-images-idx3-ubyte"
 

@@ -1,7 +1,7 @@
 import pytest
 
+from prectrain.base.errors import PrectrainError
 from prectrain.data import byte_text
-from prectrain.errors import PrectrainError
 
 
 def test_targets_are_the_next_bytes_and_the_end_is_held_out(tmp_path):

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from prectrain.errors import PrectrainError
+from prectrain.base.errors import PrectrainError
 from prectrain.models import GPT, LeNet5, accuracy, next_token_loss
 from prectrain.models.gpt import Block
 

@@ -15,7 +15,7 @@ from prectrain.analysis.probes import Reference, Stats, Trial, take_sample, valu
 from prectrain.analysis.tables import aligned
 from prectrain.analysis.twin import Twin, replaying
 from prectrain.analysis.widening import Search
-from prectrain.errors import PrectrainError
+from prectrain.base.errors import PrectrainError
 from prectrain.precision.policy import HALF, PrecisionPolicy, layers_override
 from prectrain.trainer import Trainer
 

@@ -12,7 +12,7 @@ import torch
 
 from prectrain.analysis.probes import Reference, Stats, Tap, Trial
 from prectrain.precision.policy import dtype_name
-from prectrain.precision.ranges import FP16_MAX
+from prectrain.repair.ranges import FP16_MAX
 
 HARMLESS = 0.04  # a relative error of the gradient that is not worth a change
 _STEP, _GROWTH = 0.025, 5  # one stretch of code may add this much, to so many times the error so far

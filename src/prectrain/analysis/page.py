@@ -10,7 +10,7 @@ import matplotlib
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from prectrain.files import atomic_write
+from prectrain.base.files import atomic_write
 
 # Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
 COLOURS = {

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from prectrain.analysis.twin import Twin, finite
-from prectrain.batch import named_tensors
+from prectrain.base.tensors import named_tensors
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import PrecisionPolicy
 from prectrain.trainer import Trainer

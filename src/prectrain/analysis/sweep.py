@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prectrain.errors import PrectrainError, did_you_mean
+from prectrain.base.errors import PrectrainError, did_you_mean
 from prectrain.precision.policy import FORMATS, PrecisionPolicy
 
 _NOT_COMPARED = ("seed", "precision")

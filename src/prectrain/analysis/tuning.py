@@ -16,11 +16,11 @@ from torch import Tensor
 from prectrain.analysis.faults import percent
 from prectrain.analysis.tables import aligned
 from prectrain.analysis.twin import Twin, cloned, finite, replaying
-from prectrain.batch import named_tensors
-from prectrain.errors import PrectrainError, one_of
-from prectrain.files import atomic_write
+from prectrain.base.errors import PrectrainError, one_of
+from prectrain.base.files import atomic_write
+from prectrain.base.randomness import preserved_randomness
+from prectrain.base.tensors import named_tensors
 from prectrain.precision.policy import FORMATS, PrecisionPolicy
-from prectrain.randomness import preserved_randomness
 from prectrain.trainer import Trainer
 
 _GOALS = {"speed": "fastest", "memory": "smallest"}

@@ -14,17 +14,17 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, Dataset
 
-from prectrain.batch import map_tensors, named_tensors, widen
-from prectrain.distributed import World
-from prectrain.engine import Engine
-from prectrain.errors import PrectrainError, logger, whole_number
-from prectrain.feed import Feed, check_batches
-from prectrain.precision.mode import Lifted
+from prectrain.base.errors import PrectrainError, logger, whole_number
+from prectrain.base.randomness import preserved_randomness, random_state, set_random_state
+from prectrain.base.tensors import map_tensors, named_tensors, widen
+from prectrain.optim.scale import FLOOR
+from prectrain.optim.schedules import Schedules
+from prectrain.parallel.world import World
 from prectrain.precision.policy import HALF, PrecisionPolicy
-from prectrain.precision.scaling import FLOOR
-from prectrain.precision.tracing import is_finite
-from prectrain.randomness import preserved_randomness, random_state, set_random_state
-from prectrain.schedules import Schedules
+from prectrain.repair.mode import Lifted
+from prectrain.repair.tracing import is_finite
+from prectrain.run.feed import Feed, check_batches
+from prectrain.step.engine import Engine
 from prectrain.trainer import Trainer
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from prectrain import checkpoint
-from prectrain.batch import map_tensors
+from prectrain.base.tensors import map_tensors
 from prectrain.callbacks.monitor import Monitor
+from prectrain.checkpoint import format as checkpoint
 from prectrain.trainer import Trainer
 
 

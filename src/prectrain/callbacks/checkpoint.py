@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from prectrain.base.errors import notice, whole_number
 from prectrain.callbacks.monitor import Monitor
-from prectrain.errors import notice, whole_number
 from prectrain.trainer import Trainer
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from prectrain.base.errors import whole_number
 from prectrain.callbacks.monitor import Monitor
-from prectrain.errors import whole_number
 from prectrain.trainer import Trainer
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prectrain.batch import widen
-from prectrain.engine import Engine
-from prectrain.errors import PrectrainError
-from prectrain.hooks import Callback
+from prectrain.base.errors import PrectrainError
+from prectrain.base.tensors import widen
+from prectrain.run.callback import Callback
+from prectrain.step.engine import Engine
 from prectrain.trainer import Trainer
 
 

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from prectrain.errors import whole_number
-from prectrain.hooks import Callback
+from prectrain.base.errors import whole_number
+from prectrain.run.callback import Callback
 
 if TYPE_CHECKING:
     from prectrain.trainer import Trainer

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from prectrain.errors import PrectrainError, did_you_mean, one_of
-from prectrain.hooks import Callback
+from prectrain.base.errors import PrectrainError, did_you_mean, one_of
+from prectrain.run.callback import Callback
 
 _LOWER_IS_BETTER = ("loss", "err", "perplexity", "ppl", "mse", "mae", "nll", "bits", "wer", "cer")
 _HIGHER_IS_BETTER = (

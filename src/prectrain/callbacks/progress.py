@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
-from prectrain.hooks import Callback
+from prectrain.run.callback import Callback
 
 if TYPE_CHECKING:
     from prectrain.trainer import Trainer

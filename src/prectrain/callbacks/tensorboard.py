@@ -6,8 +6,8 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from prectrain.errors import whole_number
-from prectrain.hooks import Callback
+from prectrain.base.errors import whole_number
+from prectrain.run.callback import Callback
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter

@@ -6,8 +6,8 @@ from dataclasses import asdict
 from typing import Any
 
 import prectrain
+from prectrain.base.errors import PrectrainError, did_you_mean
 from prectrain.cli.job import Job, split
-from prectrain.errors import PrectrainError, did_you_mean
 
 
 def diagnose(job: Job) -> None:

@@ -8,8 +8,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
+from prectrain.base.errors import PrectrainError, did_you_mean
 from prectrain.cli.catalog import SECTIONS, Catalog
-from prectrain.errors import PrectrainError, did_you_mean
 
 LAYERS = "precision.layers"
 

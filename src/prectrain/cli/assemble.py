@@ -10,10 +10,10 @@ import torch
 from torch.utils.data import Dataset, IterableDataset
 
 from prectrain import Callback, PrecisionPolicy, Trainer
+from prectrain.base.errors import PrectrainError, did_you_mean, notice
 from prectrain.cli.targets import build, locate, missing, require, takes
 from prectrain.data.batches import Batches
-from prectrain.errors import PrectrainError, did_you_mean, notice
-from prectrain.schedules import TOTAL_KEYWORDS
+from prectrain.optim.schedules import TOTAL_KEYWORDS
 
 Data = dict[str, Iterable[Any]]
 

@@ -15,7 +15,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from prectrain.errors import PrectrainError, did_you_mean
+from prectrain.base.errors import PrectrainError, did_you_mean
 from prectrain.precision.policy import canonical_name
 
 _PACKAGE = Path(__file__).resolve().parents[1]

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from prectrain import Callback, Trainer
+from prectrain.base.errors import PrectrainError
+from prectrain.base.files import atomic_write
 from prectrain.cli.assemble import Data, make_data, make_trainer, seed_everything
 from prectrain.cli.meter import reset_peak_memory
-from prectrain.distributed import World
-from prectrain.errors import PrectrainError
-from prectrain.files import atomic_write
+from prectrain.parallel.world import World
 
 _SAMPLE = "a sample of 5,000 real MNIST digits, 1,000 of them held out. For all 70,000, add data=mnist."
 

@@ -18,11 +18,11 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from prectrain.base.errors import PrectrainError
 from prectrain.cli.arguments import parse, tidy
 from prectrain.cli.catalog import SECTIONS, Catalog
 from prectrain.cli.runner import JobFailed, is_main, run_job
 from prectrain.cli.settings import TASK_NAMES, unknown_key
-from prectrain.errors import PrectrainError
 
 _HELP = """\
 usage: python -m prectrain recipe=NAME [key=value ...]     one run

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from prectrain import Callback, Trainer
-from prectrain.batch import named_tensors
+from prectrain.base.tensors import named_tensors
 
 
 class Throughput(Callback):

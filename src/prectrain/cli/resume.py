@@ -12,8 +12,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from prectrain.errors import notice
-from prectrain.files import atomic_write
+from prectrain.base.errors import notice
+from prectrain.base.files import atomic_write
 
 _MARK = "settings.sha256"
 _FREE_TO_CHANGE = re.compile(

@@ -13,14 +13,14 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
+from prectrain.base.errors import PrectrainError
 from prectrain.cli import resume
 from prectrain.cli.arguments import parse
 from prectrain.cli.assemble import drop_leftovers
 from prectrain.cli.job import Job
 from prectrain.cli.settings import check, comparable
 from prectrain.cli.tasks import TASKS
-from prectrain.distributed import join
-from prectrain.errors import PrectrainError
+from prectrain.parallel.world import join
 
 
 class JobFailed(Exception):

@@ -11,9 +11,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from prectrain import PrecisionPolicy
+from prectrain.base.errors import PrectrainError, did_you_mean, one_of, whole_number
 from prectrain.cli.arguments import LAYERS
 from prectrain.cli.catalog import SECTIONS
-from prectrain.errors import PrectrainError, did_you_mean, one_of, whole_number
 
 TASK_NAMES = ("train", "evaluate", "export", "diagnose", "tune")
 KEYS = (

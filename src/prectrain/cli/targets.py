@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
-from prectrain.errors import PrectrainError, did_you_mean
+from prectrain.base.errors import PrectrainError, did_you_mean
 
 _LIBRARIES = ("torch", "torchvision", "prectrain")
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")

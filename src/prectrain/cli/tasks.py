@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from prectrain import PrecisionPolicy, Trainer
-from prectrain.batch import count_examples, named_tensors
+from prectrain.base.errors import PrectrainError
+from prectrain.base.tensors import count_examples, named_tensors
 from prectrain.callbacks import Checkpoint
 from prectrain.callbacks.progress import format_row
 from prectrain.cli import advice, resume
 from prectrain.cli.assemble import make_trainer
 from prectrain.cli.job import Job, split
 from prectrain.cli.meter import Throughput, peak_memory, state_memory
-from prectrain.errors import PrectrainError
 from prectrain.export import export as export_model
 from prectrain.models.metrics import decisions
 

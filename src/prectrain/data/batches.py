@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
-from prectrain.errors import whole_number
+from prectrain.base.errors import whole_number
 
 Splits = dict[str, "Batches"]
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+from prectrain.base.errors import PrectrainError, whole_number
 from prectrain.data.batches import Batches, Splits
-from prectrain.errors import PrectrainError, whole_number
 
 IN_MEMORY_BYTES = 1 << 30
 _SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from prectrain.errors import PrectrainError, notice
-from prectrain.files import atomic_write
+from prectrain.base.errors import PrectrainError, notice
+from prectrain.base.files import atomic_write
 
 TIMEOUT_SECONDS = 20
 

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from prectrain.base.errors import PrectrainError, notice, whole_number
 from prectrain.data.batches import Batches, Splits
 from prectrain.data.idx import read_split
-from prectrain.errors import PrectrainError, notice, whole_number
 
 CACHE = "~/.cache/prectrain"
 _MEAN_AND_STD = {"MNIST": (0.1307, 0.3081), "FashionMNIST": (0.2860, 0.3530)}

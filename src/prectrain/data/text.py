@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
+from prectrain.base.errors import PrectrainError, whole_number
 from prectrain.data.batches import Batches, Splits
-from prectrain.errors import PrectrainError, whole_number
 
 _MOST_HELD_OUT_BYTES = 1 << 20
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from prectrain.errors import PrectrainError, whole_number
+from prectrain.base.errors import PrectrainError, whole_number
 
 
 class LeNet5(nn.Module):

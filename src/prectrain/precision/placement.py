@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from prectrain.device import held_dtype
-from prectrain.errors import notice
+from prectrain.base.device import held_dtype
+from prectrain.base.errors import notice
 from prectrain.precision.plan import STATISTICS_NORM
 from prectrain.precision.policy import HALF, dtype_name
 

@@ -9,8 +9,8 @@ from fnmatch import fnmatchcase
 import torch
 from torch import nn
 
-from prectrain.device import has_native_kernels, require_dtype
-from prectrain.errors import PrectrainError, did_you_mean
+from prectrain.base.device import has_native_kernels, require_dtype
+from prectrain.base.errors import PrectrainError, did_you_mean
 from prectrain.precision.policy import FORMATS, HALF, PrecisionPolicy, dtype_name
 
 # BatchNorm and InstanceNorm: their running statistics stall in half precision.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from prectrain.errors import PrectrainError, did_you_mean, one_of
+from prectrain.base.errors import PrectrainError, did_you_mean, one_of
 
 HALF = (torch.float16, torch.bfloat16)
 

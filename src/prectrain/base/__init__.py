@@ -1,0 +1,1 @@
+"""What every other package needs: errors, tensors, devices, random state and files."""

@@ -1,0 +1,78 @@
+"""Saying what was repaired, once, and where."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import FrameType
+from typing import NoReturn
+
+import torch
+from torch import nn
+
+from prectrain.base.errors import PrectrainError, is_user_frame, notice, user_line
+
+
+@dataclass(frozen=True)
+class Repair:
+    """A change made to one call: the operation, its place, what was done, and the edit that avoids it."""
+
+    op: str
+    where: str
+    what: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.op} at {self.where}: {self.what}. To make this unnecessary, {self.fix}."
+
+
+class Reporter:
+    def __init__(self, strict: bool, roots: Mapping[str, nn.Module]) -> None:
+        self.strict = strict
+        self.roots = roots
+        self.repairs: list[Repair] = []
+        self.careful = True  # whether values are checked even where that makes the host wait
+        self._said: set[tuple[object, ...]] = set()
+
+    def repaired(self, op: str, what: str, fix: str) -> None:
+        if torch.compiler.is_compiling():  # the first step runs eagerly, and has reported
+            return
+        key = (op, what, _line_within_step())
+        if key in self._said:
+            return
+        repair = Repair(op, self._where(), what, fix)
+        if self.strict:
+            raise PrectrainError(
+                f"{op} at {repair.where} needs a repair, which repair=strict forbids: {what}. "
+                f"Either {fix}, or set repair=auto."
+            )
+        self._said.add(key)
+        self.repairs.append(repair)
+        notice(f"repaired {repair}")
+
+    def refuse(self, op: str, found: str, fix: str) -> NoReturn:
+        raise PrectrainError(f"{op} at {self._where()} got {found}.\n{fix}")
+
+    def _where(self) -> str:
+        names = {
+            id(module): name
+            for prefix, root in self.roots.items()
+            for name, module in root.named_modules(prefix=prefix)
+        }
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            module = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None
+            if isinstance(module, nn.Module):
+                layer = f"layer {names[id(module)]!r}, " if names.get(id(module)) else ""
+                return f"{user_line()} ({layer}{type(module).__name__})"
+            frame = frame.f_back
+        return user_line()
+
+
+def _line_within_step() -> tuple[str, int] | None:
+    """The user's line, unless it only calls the Trainer: `fit` and `evaluate` meet the same repair."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_globals.get("__name__") != "prectrain.trainer":
+        if is_user_frame(frame):
+            return frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
+    return None

@@ -1,0 +1,1 @@
+"""Whole runs: the loop, evaluation, the data position and callbacks."""

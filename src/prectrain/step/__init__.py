@@ -1,0 +1,1 @@
+"""One training step: the engine, and how it runs the user's code."""
