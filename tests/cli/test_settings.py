@@ -1,10 +1,18 @@
 import json
+import logging
+import os
 import shlex
+import sys
 
 import pytest
 import yaml
+from hydra.core.config_store import ConfigStore
 
 from prectrain import PrecisionPolicy
+from prectrain.cli import catalog
+from prectrain.cli.arguments import parse, tidy
+from prectrain.cli.catalog import Catalog
+from prectrain.cli.yaml_file import read_yaml
 from prectrain.precision.policy import layers_override
 
 EXCEPTIONS = "defaults: [tiny]\nprecision:\n  name: bf16-amp\n  layers: {fc1: fp16-pure, '*.bias': fp32}\n"
@@ -175,3 +183,87 @@ def test_max_steps_outlasts_the_recipes_epochs_and_sets_the_schedule(cli):
     history = cli("recipe=tiny max_steps=8 val_every=4 scheduler=cosine").summary["history"]
     assert [row["step"] for row in history] == [4, 8]
     assert history[0]["lr"] == pytest.approx(0.005, rel=0.4) and history[1]["lr"] < 0.001
+
+
+def test_a_section_can_be_given_inline(cli):
+    scheduler = "'scheduler={_target_:torch.optim.lr_scheduler.StepLR,step_size:1,gamma:0.5}'"
+    result = cli(f"recipe=tiny {scheduler} 'optimizer={{lr:0.16}}' 'precision={{layers:{{fc1:bf16-pure}}}}'")
+    assert result.summary["metrics"]["lr"] == pytest.approx(0.16 / 2**4)
+    assert result.summary["policy"]["layers"] == {"fc1": "bf16-pure"}
+    assert "Did you mean 'width'" in cli("recipe=tiny 'model={widht:3}'").output
+
+
+def test_a_sweep_keeps_every_layers_argument(cli):
+    sweep = cli("-m recipe=tiny precision.layers.features.0=bf16-pure precision.layers.fc1=fp32,fp16-pure")
+    summary = json.loads((sweep.folder / "1" / "summary.json").read_text())
+    assert summary["policy"]["layers"] == {"features.0": "bf16-pure", "fc1": "fp16-pure"}
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        *((path, [path]) for path in (r"\\server\share\a.pt", "C:\\Program Files (x86)\\d\\", r"C:\(old)")),
+        *((path, [path]) for path in (r"..\it's\é=1.pt", "D:\\", r"C:\Smith, J\a", r"data\new")),
+        (r"C:\a,\\b\c", [r"C:\a", r"\\b\c"]),
+        (r"epoch\=3.pt", ["epoch=3.pt"]),  # Hydra's own escapes
+        (r"C:\\data", [r"C:\data"]),
+    ],
+)
+def test_windows_paths(typed, meant):
+    [override] = parse([tidy(f"data.root={typed}", Catalog([]))])
+    if override.is_sweep_override():
+        assert [parse([f"key={each}"])[0].value() for each in override.sweep_string_iterator()] == meant
+    else:
+        assert [override.value()] == meant
+
+
+BOMB = "a0: &a0 [x,x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1},*a{n - 1}]\n" for n in range(1, 60))
+HOSTILE = {
+    "bomb": (BOMB, "more than 20,000 keys and values"),
+    "loop": ("a: &a [*a]", "*a at line 1 is inside what it names"),
+    "deep": ("a: " + "[" * 900 + "]" * 900, "more than 30 levels"),
+    "long": ("# " + "x" * 500_000, "more than 500,000 bytes"),
+    "escape": ('resume: "C:\\new\\a"', "line 1 in single quotes"),
+    "latin": ("# caf\udce9\nepochs: 1", "Byte 5 is not text in UTF-8"),
+}
+
+
+def test_only_chosen_files_are_read_and_oversized_ones_are_refused(cli, project, monkeypatch):
+    (project / "conf" / "model").mkdir(parents=True)
+    for name, (text, _) in HOSTILE.items():
+        for folder in ("recipes", "conf/model"):
+            (project / folder / f"{name}.yaml").write_text(text, errors="surrogateescape")
+    opened = []
+    monkeypatch.setattr(catalog, "read_yaml", lambda file: opened.append(file.stem) or read_yaml(file))
+    assert cli("recipe=tiny -cd conf --cfg job").status == 0
+    assert "tiny" in opened and not {*HOSTILE, "lenet5_bf16"} & set(opened)
+    for name, (_, said) in HOSTILE.items():
+        assert said in cli(f"recipe={name}").output
+    assert cli("--help").output.count("broken") == len(HOSTILE)
+
+
+def test_files_that_only_hydra_chooses_are_found(cli, project):
+    files = {
+        "experiment/long.yaml": "# @package _global_\ndefaults: [base, override /optimizer: sgd]\nepochs: 2",
+        "experiment/base.yaml": "# @package _global_\nseed: 5",
+        "recipe/both.yaml": "defaults: [tiny]\nhydra: {mode: MULTIRUN, sweeper: {params: {optimizer: 'sgd,adamw'}}}",
+    }
+    for name, text in files.items():
+        (project / "conf" / name).parent.mkdir(parents=True, exist_ok=True)
+        (project / "conf" / name).write_text(text)
+    ConfigStore.instance().repo.pop("optimizer", None)  # as earlier commands in this process left it
+    assert "AdamW" in cli("recipe=both -cd conf").output
+    config = cli("recipe=tiny +experiment=long -cd conf").config
+    assert (config["seed"], config["epochs"], config["optimizer"]["momentum"]) == (5, 2, 0.9)
+    assert len(list(cli("-m recipe=tiny 'precision=glob(bf16*)'").folder.glob("*/summary.json"))) == 2
+
+
+def test_hydras_flags_work_and_the_process_is_left_as_it_was(cli):
+    before = list(sys.argv), dict(os.environ, CALL=""), list(logging.root.handlers), logging.root.level
+    first = cli("recipe=tiny seed=3")
+    (first.folder / ".hydra" / "config.yaml").rename(first.folder / "again.yaml")
+    assert cli(f"-cp {first.folder} -cn again").summary["metrics"] == first.summary["metrics"]
+    assert cli("recipe=gpt_tiny -c job --resolve -p data.context").output.strip() == "64"
+    assert "--multirun" in cli("--hydra-help").output
+    assert "recipe/tiny" in cli("recipe=tiny --info defaults").output
+    assert before == (sys.argv, dict(os.environ, CALL=""), logging.root.handlers, logging.root.level)

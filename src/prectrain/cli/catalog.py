@@ -1,6 +1,7 @@
 """The YAML files that a run can choose from, ours and the user's, read in one way and handed to Hydra.
 
 Hydra's own reader cannot serve `recipes/` as the group `recipe`, skips `.yml`, and misreads a BOM.
+A file is opened only once something names it, so the others cannot slow or break a run.
 """
 
 import re
@@ -10,12 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from prectrain.base.errors import PrectrainError, did_you_mean
+from prectrain.cli.yaml_file import read_yaml
 from prectrain.precision.policy import canonical_name
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -38,6 +38,7 @@ class Catalog:
             self._add("recipe", folder)
             self._add_groups(folder)
         self._reading: list[Path] = []
+        self._stored: set[tuple[str, str]] = set()
 
     def _add_groups(self, root: Path) -> None:
         for folder in sorted([*root.glob("*/"), *root.glob("hydra/*/")]):
@@ -47,7 +48,7 @@ class Catalog:
 
     def _add(self, group: str, folder: Path) -> None:
         for file in sorted(folder.glob("[!.]*")):
-            if file.suffix.lower() in _SUFFIXES:
+            if file.suffix.lower() in _SUFFIXES and file.is_file():
                 self.files[group][file.stem] = file
 
     def choose(self, group: str, word: object, base: Path = Path()) -> str:
@@ -58,38 +59,54 @@ class Catalog:
             name = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)
             while not options.setdefault(name, path).samefile(path):
                 name += "_"
-        elif path.suffix.lower() in _SUFFIXES and ("/" in str(word) or name not in options):
+        elif path.suffix.lower() in _SUFFIXES and (re.search(r"[/\\]", str(word)) or name not in options):
             raise PrectrainError(f"There is no file {path} to take {group} from.")
         elif name not in options:
             name = _respell(group, name, sorted(options))
         self._store(group, name)
         return name
 
-    def store_all(self, chosen: Sequence[str]) -> None:
-        """Hand Hydra every sound file, and the root config. `chosen` are the command line's groups."""
-        for group, options in list(self.files.items()):
-            for name in list(options):
-                with suppress(PrectrainError):  # a broken file troubles only the run that chooses it
-                    self._store(group, name)
-        root = read_yaml(ROOT / "configs" / "config.yaml")
+    def store_root(self, overrides: Sequence[str], chosen: Sequence[str]) -> None:
+        """Hand Hydra the root config and what `overrides` name. `chosen` are the command line's groups."""
+        root = read_yaml(ROOT / "configs" / "config.yaml").settings
+        for entry in [*root["defaults"], *overrides]:
+            self._offer(str(entry))
         # Hydra lets a recipe's body beat a group named on the command line, so apply those once more.
         root["defaults"] += [f"{group}/${{{group}}}" for group in SECTIONS if group in chosen]
         ConfigStore.instance().store("config", root)
 
+    def _offer(self, entry: str, own_group: str = "") -> None:
+        """Store the options that an override or an entry of a defaults list may make Hydra look for."""
+        words = set(re.findall(r"[\w-]+", entry))
+        is_open = "glob(" in entry or "${" in entry
+        for group, options in list(self.files.items()):
+            if group == own_group or re.search(rf"(?<![\w-]){re.escape(group)}(?![\w.-])", entry):
+                for name in [
+                    name for name in options if is_open or set(re.findall(r"[\w-]+", name)) <= words
+                ]:
+                    if options[name] not in self._reading:
+                        with suppress(*[PrectrainError] * is_open):  # a wildcard skips broken files
+                            self._store(group, name)
+
     def _store(self, group: str, name: str) -> None:
+        if (group, name) in self._stored:
+            return
         file = self.files[group][name]
         if file in self._reading:
             raise PrectrainError("It extends itself. To extend a bundled recipe, give yours another name.")
         self._reading.append(file)
         try:
-            node = read_yaml(file)
-            header = re.match(r"(?:\s*#.*\n)*?\s*#\s*@package\s+(\S+)", _read_text(file))
+            content = read_yaml(file)
+            node = content.settings
             if group == "recipe":
                 node["defaults"] = self._recipe_defaults(node, file.parent)
             elif group == "precision" and "layers" in node:
                 node["defaults"] = [*node.get("defaults", []), _eraser("precision.layers"), "_self_"]
-            package = "_global_" if group == "recipe" else header and header[1]
+            package = "_global_" if group == "recipe" else content.package
             ConfigStore.instance().store(name, node, group, package)
+            self._stored.add((group, name))
+            for entry in _references(node):
+                self._offer(entry, "" if group == "recipe" else group)
         except PrectrainError as error:
             raise PrectrainError(f"{file}: {error}") from None
         finally:
@@ -141,8 +158,7 @@ class Catalog:
         for name, file in sorted(self.files["recipe"].items()):
             try:
                 self._store("recipe", name)
-                comment = re.match(r"(?:#\s*@package.*\n)?(?:#(.*))?", _read_text(file))
-                lines.append(f"  {name:<20} {((comment and comment[1]) or '').strip()}".rstrip())
+                lines.append(f"  {name:<20} {read_yaml(file).comment}".rstrip())
             except PrectrainError:
                 lines.append(f"  {name:<20} (broken; run it to see why)")
         return "\n".join(lines)
@@ -166,24 +182,11 @@ def _eraser(key: str) -> str:
     return "/" + name
 
 
-def _read_text(file: Path) -> str:
-    raw = file.read_bytes()
-    encoding = "utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-    return raw.decode(encoding).replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
-
-
-def read_yaml(file: Path) -> dict[str, Any]:
-    try:
-        node = OmegaConf.to_container(OmegaConf.create(_read_text(file)))
-    except UnicodeDecodeError as error:
-        raise PrectrainError(f"Byte {error.start} is not UTF-8. Save the file as UTF-8.") from None
-    except yaml.MarkedYAMLError as error:
-        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise PrectrainError(
-            f"Not valid YAML{line}: {error.problem}. Indent with spaces, and quote what begins with *."
-        ) from None
-    except (OSError, yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
-        raise PrectrainError(f"Not readable as settings. {str(error).partition(chr(10))[0]}") from None
-    if not isinstance(node, dict):
-        raise PrectrainError("It holds a list, but should hold settings such as 'epochs: 3'.")
-    return {str(key): value for key, value in node.items()}
+def _references(node: dict[str, Any]) -> list[str]:
+    """Return the parts of a file that can name other files: its defaults, and a sweep that it sets up."""
+    params: Any = node
+    for key in ("hydra", "sweeper", "params"):
+        params = params.get(key) if isinstance(params, dict) else None
+    swept = [f"{key}={value}" for key, value in params.items()] if isinstance(params, dict) else []
+    defaults = node.get("defaults")
+    return [*map(str, defaults if isinstance(defaults, list) else ()), *swept]

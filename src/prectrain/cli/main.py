@@ -1,26 +1,24 @@
 """The entry point: from arguments to an exit status."""
 
 import argparse
-import logging
-import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
-from unittest.mock import patch
 
-import hydra
 from hydra.errors import HydraException, OverrideParseException
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from prectrain.base.errors import PrectrainError
-from prectrain.cli.arguments import parse, tidy
+from prectrain.cli.arguments import parse, quoted, tidy
 from prectrain.cli.catalog import SECTIONS, Catalog
+from prectrain.cli.flags import make_parser, run_hydra
 from prectrain.cli.runner import JobFailed, is_main, run_job
 from prectrain.cli.settings import TASK_NAMES, unknown_key
 
@@ -40,18 +38,6 @@ keys: device, seed, epochs, max_steps, val_every, resume (a path, or auto), and
 
 Your own recipes are found in ./recipes, in --config-dir FOLDER, or by their path.
 --cfg job prints the settings without running, and --hydra-help lists Hydra's other flags."""
-_FLAGS_WITH_A_VALUE = (
-    "--cfg",
-    "-c",
-    "--package",
-    "-p",
-    "--info",
-    "-i",
-    "--config-path",
-    "-cp",
-    "--config-name",
-    "-cn",
-)
 
 
 class SweepFolder(Callback):
@@ -77,53 +63,31 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _launch(arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser("python -m prectrain", add_help=False, allow_abbrev=False)
-    parser.add_argument("--help", "-h", action="store_true")
-    parser.add_argument("--config-dir", "-cd", action="append", type=Path, default=[])
-    for flag in _FLAGS_WITH_A_VALUE:
-        parser.add_argument(flag, nargs="?", default=argparse.SUPPRESS, dest=flag)
-    known, rest = parser.parse_known_args(arguments)
-    catalog = Catalog([folder.expanduser() for folder in known.config_dir])
-    if known.help:
+    flags = make_parser().parse_intermixed_args(arguments)
+    catalog = Catalog([folder.expanduser() for folder in flags.config_dir])
+    if flags.help:
         print(_help(catalog))
         return 0
-    flags = [each for each in rest if each.startswith("-")]
-    for flag in vars(known).keys() & _FLAGS_WITH_A_VALUE:
-        flags += filter(None, [flag, getattr(known, flag)])
-    overrides = [tidy(each, catalog) for each in rest if not each.startswith("-")]
-    parsed = parse(overrides)
-    keys = [override.key_or_group for override in parsed if not override.is_delete()]
-    if not {"recipe", "model", "model._target_"} & set(keys) and set(flags) <= {"-m", "--multirun"}:
+    overrides = [tidy(each, catalog) for each in flags.overrides]
+    parsed = [override for override in parse(overrides) if not override.is_delete()]
+    only_prints = flags.cfg or flags.info or flags.hydra_help or flags.shell_completion
+    has_model = any(override.key_or_group in ("recipe", "model", "model._target_") for override in parsed)
+    if not (has_model or only_prints or flags.config_path):
         print(f"{_help(catalog)}\n\nprectrain: choose a recipe, as in recipe=lenet5_bf16.")
         return 2
-    catalog.store_all(keys)
+    catalog.store_root(overrides, [each.key_or_group for each in parsed if not each.is_force_add()])
     swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
     try:
-        with _hydra_process(overrides, flags):
-            hydra.main(None, "config", version_base="1.3")(lambda config: run_job(config, swept))()
+        with ExitStack() as stack:
+            if not is_main():  # Hydra makes its folder before a job can learn rank 0's
+                scratch = quoted(stack.enter_context(tempfile.TemporaryDirectory()))
+                overrides += [f"hydra.run.dir={scratch}", f"hydra.sweep.dir={scratch}"]
+            run_hydra(flags, overrides, partial(run_job, swept=swept))
     finally:
         folders, SweepFolder.seen = SweepFolder.seen, []
         if is_main() and any(any(folder.rglob("summary.json")) for folder in folders):
             print("\n" + _report(folders))
     return 0
-
-
-@contextmanager
-def _hydra_process(overrides: list[str], flags: list[str]) -> Iterator[None]:
-    """Set up the process as `hydra.main` needs it, and put it back afterwards."""
-    with ExitStack() as stack:
-        if not is_main():  # Hydra makes its folder before a job can learn rank 0's
-            scratch = stack.enter_context(tempfile.TemporaryDirectory())
-            overrides = [*overrides, f"hydra.run.dir='{scratch}'", f"hydra.sweep.dir='{scratch}'"]
-        stack.enter_context(patch.object(sys, "argv", ["prectrain", *overrides, *flags]))
-        stack.enter_context(patch.dict(os.environ, HYDRA_FULL_ERROR="1"))  # raise, so that we word the errors
-        stack.enter_context(patch.object(logging.root, "handlers", []))
-        stack.callback(logging.root.setLevel, logging.root.level)
-        # Python 3.14 checks help texts as they are added, and one of Hydra's is no string.
-        stack.enter_context(
-            patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None, create=True)
-        )
-        yield
 
 
 def _help(catalog: Catalog) -> str:

@@ -15,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 
 from prectrain.base.errors import PrectrainError
 from prectrain.cli import resume
-from prectrain.cli.arguments import parse
+from prectrain.cli.arguments import parse, typed_keys
 from prectrain.cli.assemble import drop_leftovers
 from prectrain.cli.job import Job
 from prectrain.cli.settings import check, comparable
@@ -67,7 +67,7 @@ def _prepare(job: Job, config: DictConfig, hydra: Any, swept: Collection[str]) -
         hydra.runtime.output_dir = str(job.folder)
     overrides = parse(hydra.overrides.task)
     settings = job.settings = check(config, overrides)
-    drop_leftovers(settings, {override.key_or_group for override in overrides})
+    drop_leftovers(settings, typed_keys(overrides))
     if settings["resume"] not in (None, "auto"):  # hydra.job.chdir may have moved us since it was typed
         settings["resume"] = str(Path(hydra.runtime.cwd, os.path.expanduser(settings["resume"])))
     job.write("config.yaml", OmegaConf.to_yaml(settings))

@@ -2,9 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
-from urllib.parse import unquote
 
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
@@ -12,7 +10,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from prectrain import PrecisionPolicy
 from prectrain.base.errors import PrectrainError, did_you_mean, one_of, whole_number
-from prectrain.cli.arguments import LAYERS
+from prectrain.cli.arguments import LAYERS, PARAM_GROUPS, decode, typed_keys
 from prectrain.cli.catalog import SECTIONS
 
 TASK_NAMES = ("train", "evaluate", "export", "diagnose", "tune")
@@ -24,6 +22,7 @@ _POLICY_KEYS = tuple(PrecisionPolicy().to_dict())
 _NESTED_KEYS = (
     *(f"precision.{key}" for key in _POLICY_KEYS),
     *(f"trainer.{key}" for key in ("accumulate", "clip_norm", "compile", "strategy", "metrics")),
+    *(f"trainer.{key}" for key in ("param_groups", "inputs", "targets")),
     *("optimizer.lr", "optimizer.weight_decay", "data.batch_size", "data.root", "data.path"),
     *("tune.goal", "tune.budget"),
 )
@@ -32,7 +31,9 @@ _NESTED_KEYS = (
 def unknown_key(key: str) -> PrectrainError:
     by_ending = {path.rpartition(".")[2]: path for path in (*_NESTED_KEYS, *KEYS, "recipe", "defaults")}
     by_ending["learning_rate"] = "optimizer.lr"
-    hint = re.sub(r"'(\w+)'", lambda match: repr(by_ending[match[1]]), did_you_mean(key, by_ending))
+    section = key.partition(".")[0]
+    near = did_you_mean(key.rpartition(".")[2] if section in KEYS else key, by_ending)
+    hint = re.sub(r"'(\w+)'", lambda match: repr(by_ending[match[1]]), near)
     return PrectrainError(f"Unknown key {key!r}.{hint} The keys are {', '.join(KEYS)}.")
 
 
@@ -62,11 +63,16 @@ def check(config: DictConfig, overrides: Sequence[Override]) -> dict[str, Any]:
         raise PrectrainError(f"seed must be below 2**32, but is {settings['seed']}.")
     for key in ("epochs", "max_steps", "val_every"):
         settings[key] = None if settings[key] is None else whole_number(key, settings[key])
-    typed = {override.key_or_group for override in overrides}
+    typed = typed_keys(overrides)
     if "max_steps" in typed and "epochs" not in typed and settings["max_steps"]:
         settings["epochs"] = None  # or the recipe's epochs could end the run before the steps asked for
     settings["resume"] = _checkpoint(settings["resume"], settings.pop("checkpoint"))
-    settings["precision"] = _policy(settings["precision"], overrides).to_dict()
+    for key in (LAYERS, PARAM_GROUPS):
+        section, _, name = key.partition(".")
+        if isinstance(settings[section].get(name), dict):
+            patterns = [each.split(".")[2] for each in typed if each.startswith(f"{key}.")]
+            settings[section][name] = _typed_last(settings[section][name], patterns)
+    settings["precision"] = _policy(settings["precision"]).to_dict()
     return settings
 
 
@@ -79,7 +85,18 @@ def _checkpoint(resume: object, checkpoint: object) -> str | None:
     return "auto" if str(value).lower() == "auto" else str(value) if value else None
 
 
-def _policy(values: dict[str, Any], overrides: Sequence[Override]) -> PrecisionPolicy:
+def _typed_last(by_pattern: dict[Any, Any], typed: Sequence[str]) -> dict[str, Any]:
+    """Later patterns win, so those of the command line go last, also where the recipe has the same one."""
+    entries = {str(pattern): value for pattern, value in by_pattern.items()}
+    for pattern in dict.fromkeys(typed):
+        if pattern in entries:
+            value, inherited = entries.pop(pattern), entries.pop(decode(pattern), None)
+            are_options = isinstance(value, dict) and isinstance(inherited, dict)
+            entries[decode(pattern)] = inherited | value if are_options else value
+    return {pattern: value for pattern, value in entries.items() if value is not None}
+
+
+def _policy(values: dict[str, Any]) -> PrecisionPolicy:
     for key in values:
         if key not in _POLICY_KEYS:
             hint = did_you_mean(key, _POLICY_KEYS)
@@ -88,17 +105,7 @@ def _policy(values: dict[str, Any], overrides: Sequence[Override]) -> PrecisionP
             )
     if "name" not in values:
         raise PrectrainError("precision has no name. Choose one, as in precision=bf16-amp.")
-    policy = PrecisionPolicy(**values)
-    layers = dict(policy.layers)
-    # Later entries win, so those of the command line go last, also where the recipe has the same pattern.
-    for override in overrides:
-        if override.key_or_group == LAYERS and not override.is_delete():
-            for pattern in PrecisionPolicy(layers=override.value()).layers:  # type: ignore[arg-type]
-                if pattern in layers:
-                    name = layers.pop(pattern)
-                    layers.pop(unquote(pattern), None)
-                    layers[unquote(pattern)] = name
-    return replace(policy, layers=layers)
+    return PrecisionPolicy(**values)
 
 
 def comparable(settings: Mapping[str, Any], config: DictConfig) -> dict[str, Any]:
