@@ -42,6 +42,21 @@ def test_programs_run_without_prectrain_at_any_batch_size(tmp_path):
 
 def test_a_model_that_cannot_be_traced_is_explained_and_nothing_is_written(tmp_path):
     trainer = Trainer(Net(lambda m, x: x if x.sum() > 0 else -x), device="cpu")
-    with pytest.raises(PrectrainError, match="cannot trace"):
+    with pytest.raises(PrectrainError, match=r"(?s)cannot trace.*Remove control flow"):
         export(trainer, torch.ones(2, 2), tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_language_model_with_its_labels_runs_at_other_sizes(tmp_path):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def batch(*shape):
+        ids = torch.randint(32, shape)
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids.clone()}
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    trainer = Trainer(LlamaForCausalLM(LlamaConfig(vocab_size=32, **sizes)), device="cpu")
+    program = torch.export.load(export(trainer, batch(4, 6), tmp_path)[1]).module()
+    for other in (batch(1, 6), batch(3, 11)):
+        ours, expected = program(**other), trainer.model.eval()(**other)
+        torch.testing.assert_close((ours["loss"], ours["logits"]), (expected.loss, expected.logits))

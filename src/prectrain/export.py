@@ -1,7 +1,9 @@
 """Writing a model, under its Trainer's policy, for use without prectrain."""
 
+import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,8 @@ __all__ = ["export"]
 def export(trainer: Trainer, batch: Any, folder: str | os.PathLike[str]) -> tuple[Path, Path]:
     """Write model.safetensors and model.pt2 into `folder`, and return their paths.
 
-    The program takes what the model's forward takes for `batch`, at any batch size, and returns fp32.
+    The program takes what the model's forward takes for `batch`, at any batch size, and returns fp32. Token ids
+    and masks may have any length that the model allows.
     """
     if trainer._engine.sharding:
         raise PrectrainError(
@@ -43,11 +46,17 @@ def export(trainer: Trainer, batch: Any, folder: str | os.PathLike[str]) -> tupl
 
 
 class _UnderPolicy(nn.Module):
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, positional: int, keywords: Collection[str]) -> None:
         super().__init__()
         self.model, self.scope = trainer.model, trainer._engine.scope
+        # torch.export cannot bind its shape guards to inputs that arrive in *args or **kwargs, so name them.
+        names = [*(f"args_{index}" for index in range(positional)), *keywords]
+        self.forward = partial(self._call)
+        self.forward.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+            [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+        )
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
         self.scope.cool()
         with self.scope.forward():
             output = self.model(*args, **kwargs)
@@ -89,18 +98,20 @@ def _trace(trainer: Trainer, batch: Any) -> torch.export.ExportedProgram:
         tensor = (
             torch.cat([tensor, tensor]) if size == 1 else tensor.clone()
         )  # a size of 1 is traced as fixed
-        shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
+        are_tokens = tensor.ndim == 2 and not tensor.is_floating_point()
+        shapes[tensor] = {0: torch.export.Dim.DYNAMIC} | ({1: torch.export.Dim.AUTO} if are_tokens else {})
         return tensor
 
     args, kwargs = map_tensors(example, _model_arguments(trainer, batch))
-    module = _UnderPolicy(trainer)
     try:
+        module = _UnderPolicy(trainer, len(args), kwargs)
         traced = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
         return traced.run_decompositions({})  # turns autocast blocks into explicit casts
     except PrectrainError:
         raise
     except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        advice = "\nRemove control flow that depends on tensor values." * ("data-dependent" in cause)
         raise PrectrainError(
-            f"torch.export cannot trace {type(trainer.model).__name__} with a dynamic batch size: "
-            f"{str(error).strip().splitlines()[0]}\nRemove control flow that depends on tensor values."
+            f"torch.export cannot trace {type(trainer.model).__name__} with a dynamic batch size: {cause}{advice}"
         ) from error
