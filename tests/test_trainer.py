@@ -223,6 +223,7 @@ def test_the_order_of_hooks():
         trainer.fit([])
     assert events == [
         "fit_start",
+        "before_step",
         "step_end",
         "validation_start",
         "validation_end",

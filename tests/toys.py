@@ -72,6 +72,12 @@ def assert_same(first, second, **tolerance):
     torch.testing.assert_close(dict(first), dict(second), **(tolerance or {"rtol": 0, "atol": 0}))
 
 
+def precise_state(trainer):
+    """The model's state_dict on the CPU, with each weight at the best precision held."""
+    weights = trainer.weights()
+    return {key: weights.get(key, value).cpu() for key, value in trainer.model.state_dict().items()}
+
+
 def relative_error(value, exact):
     return float((value.detach().double() - exact.detach()).norm() / exact.detach().double().norm())
 

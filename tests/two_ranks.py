@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
-from toys import POLICIES, classes, mlp, trainer_for
+from toys import POLICIES, classes, mlp, precise_state, trainer_for
 
 from prectrain import Trainer
 from prectrain.callbacks import EMA, Checkpoint
-from prectrain.checkpoint.format import module_state
+from prectrain.trainer import engine_of
 
 STRATEGIES = ["ddp", "fsdp"]
 DATA = TensorDataset(*classes([35])[0])  # the last batches are short, or missing on one rank
@@ -30,7 +30,7 @@ class Sum:
 
 
 def weights(trainer):
-    return {key: value.clone() for key, value in module_state(trainer._engine).items()}
+    return {key: value.clone() for key, value in precise_state(trainer).items()}
 
 
 def build(policy, strategy, seed, *middle, **options):
@@ -44,8 +44,8 @@ def global_batch(policy, strategy, size, rank=0):
         policy, strategy, rank, optimizer=sgd, accumulate=2, clip_norm=0.5, metrics={"sum": Sum()}
     )
     start = weights(trainer)
-    if trainer._gradients.scale:  # low enough that neither run skips a step that the other takes
-        trainer._gradients.scale.value = 256.0
+    if trainer.plan.loss_scaling:  # low enough that neither run skips a step that the other takes
+        engine_of(trainer).step_state.scale.value = 256.0
     history = trainer.fit(DataLoader(DATA, size, shuffle=True), DataLoader(DATA, size), epochs=2)
     return history, {key: value - start[key] for key, value in weights(trainer).items()}
 

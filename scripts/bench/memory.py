@@ -12,6 +12,7 @@ from torch import nn
 
 from prectrain import PrecisionPolicy, Trainer
 from prectrain.cli.meter import peak_memory
+from prectrain.trainer import engine_of
 
 
 def peak(device):
@@ -29,7 +30,7 @@ def train(policy, device, width, steps):
         trainer.backward(trainer.compute_loss(trainer.to_device(batch)))
     state = trainer.optimizers["model"].state
     held = [t for p in model.parameters() for t in (p, p.grad, *state[p].values())]
-    held += trainer._engine.updaters["model"].extra.values()
+    held += engine_of(trainer).weights.extra.values()
     return sum(t.untyped_storage().nbytes() for t in held) / sum(p.numel() for p in model.parameters())
 
 

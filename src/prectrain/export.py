@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from prectrain.base.errors import PrectrainError
 from prectrain.base.files import atomic_write
+from prectrain.base.modules import patched
 from prectrain.base.tensors import count_examples, map_tensors, widen
 from prectrain.run.evaluation import eval_mode
 from prectrain.step.objective import split_batch
-from prectrain.step.scope import patched
-from prectrain.trainer import Trainer
+from prectrain.trainer import Trainer, engine_of
 
 __all__ = ["export"]
 
@@ -28,12 +28,14 @@ def export(trainer: Trainer, batch: Any, folder: str | os.PathLike[str]) -> tupl
     The program takes what the model's forward takes for `batch`, at any batch size, and returns fp32. Token ids
     and masks may have any length that the model allows.
     """
-    if trainer._engine.sharding:
+    engine = engine_of(trainer)
+    engine.check_dtypes()
+    if engine.strategy.shards:
         raise PrectrainError(
             "A sharded model cannot be exported. Save a checkpoint, and export from one process."
         )
     weights, program = Path(folder, "model.safetensors"), Path(folder, "model.pt2")
-    with eval_mode(trainer):
+    with eval_mode(engine):
         exported = _trace(trainer, batch)
     # Cloned, because safetensors refuses tensors that share memory, as tied weights do.
     state = {key: value for key, value in trainer.model.state_dict().items() if isinstance(value, Tensor)}
@@ -48,7 +50,7 @@ def export(trainer: Trainer, batch: Any, folder: str | os.PathLike[str]) -> tupl
 class _UnderPolicy(nn.Module):
     def __init__(self, trainer: Trainer, positional: int, keywords: Collection[str]) -> None:
         super().__init__()
-        self.model, self.scope = trainer.model, trainer._engine.scope
+        self.model, self.scope = trainer.model, engine_of(trainer).scope
         # torch.export cannot bind its shape guards to inputs that arrive in *args or **kwargs, so name them.
         names = [*(f"args_{index}" for index in range(positional)), *keywords]
         self.forward = partial(self._call)
@@ -57,8 +59,7 @@ class _UnderPolicy(nn.Module):
         )
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
-        self.scope.cool()
-        with self.scope.forward():
+        with self.scope.forward(checked=True):
             output = self.model(*args, **kwargs)
         return _plain(map_tensors(widen, output))
 
@@ -82,10 +83,10 @@ def _model_arguments(trainer: Trainer, batch: Any) -> tuple[tuple[Any, ...], dic
         calls.append((args, kwargs))
         return forward(*args, **kwargs)
 
-    trainer._engine.scope.cool()
+    engine_of(trainer).runner.check_next()
     with patched([(trainer.model, "forward", recording)]), trainer.autocast():
-        trainer.forward(trainer._move(batch))
-    return calls[0] if calls else ((split_batch(trainer._move(batch))[0],), {})
+        trainer.forward(trainer.to_device(batch))
+    return calls[0] if calls else ((split_batch(trainer.to_device(batch))[0],), {})
 
 
 def _trace(trainer: Trainer, batch: Any) -> torch.export.ExportedProgram:

@@ -4,11 +4,10 @@ import copy
 
 import pytest
 import torch
-from toys import assert_same, classes, mlp, trainer_for
+from toys import assert_same, classes, mlp, precise_state, trainer_for
 
 from prectrain import Callback, PrectrainError, Trainer
 from prectrain.callbacks import EMA, BestWeights, Checkpoint, EarlyStopping
-from prectrain.checkpoint.format import module_state
 
 
 class Scripted(Trainer):
@@ -21,7 +20,7 @@ class Snapshots(Callback):
         self.steps = []
 
     def on_step_end(self, trainer, logs):
-        self.steps.append(copy.deepcopy(module_state(trainer._engine)))
+        self.steps.append(copy.deepcopy(precise_state(trainer)))
 
 
 def test_best_last_and_early_stopping(tmp_path):

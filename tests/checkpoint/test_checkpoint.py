@@ -16,11 +16,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
-from toys import POLICIES, assert_same, classes, environment, mlp, trainer_for
+from toys import POLICIES, assert_same, classes, environment, mlp, precise_state, trainer_for
 
 from prectrain import Callback, PrecisionPolicy, PrectrainError
 from prectrain.callbacks import EMA, Checkpoint, EarlyStopping
-from prectrain.checkpoint.format import module_state
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 EVERY_POLICY = [PrecisionPolicy(name) for name in POLICIES[:3]] + [
@@ -61,7 +60,7 @@ def assert_resumes(folder, policy, make_data, steps, make_val=None, **limits):
             )
             == history
         )
-        assert_same(module_state(resumed._engine), module_state(whole._engine))
+        assert_same(precise_state(resumed), precise_state(whole))
         assert_same(resumed.callbacks[0].weights, whole.callbacks[1].weights)
 
 
@@ -106,7 +105,7 @@ def test_sparse_momentum_and_weights_that_are_frozen_at_load_time(tmp_path):
     for trainer in (first, second):
         trainer.model.requires_grad_(True)
         trainer.fit(batches, epochs=6)
-    assert_same(module_state(first._engine), module_state(second._engine))
+    assert_same(precise_state(first), precise_state(second))
 
 
 @pytest.mark.filterwarnings("ignore:'set_vital'")
@@ -176,10 +175,8 @@ def test_any_policy_loads_under_any_other(saved_under, loaded_under):
     with tempfile.TemporaryDirectory() as folder:
         first.save(Path(folder, "a.pt"))
         second.load(Path(folder, "a.pt"))
-    for key, value in module_state(second._engine).items():
-        torch.testing.assert_close(
-            value, module_state(first._engine)[key].to(value.dtype), rtol=3e-7, atol=1e-7
-        )
+    for key, value in precise_state(second).items():
+        torch.testing.assert_close(value, precise_state(first)[key].to(value.dtype), rtol=3e-7, atol=1e-7)
     assert second.fit(classes(), epochs=6)[-1]["train/loss"] < first.history[-1]["train/loss"]
 
 
@@ -206,7 +203,7 @@ def test_format_1_still_opens_and_resumes():
     path = FIXTURES / "format-1.pt"
     saved, trainer = torch.load(path, weights_only=True), fresh("bf16-pure", 5)
     trainer.load(path)
-    assert_same(module_state(trainer._engine), saved["model"])
+    assert_same(precise_state(trainer), saved["model"])
     assert (saved["version"], trainer.epoch, trainer.global_step) == (1, 1, 6)
     resumed = trainer.fit(classes([4] * 7), classes(), epochs=3)
     whole = fresh("bf16-pure", 0).fit(classes([4] * 7), classes(), epochs=3)

@@ -4,11 +4,11 @@ from functools import partial
 import pytest
 import torch
 from torch import nn, optim
-from toys import assert_same, classes, mlp, relative_error, trainer_for
+from toys import assert_same, classes, mlp, precise_state, relative_error, trainer_for
 
 from prectrain import PrecisionPolicy, PrectrainError, Trainer
-from prectrain.checkpoint.format import module_state
-from prectrain.optim import update
+from prectrain.optim import chunked, layout
+from prectrain.trainer import engine_of
 
 
 class Normalised(optim.Optimizer):
@@ -30,7 +30,7 @@ class Normalised(optim.Optimizer):
 LR = 3e-6  # a thousandth of a bf16 unit at 1
 OPTIMIZERS = {
     kind.__name__: partial(kind, lr=LR)
-    for kind in (*update.ELEMENTWISE, optim.Adafactor, optim.Muon, Normalised)
+    for kind in (*chunked.ELEMENTWISE, optim.Adafactor, optim.Muon, Normalised)
 }
 OPTIMIZERS |= {
     "SGD": partial(optim.SGD, lr=LR / 10, momentum=0.9, nesterov=True, weight_decay=0.5),
@@ -54,11 +54,11 @@ def drift(policy, optimizer, steps, shape=(12, 8)):
             built.step()
         return model[0].detach() - start
     trainer = Trainer(model, None, optimizer, policy, "cpu")
-    with trainer._engine.scope.session():
+    with engine_of(trainer).scope.session():
         for step in range(steps):
             trainer.backward((model[0] * slopes[step % 7]).sum())
             trainer.step()
-    return module_state(trainer._engine)["0"].float() - start
+    return precise_state(trainer)["0"].float() - start
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -70,7 +70,7 @@ def test_kahan_follows_fp32_through_a_thousand_tiny_updates(name):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_masters_in_small_chunks_equal_fp32(name, monkeypatch):
-    monkeypatch.setattr(update, "CPU_CHUNK", 40)
+    monkeypatch.setattr(layout, "CPU_CHUNK", 40)
     optimizer = partial(OPTIMIZERS[name], lr=1e-2)
     moved = drift(PrecisionPolicy("bf16-pure", update="master"), optimizer, 12)
     assert relative_error(moved, drift(None, optimizer, 12)) < 1e-3
@@ -108,7 +108,7 @@ def test_bytes_a_parameter(update, limit):
     held = [
         t for p in model.parameters() for t in (p, p.grad, *trainer.optimizers["model"].state[p].values())
     ]
-    held += trainer._engine.updaters["model"].extra.values()
+    held += engine_of(trainer).weights.extra.values()
     assert sum(t.untyped_storage().nbytes() for t in held) / 350_000 == pytest.approx(limit, abs=0.01)
 
 
@@ -119,7 +119,7 @@ def test_scratch_memory_does_not_grow_with_the_model():
         trainer.backward(model.weight.sum())
         with torch.profiler.profile(profile_memory=True) as profile:
             trainer.step()
-    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= 4 * update.CPU_CHUNK
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= 4 * layout.CPU_CHUNK
 
 
 @pytest.mark.parametrize("optimizer", [optim.SparseAdam, optim.SGD, optim.Adagrad])
@@ -131,13 +131,13 @@ def test_sparse_gradients(optimizer, name):
         start = model.weight.detach().clone()
         trainer = trainer_for(model, policy, optimizer=partial(optimizer, lr=1e-3), clip_norm=5.0)
         trainer.fit([(torch.tensor([1, 4, 4, 7]), torch.tensor([0, 2, 2, 1]))], epochs=20)
-        return module_state(trainer._engine)["weight"] - start
+        return precise_state(trainer)["weight"] - start
 
     assert relative_error(run(name), run("fp32")) < 0.03
 
 
 def test_a_built_optimizer_with_groups_hooks_state_and_channels_last(monkeypatch):
-    monkeypatch.setattr(update, "CPU_CHUNK", 50)
+    monkeypatch.setattr(layout, "CPU_CHUNK", 50)
     batches = [(torch.randn(4, 3, 5, 5), torch.randint(3, (4,))) for _ in range(4)]
     start = nn.Sequential(nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(36, 3))
     moved, calls = [], []
@@ -155,7 +155,7 @@ def test_a_built_optimizer_with_groups_hooks_state_and_channels_last(monkeypatch
             model, policy, optimizer=built, scheduler=partial(optim.lr_scheduler.StepLR, step_size=15)
         )
         trainer.fit(batches, epochs=5)
-        state = module_state(trainer._engine)
+        state = precise_state(trainer)
         moved.append([state[name] - param for name, param in start.named_parameters()])
         assert model[0].weight.is_contiguous(memory_format=torch.channels_last)
         assert built.param_groups[0]["params"][0] is model[0].weight

@@ -6,11 +6,10 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
-from toys import POLICIES, Net, assert_same, classes, mlp, relative_error, trainer_for
+from toys import POLICIES, Net, assert_same, classes, mlp, precise_state, relative_error, trainer_for
 
 from prectrain import PrectrainError
 from prectrain.callbacks import Checkpoint
-from prectrain.checkpoint.format import module_state
 from prectrain.optim import scale
 
 
@@ -23,7 +22,7 @@ def with_module(forward):
 @pytest.mark.parametrize("policy", ["fp16-amp", "fp16-pure"])
 def test_a_skipped_step_changes_nothing_but_the_scale(policy):
     def state():
-        weights = {key: value for key, value in module_state(trainer._engine).items() if "tracked" not in key}
+        weights = {key: value for key, value in precise_state(trainer).items() if "tracked" not in key}
         return copy.deepcopy([weights, trainer.optimizers["model"].state_dict()["state"]])
 
     schedule = partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.9)
@@ -84,7 +83,7 @@ def test_tiny_and_complex_gradients_survive_and_are_clipped_after_unscaling(poli
 
         trainer = trainer_for(model, policy, loss, partial(torch.optim.SGD, lr=1e6), clip_norm=clip)
         trainer.fit(classes())
-        moved = [value - start[key] for key, value in module_state(trainer._engine).items()]
+        moved = [value - start[key] for key, value in precise_state(trainer).items()]
         return torch.view_as_real(moved[0]), moved[1]
 
     assert all(relative_error(*pair) < 0.02 for pair in zip(run(policy), run("fp32"), strict=True))

@@ -189,14 +189,14 @@ def _mend(reference: Reference, trial: Trial) -> tuple[PrecisionPolicy, dict[str
             "Draw random numbers from torch's, NumPy's or Python's global generator, or from an attribute."
         )
     fixed, change = search.trial, f"{len(search.widened)} of {len(search.layers)} layers in fp32"
-    if not fixed.plan._halves:
+    if not fixed.plan.halves:
         change = "fp32, as no layer can stay in half precision"
     if original.name.startswith("fp16") and all(e.compute not in HALF for e in fixed.plan.entries.values()):
         other = reference.attempt(replace(original, name=original.name.replace("fp16", "bf16")))
         if not find_fault(reference, other):
             fixed, change = other, "bf16, as no weight can stay in fp16"
     others = [name for name in search.widened if name not in causes]
-    if others and fixed is search.trial and fixed.plan._halves:
+    if others and fixed is search.trial and fixed.plan.halves:
         named = ", ".join(map(_label, others[:3])) + ", ..." * (len(others) > 3)
         findings.append(f"The values involved also pass through {named}, which must be wide to hold them.")
     error = overall_error(reference, fixed)

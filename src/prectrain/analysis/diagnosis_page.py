@@ -1,8 +1,9 @@
 """A diagnosis as a page: the verdict, and each layer's magnitudes against the limits of fp16 and bf16."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from markupsafe import Markup
@@ -10,15 +11,12 @@ from matplotlib.axes import Axes
 
 from prectrain.analysis.page import COLOURS, figure, svg, write_page
 
-if TYPE_CHECKING:
-    from prectrain.analysis.diagnosis import Diagnosis, Layer
-
 _FP16, _BF16 = torch.finfo(torch.float16), torch.finfo(torch.bfloat16)
 _CAUSE, _OTHER = "#b3261e", "#555555"
 _ROWS = 60  # in one picture, so that its axis is never far away
 
 
-def write_diagnosis(report: "Diagnosis", path: Path) -> None:
+def write_diagnosis(report: Any, path: Path) -> None:
     layers = list(report.layers.values())
     scaled = f"gradients, times the loss scale of {report.loss_scale:g}" if report.loss_scale else "gradients"
     write_page(
@@ -32,7 +30,7 @@ def write_diagnosis(report: "Diagnosis", path: Path) -> None:
     )
 
 
-def _ranges(layers: list["Layer"], gradient_title: str) -> Markup:
+def _ranges(layers: Sequence[Any], gradient_title: str) -> Markup:
     with figure(11, 1.2 + 0.18 * len(layers)) as drawing:
         left, right = drawing.subplots(1, 2, sharey=True)
         colours = [_CAUSE if layer.role == "cause" else _OTHER for layer in layers]

@@ -1,4 +1,4 @@
-"""A copy of a Trainer under another policy. All use of the Trainer's private state for replays is here."""
+"""A copy of a Trainer under another policy."""
 
 import copy
 import logging
@@ -6,6 +6,7 @@ import math
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -16,16 +17,16 @@ from torch.utils.data import DataLoader, Dataset
 
 from prectrain.base.errors import PrectrainError, logger, whole_number
 from prectrain.base.randomness import preserved_randomness, random_state, set_random_state
-from prectrain.base.tensors import map_tensors, named_tensors, widen
+from prectrain.base.tensors import is_finite, map_tensors, named_tensors, widen
 from prectrain.optim.scale import FLOOR
-from prectrain.optim.schedules import Schedules
 from prectrain.parallel.world import World
 from prectrain.precision.policy import HALF, PrecisionPolicy
 from prectrain.repair.mode import Lifted
-from prectrain.repair.tracing import is_finite
+from prectrain.run.averages import as_numbers
 from prectrain.run.feed import Feed, check_batches
-from prectrain.step.engine import Engine
-from prectrain.trainer import Trainer
+from prectrain.step.engine import Engine, MicroBatch
+from prectrain.step.settings import Settings
+from prectrain.trainer import Trainer, attach, engine_of
 
 
 @contextmanager
@@ -33,7 +34,7 @@ def replaying(trainer: Trainer, batches: Iterable[Any], limit: int) -> Iterator[
     """Yield the first batches, and leave the trainer, the loader and the generators as they were."""
     if not isinstance(trainer, Trainer):
         raise PrectrainError(f"trainer must be a prectrain.Trainer, but is a {type(trainer).__name__}.")
-    if trainer._engine.sharding:
+    if engine_of(trainer).strategy.shards:
         raise PrectrainError("Replays need the whole model, and fsdp holds shards. Run this in one process.")
     with preserved_randomness(trainer.device):
         taken = _take(batches, whole_number("limit", limit))
@@ -42,7 +43,7 @@ def replaying(trainer: Trainer, batches: Iterable[Any], limit: int) -> Iterator[
         return False
 
     # A closure, such as a loss with a weight penalty, still refers to the original modules.
-    grads = {param: param.grad for param in trainer._engine.params.values()}
+    grads = {param: param.grad for param in engine_of(trainer).weights.params.values()}
     logger.addFilter(quiet)
     try:
         for param in grads:
@@ -83,32 +84,42 @@ class Twin:
     """Starts from the trainer's weights at their best precision, and from the generators as they are now."""
 
     def __init__(self, trainer: Trainer, policy: PrecisionPolicy, compiled: bool = False) -> None:
-        twin, optimizers = _copy(trainer)
-        twin.policy, twin.callbacks, twin.accumulate = policy, [], 1
-        self._engine = Engine(twin.model, twin.loss_fn, twin.frozen, optimizers, policy, twin.device, World())
-        twin._bind(self._engine, Schedules(None, "step", optimizers), compiled and trainer._compile)
+        twin, settings = _copy(trainer)
+        twin.callbacks = []
+        settings = replace(settings, policy=policy, compile=compiled and settings.compile)
+        self._engine = Engine(settings, twin.device, World())
+        attach(twin, self._engine)
+        twin.epoch, twin.global_step, twin.total_steps = (
+            trainer.epoch,
+            trainer.global_step,
+            trainer.total_steps,
+        )
+        twin.examples_seen, twin.history = trainer.examples_seen, copy.deepcopy(trainer.history)
         weakref.finalize(self, vars(twin).clear)  # a Trainer refers to itself, and would outlive its use
         self._trainer, self._random = twin, random_state(twin.device)
-        self.plan, self.params, self.trains = self._engine.plan, self._engine.params, bool(optimizers)
+        self.plan, self.params, self.trains = (
+            self._engine.plan,
+            self._engine.weights.params,
+            bool(settings.optimizer),
+        )
         self.modules = {
             name: module
-            for prefix, root in self._engine.roots.items()
+            for prefix, root in self.plan.roots.items()
             for name, module in root.named_modules(prefix=prefix)
         }
         if not (self.trains and twin.model.training):
             twin.model.train(self.trains)
-        if trainer._gradients.scale:
-            self.scale = trainer._gradients.scale.value
+        if engine_of(trainer).step_state.scaling:
+            self.scale = engine_of(trainer).step_state.scale.value
 
     @property
     def scale(self) -> float:
-        scale = self._trainer._gradients.scale
-        return scale.value if scale else 1.0
+        return self._engine.step_state.scale.value
 
     @scale.setter
     def scale(self, value: float) -> None:
-        if scale := self._trainer._gradients.scale:
-            scale.value = value
+        if self._engine.step_state.scaling:
+            self._engine.step_state.scale.value = value
 
     def run(self, batch: Any, step: bool = False) -> Any:
         """Return the logged values of a training step, or, with no optimizer, the model's output."""
@@ -116,9 +127,8 @@ class Twin:
         if not self.trains:
             with torch.no_grad(), twin.autocast():
                 return twin.forward(twin.to_device(batch))
-        twin._gradients.discard()
-        twin._turn = 1.0, step
-        return twin._run(twin.train_step, batch)
+        self._engine.gradients.discard()
+        return as_numbers(self._engine.run(twin.train_step, twin.to_device(batch), MicroBatch(1.0, step)))
 
     def replay(self, batch: Any, step: bool = False) -> Any:
         """Like `run`, with the random numbers that any other twin draws at its replay of the same number."""
@@ -155,11 +165,14 @@ class Twin:
 
     def weights(self) -> dict[str, Tensor]:
         """By name, with their compensation or as their masters."""
-        return self._engine.precise()
+        return self._engine.weights.values(self.params)
 
     def state(self) -> list[Tensor]:
         """Weights, buffers, optimizer state, compensation and master weights."""
-        held = [[*u.optimizer.state.values(), *u.extra.values()] for u in self._engine.updaters.values()]
+        held = [
+            *self._engine.weights.extra.values(),
+            *([*o.state.values()] for o in self._engine.optimizers.values()),
+        ]
         own = [[*module.parameters(False), *module.buffers(False)] for module in self.modules.values()]
         return [tensor for _, tensor in named_tensors([held, own])]
 
@@ -181,11 +194,11 @@ def finite(result: Any) -> bool:
     return not any(bool((t.isnan() | t.isposinf()).any()) for t in tensors if t.is_floating_point())
 
 
-def _copy(trainer: Trainer) -> tuple[Trainer, dict[str, Any]]:
+def _copy(trainer: Trainer) -> tuple[Trainer, Settings]:
     """Copy every attribute with one memo, so that a subclass's references lead to the copy's modules."""
-    twin, engine = object.__new__(type(trainer)), trainer._engine
+    twin, engine = object.__new__(type(trainer)), engine_of(trainer)
     memo: dict[int, Any] = {id(trainer): twin}
-    modules = [*engine.roots.values(), *engine.trained.values()]
+    modules = [*engine.plan.roots.values(), *engine.weights.modules.values()]
     for owner in (trainer, *(module for root in modules for module in root.modules())):
         for _, tensor in named_tensors(vars(owner)):
             if not tensor.is_leaf:  # deepcopy refuses these, and weight_norm keeps one
@@ -204,14 +217,16 @@ def _copy(trainer: Trainer) -> tuple[Trainer, dict[str, Any]]:
         is_run_state = key.startswith("_") and type(value).__module__.startswith("prectrain.")
         if key != "callbacks" and not is_run_state:
             vars(twin)[key] = _copied(value, memo)
-    precise = {p: updater for updater in engine.updaters.values() for p in updater.extra}
-    for prefix, root in engine.roots.items():
+    for prefix, root in engine.plan.roots.items():
         for name, param in root.named_parameters(prefix):
             if param.dtype in HALF and not engine.plan.entries[name].why.startswith("frozen"):
-                memo[id(param)].data = widen(
-                    precise[param].precise(param) if param in precise else param.data
-                )
-    return twin, optimizers
+                memo[id(param)].data = widen(engine.weights.precise(param)).clone()
+    settings = engine.settings
+    model, loss_fn, frozen = (
+        _copied(part, memo) for part in (settings.model, settings.loss_fn, settings.frozen)
+    )
+    changes: Any = {"optimizer": optimizers, "scheduler": None, "accumulate": 1, "strategy": "auto"}
+    return twin, replace(settings, model=model, loss_fn=loss_fn, frozen=frozen, **changes)
 
 
 def _copied(value: Any, memo: dict[int, Any]) -> Any:

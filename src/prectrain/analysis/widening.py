@@ -7,7 +7,8 @@ from torch import nn
 
 from prectrain.analysis.faults import Fault, find_fault
 from prectrain.analysis.probes import Reference, Tap, Trial
-from prectrain.precision.plan import _matches, join
+from prectrain.base.modules import dotted
+from prectrain.precision.plan import matches
 from prectrain.precision.policy import PrecisionPolicy
 
 
@@ -98,7 +99,7 @@ class Search:
 
         def visit(name: str, module: nn.Module | None, rule: int, wide: bool, given: str | None) -> None:
             """`given` is what the nearest new entry above says, which beats every old one."""
-            rule = max([rule, *(n for n in range(1, len(rules)) if _matches(rules[n][0], name, module))])
+            rule = max([rule, *(n for n in range(1, len(rules)) if matches(rules[n][0], name, module))])
             if module is not None and name in self.layers:
                 wide = name in widened
             wanted = "fp32" if wide else rules[rule][1]
@@ -106,9 +107,9 @@ class Search:
                 given = added[name] = wanted
             if module is not None:
                 for key, _ in module.named_parameters(recurse=False):
-                    visit(join(name, key), None, rule, wide, given)
+                    visit(dotted(name, key), None, rule, wide, given)
                 for key, child in module.named_children():
-                    visit(join(name, key), child, rule, wide, given)
+                    visit(dotted(name, key), child, rule, wide, given)
 
         for name, root in self.roots.items():
             visit(name, root, 0, False, "fp32" if "" in widened else None)

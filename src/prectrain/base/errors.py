@@ -39,6 +39,12 @@ def one_of(key: str, value: object, choices: Collection[str]) -> str:
     return word
 
 
+def require(holds: bool, key: str, value: object, wanted: str) -> None:
+    if not holds:
+        shown = f"the class {value.__name__} itself" if isinstance(value, type) else repr(value)
+        raise PrectrainError(f"{key} must be {wanted}, but is {shown}.")
+
+
 def whole_number(key: str, value: object, least: int = 1) -> int:
     """Return `value` as an int of at least `least`. YAML's `1e3` is a float, and counts."""
     if hasattr(value, "item"):

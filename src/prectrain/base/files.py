@@ -2,9 +2,10 @@
 
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from glob import escape
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
@@ -30,3 +31,12 @@ def remove_partial_files(path: Path) -> None:
     for leftover in path.parent.glob(f".{escape(path.name)}.*.partial"):
         with suppress(OSError):
             leftover.unlink()
+
+
+def move_aside(paths: Sequence[Path]) -> Path:
+    """Move files of one folder into a new subfolder of it, and return that."""
+    aside = next(path for n in count(1) if not (path := paths[0].parent / f"previous-{n}").exists())
+    aside.mkdir()
+    for path in paths:
+        path.rename(aside / path.name)
+    return aside

@@ -12,6 +12,22 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 
+class Deferred:
+    """A tensor that is made only when it is needed, so that a checkpoint is written one tensor at a time."""
+
+    def __init__(self, make: Callable[[], Tensor], shape: torch.Size, dtype: torch.dtype) -> None:
+        self.make, self.shape, self.dtype = make, shape, dtype
+
+
+def copied(state: Any) -> Any:
+    """Return `state` with tensors of its own, which stay as they are while training goes on."""
+    return map_tensors(
+        lambda tensor: tensor.detach().clone(),
+        state,
+        lambda leaf: leaf.make() if isinstance(leaf, Deferred) else leaf,
+    )
+
+
 def map_tensors(fn: Callable[[Tensor], Any], value: Any, other: Callable[[Any], Any] | None = None) -> Any:
     """Return `value` with `fn` applied to each tensor in it, and `other` to each other leaf.
 
@@ -87,6 +103,34 @@ def describe(value: Any, name: str = "batch") -> str:
 def widen(tensor: Tensor) -> Tensor:
     """Return a half-precision tensor in fp32, and any other as it is."""
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def is_finite(tensor: Tensor) -> bool:
+    tensor = tensor.detach()
+    tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
+    # A sum is several times cheaper than isfinite, but can overflow by itself.
+    return bool(tensor.sum().isfinite()) or bool(tensor.isfinite().all())
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Return all of a tensor. A DTensor is gathered, for which every rank must call this."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def placed_like(tensor: Tensor, like: Any) -> Tensor:
+    """Return `tensor` on the device of `like`, and if that is a DTensor, sharded as it is."""
+    if hasattr(like, "full_tensor") and not hasattr(tensor, "full_tensor"):
+        from torch.distributed.tensor import distribute_tensor  # slow to import
+
+        return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
+    return tensor.to(like.device)
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """The sum of a tensor's bit patterns, by which to tell later whether it was written to."""
+    values = tensor.detach().to_dense().resolve_conj().contiguous().reshape(-1)
+    bits = values.view({1: torch.int8, 2: torch.int16}.get(values.element_size(), torch.int32))
+    return bits.sum(dtype=torch.int32)
 
 
 def _parts(value: Any) -> dict[Any, Any] | None:

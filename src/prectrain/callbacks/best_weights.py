@@ -3,45 +3,72 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from prectrain.base.tensors import map_tensors
+from prectrain.base.tensors import map_tensors, whole
 from prectrain.callbacks.monitor import Monitor
-from prectrain.checkpoint import format as checkpoint
 from prectrain.trainer import Trainer
 
 
 class BestWeights(Monitor):
-    """Copies the model's state_dict into `weights` when `monitor` improves. With `restore`, `fit` ends on it."""
+    """Copies the model's state when `monitor` improves, but for frozen weights. With `restore`, `fit` ends on it.
+
+    A later `fit` goes on from the latest weights, unless the model has been changed in between.
+    """
 
     def __init__(self, monitor: str = "val/loss", mode: str = "auto", restore: bool = True) -> None:
         super().__init__(monitor, mode)
         self.restore = restore
-        self.weights: dict[str, Any] = {}
-        self._latest: dict[str, Any] = {}  # what `restore` replaced, from which a longer run goes on
+        self._copies: dict[str, Any] = {}
+        self._frozen: dict[str, Tensor] = {}  # the model's own parameters
+        self._compared = False  # whether this fit has had a score
+        self._first_step = 0
+
+    @property
+    def weights(self) -> dict[str, Any]:
+        """The best state_dict. Its frozen weights are the model's own tensors."""
+        return {name: whole(param.detach()) for name, param in self._frozen.items()} | self._copies
+
+    def forget(self) -> None:
+        super().forget()
+        self._copies, self._frozen = {}, {}
 
     def on_fit_start(self, trainer: Trainer) -> None:
-        if self._latest:
-            checkpoint.load_weights(trainer._engine, "", self._latest)
-            self._latest = {}
+        super().on_fit_start(trainer)
+        self._compared, self._first_step = False, trainer.global_step
+        self._find_frozen(trainer.model)
+
+    def on_before_step(self, trainer: Trainer) -> None:
+        for name in [name for name, param in self._frozen.items() if param.requires_grad]:
+            self._copies[name] = _copy(self._frozen.pop(name))  # it was unfrozen, and is about to change
 
     def observe(self, trainer: Trainer, logs: Mapping[str, float]) -> None:
+        self._compared = True
         if self.improved(logs):
-            self.weights = _copy(trainer)
+            self._copies = {}
+            changing = Trainer.weights(trainer, trainable_only=True)  # a subclass may have its own `weights`
+            for name, value in trainer.model.state_dict(keep_vars=True).items():
+                if name in changing or not isinstance(value, nn.Parameter):
+                    self._copies[name] = map_tensors(_copy, changing.pop(name, value))
+            self._find_frozen(trainer.model)
+
+    def _find_frozen(self, model: nn.Module) -> None:
+        params = model.named_parameters(remove_duplicate=False) if self._copies else ()
+        self._frozen = {name: param for name, param in params if name not in self._copies}
 
     def on_fit_end(self, trainer: Trainer) -> None:
-        if self.restore and self.weights:
-            self._latest = _copy(trainer)
-            checkpoint.load_weights(trainer._engine, "", self.weights)
+        super().on_fit_end(trainer)
+        # Weights that were trained and never scored are not given up for an earlier fit's.
+        if self.restore and self._copies and (self._compared or trainer.global_step == self._first_step):
+            Trainer.swap_weights(trainer, self._copies)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"weights": self.weights, "latest": self._latest}
+        return super().state_dict() | {"weights": self._copies}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.weights, self._latest = state["weights"], state["latest"]
+        self._copies = state["weights"]
 
 
-def _copy(trainer: Trainer) -> dict[str, Any]:
-    """A state_dict shares memory with the model, and would go on changing with it."""
-    return map_tensors(Tensor.clone, checkpoint.module_state(trainer._engine))
+def _copy(tensor: Tensor) -> Tensor:
+    return whole(tensor.detach()).to("cpu", copy=True)

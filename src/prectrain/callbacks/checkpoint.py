@@ -1,23 +1,31 @@
 """Saving checkpoints during a run."""
 
 import os
+import re
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from prectrain.base.errors import notice, whole_number
+from prectrain.base.errors import PrectrainError, notice, require, whole_number
+from prectrain.base.files import move_aside
 from prectrain.callbacks.monitor import Monitor
+from prectrain.parallel.world import join_job
+from prectrain.run.callback import Change, Stage
 from prectrain.trainer import Trainer
 
 
 class Checkpoint(Monitor):
-    """Writes into `folder`.
+    """Writes into `folder`, after moving aside any checkpoints of another run.
 
-    - last.pt: after each epoch, every `every` steps, at the end, and on Ctrl-C or SIGTERM.
+    - last.pt: after each epoch, every `every` steps, at the end, and when a signal stops the run.
     - best.pt: whenever `monitor` improves. None turns it off.
-    - step-N.pt: every `every` steps.
+    - step-N.pt: every `every` steps. With `keep`, only the newest so many stay.
+
+    With `trainable_only`, the files leave out frozen weights.
     """
 
-    _saves_others = True
+    _stage = Stage.SAVE
 
     def __init__(
         self,
@@ -25,38 +33,100 @@ class Checkpoint(Monitor):
         every: int | None = None,
         monitor: str | None = "val/loss",
         mode: str = "auto",
+        *,
+        keep: int | None = None,
+        trainable_only: bool = False,
     ) -> None:
         super().__init__(monitor or "val/loss", mode)
-        self.folder, self._keeps_best = Path(folder), monitor is not None
+        require(isinstance(trainable_only, bool), "trainable_only", trainable_only, "true or false")
+        self.folder, self._keeps_best = Path(folder).expanduser(), monitor is not None
         self.every = None if every is None else whole_number("every", every)
+        self.keep = None if keep is None else whole_number("keep", keep)
+        self._options = (
+            {"trainable_only": True} if trainable_only else {}
+        )  # a subclass's `save` may not take it
+        self._owns_folder = self._ended = False
 
     @property
     def last(self) -> Path:
         return self.folder / "last.pt"
 
+    def saved(self) -> list[Path]:
+        """Return the checkpoints in the folder: last.pt, and then the others from the newest back."""
+        paths = [path for path in self.folder.glob("*.pt") if re.fullmatch(r"last|best|step-\d+", path.stem)]
+        return sorted(
+            paths, key=lambda path: (path == self.last, path.stat().st_mtime_ns, _step_of(path)), reverse=True
+        )
+
     def on_fit_start(self, trainer: Trainer) -> None:
-        self.folder = trainer._engine.world.broadcast(self.folder)
+        self._owns_folder &= trainer.global_step >= self._step
+        super().on_fit_start(trainer)
+        world = join_job(trainer.device)
+        self.folder = world.broadcast(self.folder)
+        world.on_main(self._claim_folder)
+        self._owns_folder, self._ended = True, False
+
+    def _claim_folder(self) -> None:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.folder).close()
+            if not self._owns_folder and (earlier := self.saved()):
+                notice(
+                    f"{self.folder} held another run's checkpoints, which were moved to {move_aside(earlier)}. "
+                    "To continue a run instead, use resume=auto."
+                )
+        except OSError as error:
+            raise PrectrainError(
+                f"Checkpoints cannot be written to {self.folder}: {error}. Choose another folder."
+            ) from None
+
+    def on_run_changed(self, trainer: Trainer, change: Change) -> None:
+        had_best = self.best is not None
+        super().on_run_changed(trainer, change)
+        if had_best and self.best is None and trainer.is_main and (best := self.folder / "best.pt").exists():
+            notice(
+                f"scores are no longer comparable with that of {best}, so it was moved to {move_aside([best])}."
+            )
 
     def on_step_end(self, trainer: Trainer, logs: Mapping[str, float]) -> None:
         if self.every and trainer.global_step % self.every == 0:
-            trainer.save(self.folder / f"step-{trainer.global_step}.pt")
-            trainer.save(self.last)
+            self._save(trainer, self.folder / f"step-{trainer.global_step}.pt")
+            self._save(trainer, self.last)
+            if self.keep and trainer.is_main:
+                # By age, not by step: after a rollback, the files of later steps are the stale ones.
+                for path in [path for path in self.saved() if _step_of(path)][self.keep :]:
+                    path.unlink()
 
     def observe(self, trainer: Trainer, logs: Mapping[str, float]) -> None:
         # A custom eval_step need not report a loss, and that should not break the default.
         by_default = self.monitor == "val/loss" and self.monitor not in logs
         if self._keeps_best and not by_default and self.improved(logs):
-            trainer.save(self.folder / "best.pt")
+            self._save(trainer, self.folder / "best.pt")
 
     def on_epoch_end(self, trainer: Trainer, logs: Mapping[str, float]) -> None:
         super().on_epoch_end(trainer, logs)
-        trainer.save(self.last)
+        self._save(trainer, self.last)
 
     def on_exception(self, trainer: Trainer, error: BaseException) -> None:
-        if isinstance(error, KeyboardInterrupt | SystemExit) and trainer._progress.between_steps:
-            trainer.save(self.last)
+        super().on_exception(trainer, error)
+        if getattr(error, "resumable", False):
+            if not self._ended:
+                self._save(trainer, self.last)
             if trainer.is_main:
                 notice(f"stopped after step {trainer.global_step}, which is saved in {self.last}.")
 
     def on_fit_end(self, trainer: Trainer) -> None:
-        trainer.save(self.last)
+        super().on_fit_end(trainer)
+        self._save(trainer, self.last)
+        self._ended = True
+
+    def _save(self, trainer: Trainer, path: Path) -> None:
+        trainer.save(path, **self._options)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._owns_folder = True
+
+
+def _step_of(path: Path) -> int:
+    return int(path.stem.partition("-")[2] or 0)

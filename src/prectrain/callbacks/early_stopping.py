@@ -17,12 +17,21 @@ class EarlyStopping(Monitor):
         super().__init__(monitor, mode, min_delta)
         self.patience = whole_number("patience", patience, 0)
         self.waited = 0
+        self._closing = False
+
+    def forget(self) -> None:
+        super().forget()
+        self.waited = 0
 
     def on_fit_start(self, trainer: Trainer) -> None:
+        super().on_fit_start(trainer)
         self._stop_if_out_of_patience(trainer)  # a run that had stopped stays stopped when it is resumed
 
+    def on_validation_start(self, trainer: Trainer) -> None:
+        self._closing = trainer.should_stop and not self.monitor.startswith("train/")
+
     def observe(self, trainer: Trainer, logs: Mapping[str, float]) -> None:
-        if not trainer.should_stop:  # a run's closing validation is not part of the schedule
+        if not self._closing:  # a run's closing validation is not part of the schedule
             self.waited = 0 if self.improved(logs) else self.waited + 1
             self._stop_if_out_of_patience(trainer)
 

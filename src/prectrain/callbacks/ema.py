@@ -6,85 +6,96 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prectrain.base.errors import PrectrainError
-from prectrain.base.tensors import widen
-from prectrain.run.callback import Callback
-from prectrain.step.engine import Engine
+from prectrain.base.errors import PrectrainError, require
+from prectrain.base.tensors import placed_like, whole, widen
+from prectrain.callbacks.monitor import Remembering
+from prectrain.run.callback import Change, Stage
 from prectrain.trainer import Trainer
 
 
-class EMA(Callback):
+class EMA(Remembering):
     """Averages the trainable weights after each update, and validates with the average.
 
     The average is in fp32 under every policy: in bf16, a thousandth of a difference would round away.
+    With `warmup`, update n decays by at most n / (n + 9), so that the initial weights are soon forgotten.
     """
 
-    def __init__(self, decay: float = 0.999) -> None:
+    _stage = Stage.AVERAGE
+
+    def __init__(self, decay: float = 0.999, warmup: bool = False) -> None:
+        super().__init__()
         if not isinstance(decay, int | float) or not 0 <= decay < 1:
             raise PrectrainError(f"EMA's decay must be at least 0 and below 1, but is {decay!r}.")
-        self.decay = decay
-        self._engine: Engine | None = None
-        self._averages: dict[str, Tensor] = {}  # laid out like this rank's parameters
-        self._loaded: dict[str, Tensor] = {}
-        self._set_aside: dict[str, Tensor] = {}
-        self._skipped = 0
+        require(isinstance(warmup, bool), "EMA's warmup", warmup, "true or false")
+        self.decay, self.warmup = decay, warmup
+        self._averages: dict[str, Tensor] = {}  # inside `fit`, laid out like the parameters
+        self._updates = self._skipped = 0
+        self._trainer: Trainer | None = None  # inside `fit`
 
     @property
     def weights(self) -> dict[str, Tensor]:
         """The averages by parameter name, on the CPU. Under fsdp, read this on every rank."""
-        engine = self._engine
-        if engine is None or self._loaded:
-            return self._loaded
-        return {name: engine.whole(value, engine.params[name]) for name, value in self._averages.items()}
+        self._update()
+        return {name: whole(value).cpu() for name, value in self._averages.items()}
+
+    def forget(self) -> None:
+        self._averages, self._updates = {}, 0
 
     def on_fit_start(self, trainer: Trainer) -> None:
-        engine = self._engine = trainer._engine
-        self._skipped = trainer.skipped_steps
-        for name, value in self._loaded.items():
-            is_shard = engine.sharding is not None and name in engine.sharding.locals
-            self._averages[name] = (engine.sharding.cut(value) if is_shard else value).to(trainer.device)  # type: ignore[union-attr]
-        self._loaded = {}
-        self._current(engine)
+        super().on_fit_start(trainer)
+        self._follow(trainer)
 
-    def _current(self, engine: Engine) -> dict[str, Tensor]:
-        current = {
-            name: widen(value)
-            for name, value in engine.precise().items()
-            if engine.params[name].requires_grad
+    def on_run_changed(self, trainer: Trainer, change: Change) -> None:
+        super().on_run_changed(trainer, change)
+        if change == "rollback":
+            self._follow(trainer)
+
+    def _follow(self, trainer: Trainer) -> None:
+        self._trainer, self._step, self._skipped = trainer, trainer.global_step, trainer.skipped_steps
+        current = Trainer.weights(
+            trainer, trainable_only=True, live=True
+        )  # a subclass may have its own `weights`
+        self._add_new(current)
+        self._averages |= {name: placed_like(self._averages[name], value) for name, value in current.items()}
+
+    def _add_new(self, current: Mapping[str, Tensor]) -> None:
+        self._averages |= {
+            name: widen(value).clone() for name, value in current.items() if name not in self._averages
         }
-        for name in current.keys() - self._averages.keys():
-            self._averages[name] = current[name].clone()
-        self._averages = {name: self._averages[name] for name in engine.params if name in self._averages}
-        return current
+
+    def on_step_end(self, trainer: Trainer, logs: Mapping[str, float]) -> None:
+        self._update()
 
     @torch.no_grad()
-    def on_step_end(self, trainer: Trainer, logs: Mapping[str, float]) -> None:
+    def _update(self) -> None:
+        """Take in the latest step, once. That is early if another callback saves or reads the average."""
+        trainer = self._trainer
+        if trainer is None or trainer.global_step == self._step:
+            return
         if trainer.skipped_steps == self._skipped:
-            current = self._current(trainer._engine)
-            torch._foreach_lerp_(
-                [self._averages[name] for name in current], list(current.values()), 1 - self.decay
-            )
-        self._skipped = trainer.skipped_steps
+            current = Trainer.weights(trainer, trainable_only=True, live=True)
+            self._add_new(current)
+            self._updates += 1
+            decay = min(self.decay, self._updates / (self._updates + 9)) if self.warmup else self.decay
+            averages = [self._averages[name] for name in current]
+            torch._foreach_lerp_(averages, [widen(value) for value in current.values()], 1 - decay)
+        self._step, self._skipped = trainer.global_step, trainer.skipped_steps
 
     def on_validation_start(self, trainer: Trainer) -> None:
-        self._set_aside = {name: trainer._engine.params[name].detach().clone() for name in self._averages}
-        _put(trainer, self._averages)
-
-    def on_validation_end(self, trainer: Trainer, logs: Mapping[str, float]) -> None:
-        _put(trainer, self._set_aside)
-        self._set_aside = {}
+        Trainer.swap_weights(trainer, self._averages)
 
     def on_exception(self, trainer: Trainer, error: BaseException) -> None:
-        self.on_validation_end(trainer, {})
+        self.on_fit_end(trainer)
+
+    def on_fit_end(self, trainer: Trainer) -> None:
+        super().on_fit_end(trainer)
+        self._trainer = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"weights": self.weights}
+        self._update()
+        averages = {name: whole(value) for name, value in self._averages.items()}
+        return {"weights": averages, "updates": self._updates}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._loaded = state["weights"]
-
-
-@torch.no_grad()
-def _put(trainer: Trainer, values: Mapping[str, Tensor]) -> None:
-    for name, value in values.items():
-        trainer._engine.params[name].copy_(value)
+        super().load_state_dict(state)
+        self._averages, self._updates, self._trainer = state["weights"], state.get("updates", 0), None

@@ -1,18 +1,14 @@
 """Progress in the terminal: a bar where someone is watching, plain lines where the output is piped."""
 
-from __future__ import annotations
-
 import sys
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import Any
 
 from tqdm import tqdm
 
 from prectrain.run.callback import Callback
-
-if TYPE_CHECKING:
-    from prectrain.trainer import Trainer
+from prectrain.trainer import Trainer
 
 BAR_SECONDS = 0.25
 LINE_SECONDS = 30.0
@@ -30,7 +26,7 @@ class Progress(Callback):
     """
 
     def __init__(self) -> None:
-        self._bar: tqdm | None = None
+        self._bar: Any = None
         self._shown_at = 0.0
         self._row: dict[str, float] = {}
 

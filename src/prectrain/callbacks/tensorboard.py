@@ -1,21 +1,13 @@
 """Scalars for TensorBoard."""
 
-from __future__ import annotations
-
 import os
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import Any
 
-from prectrain.base.errors import whole_number
-from prectrain.run.callback import Callback
-
-if TYPE_CHECKING:
-    from torch.utils.tensorboard import SummaryWriter
-
-    from prectrain.trainer import Trainer
+from prectrain.callbacks.logger import Logger
+from prectrain.trainer import Trainer
 
 
-class TensorBoard(Callback):
+class TensorBoard(Logger):
     """Writes event files into `folder`: every history row, and a step's values every `every` steps.
 
     A step's `train/loss` is tagged `step/loss`, to keep it apart from the history's mean.
@@ -23,38 +15,24 @@ class TensorBoard(Callback):
 
     def __init__(self, folder: str | os.PathLike[str], every: int = 50) -> None:
         self.folder = os.path.expanduser(folder)
-        self.every = whole_number("TensorBoard's every", every)
-        self._writer: SummaryWriter | None = None
+        super().__init__(every, self.folder)
+        self._writer: Any = None
         self._written: dict[str, int] = {}
 
-    def on_fit_start(self, trainer: Trainer) -> None:
-        if trainer.is_main:
-            from torch.utils.tensorboard import SummaryWriter  # slow, so not on `import prectrain`
+    def _open(self, trainer: Trainer, resumed: bool) -> None:
+        from torch.utils.tensorboard import SummaryWriter  # slow, so not on `import prectrain`
 
-            # Hides what an interrupted run logged after the checkpoint that this one starts from.
-            purge_step = trainer.global_step + 1 if trainer.global_step else None
-            self._writer = SummaryWriter(self.folder, purge_step=purge_step)
+        # Hides what an interrupted run logged after the checkpoint that this one starts from.
+        purge_step = trainer.global_step + 1 if resumed else None
+        self._writer, self._written = SummaryWriter(self.folder, purge_step=purge_step), {}
 
-    def on_step_end(self, trainer: Trainer, logs: Mapping[str, float]) -> None:
-        if self._writer and trainer.global_step % self.every == 0:  # reading the logs waits for the device
-            self._write({key.replace("train/", "step/", 1): logs[key] for key in logs}, trainer.global_step)
-
-    def on_validation_end(self, trainer: Trainer, logs: Mapping[str, float]) -> None:
-        self._write(logs, trainer.global_step)
-
-    def on_epoch_end(self, trainer: Trainer, logs: Mapping[str, float]) -> None:
-        self._write(logs, trainer.global_step)
-
-    def on_exception(self, trainer: Trainer, error: BaseException) -> None:
-        self.on_fit_end(trainer)
-
-    def on_fit_end(self, trainer: Trainer) -> None:
-        if self._writer:
-            self._writer.close()
-        self._writer, self._written = None, {}
-
-    def _write(self, logs: Mapping[str, float], step: int) -> None:
-        for tag, value in logs.items():
-            if self._writer and tag != "step" and self._written.get(tag) != step:
-                self._writer.add_scalar(tag, float(value), step)
+    def _write(self, event: str, values: dict[str, float], step: int) -> None:
+        for key, value in values.items():
+            tag = key.replace("train/", "step/", 1) if event == "step" else key
+            if tag != "step" and self._written.get(tag) != step:
+                self._writer.add_scalar(tag, value, step)
                 self._written[tag] = step
+
+    def _close(self) -> None:
+        writer, self._writer = self._writer, None
+        writer.close()

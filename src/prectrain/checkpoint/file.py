@@ -12,8 +12,14 @@ import torch
 from prectrain.base.errors import PrectrainError
 from prectrain.base.files import atomic_write, remove_partial_files
 from prectrain.base.tensors import map_tensors
+from prectrain.checkpoint.migrations import VERSION, migrated
+from prectrain.checkpoint.streaming import save
 
-FORMAT, VERSION = "prectrain", 1
+FORMAT = "prectrain"
+
+
+class UnreadableFile(PrectrainError):
+    """A file that cannot be read, in whose place an earlier checkpoint will do."""
 
 
 def write(state: dict[str, Any], path: Path) -> None:
@@ -21,7 +27,7 @@ def write(state: dict[str, Any], path: Path) -> None:
     try:
         remove_partial_files(path)
         with atomic_write(path) as file:
-            torch.save({"format": FORMAT, "version": VERSION, **plain}, file)
+            save({"format": FORMAT, "version": VERSION, **plain}, file)
             file.flush()
             if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
                 raise pickle.PicklingError(", ".join(unsafe))
@@ -54,7 +60,7 @@ def read(path: Path) -> dict[str, Any]:
                 f"{path} is from a newer prectrain: it has format version {state['version']}, and this release "
                 f"reads up to {VERSION}. Upgrade prectrain."
             )
-        return dict(state)
+        return migrated(dict(state), path)
     if isinstance(state, Mapping) and state and all(_is_weight(key, value) for key, value in state.items()):
         return {"model": state}
     found = (
@@ -101,11 +107,11 @@ def _safetensors(path: Path) -> dict[str, torch.Tensor]:
 
 
 def _damaged(path: Path) -> PrectrainError:
-    return PrectrainError(f"{path} is truncated or damaged. Copy it again, or use an earlier checkpoint.")
+    return UnreadableFile(f"{path} is truncated or damaged. Copy it again, or use an earlier checkpoint.")
 
 
 def _foreign(path: Path, why: str) -> PrectrainError:
-    return PrectrainError(
+    return UnreadableFile(
         f"{path} is not a prectrain checkpoint, nor a plain state_dict: {why}. "
         "For another framework's file, save its weights with torch.save(model.state_dict(), path) and load that."
     )

@@ -10,6 +10,7 @@ import torch
 
 from prectrain import Callback, Trainer
 from prectrain.base.tensors import named_tensors
+from prectrain.trainer import engine_of
 
 
 class Throughput(Callback):
@@ -53,8 +54,10 @@ class Throughput(Callback):
 def state_memory(trainer: Trainer) -> int:
     """Bytes of weights, gradients and optimizer state."""
     weights = sum(param.nbytes * (1 + param.requires_grad) for param in trainer.model.parameters())
-    updaters = trainer._engine.updaters.values()  # they hold the compensation and the master weights
-    states = [[*each.optimizer.state.values(), *each.extra.values()] for each in updaters]
+    states = [
+        *engine_of(trainer).weights.extra.values(),
+        *(list(each.state.values()) for each in trainer.optimizers.values()),
+    ]
     return weights + sum(tensor.nbytes for _, tensor in named_tensors(states))
 
 

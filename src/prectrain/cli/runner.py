@@ -20,7 +20,7 @@ from prectrain.cli.assemble import drop_leftovers
 from prectrain.cli.job import Job
 from prectrain.cli.settings import check, comparable
 from prectrain.cli.tasks import TASKS
-from prectrain.parallel.world import join
+from prectrain.parallel.world import join_job
 
 
 class JobFailed(Exception):
@@ -61,7 +61,7 @@ def is_main() -> bool:
 
 
 def _prepare(job: Job, config: DictConfig, hydra: Any, swept: Collection[str]) -> None:
-    job.world = join(str(OmegaConf.select(config, "device", throw_on_resolution_failure=False) or "auto"))
+    job.world = join_job(str(OmegaConf.select(config, "device", throw_on_resolution_failure=False) or "auto"))
     job.folder = job.world.broadcast(job.folder)
     with read_write(hydra):
         hydra.runtime.output_dir = str(job.folder)

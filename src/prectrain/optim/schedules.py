@@ -1,42 +1,51 @@
 """Learning-rate schedulers: built once the length of the run is known, and stepped only after real updates."""
 
+import copy
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from prectrain.base.errors import PrectrainError, did_you_mean, notice, one_of
+from prectrain.optim.update import Update
 
 TOTAL_KEYWORDS = ("total_steps", "T_max", "num_training_steps")
+_SCHEDULED = ("lr", "initial_lr", "momentum", "betas")  # the options that torch's schedulers write
 
 
 class Schedules:
-    def __init__(self, given: Any, interval: str, optimizers: Mapping[str, Optimizer]) -> None:
+    def __init__(self, given: Any, interval: str, updates: Mapping[str, Update]) -> None:
         self.interval = one_of("scheduler_interval", interval, ("step", "epoch"))
-        self.optimizers = optimizers
+        self.updates = updates
+        optimizers = {name: update.optimizer for name, update in updates.items()}
         if given is not None and not optimizers:
             raise PrectrainError("A scheduler was given, but no optimizer. Pass optimizer= too.")
         self._factories = dict(given) if isinstance(given, Mapping) else dict.fromkeys(optimizers, given)
         self._factories = {name: factory for name, factory in self._factories.items() if factory is not None}
         self.schedulers: dict[str, Any] = {}
         self._totals: dict[str, int | None] = {}
+        self._fresh: dict[
+            str, dict[str, Any]
+        ] = {}  # each one's state as it was built, which shows its settings
         self._saved: dict[str, dict[str, Any]] = {}  # loaded before its scheduler could be built
         for name, factory in self._factories.items():
             if name not in optimizers:
                 hint = did_you_mean(name, optimizers)
                 raise PrectrainError(f"scheduler names {name!r}, which is no optimizer's name.{hint}")
             if isinstance(factory, LRScheduler) and factory.optimizer is optimizers[name]:
-                self.schedulers[name] = factory
+                self._adopt(name, factory)
             elif not callable(factory):
                 raise PrectrainError(
                     f"scheduler must be a function of the optimizer, such as partial(StepLR, step_size=10), "
                     f"or a scheduler built on the same optimizer, but is a {type(factory).__name__}."
                 )
             elif not _total_keyword(factory):
-                self.schedulers[name] = factory(optimizers[name])
+                self._adopt(name, factory(optimizers[name]))
+
+    def _adopt(self, name: str, scheduler: Any) -> None:
+        self.schedulers[name], self._fresh[name] = scheduler, copy.deepcopy(scheduler.state_dict())
 
     def start(self, steps: int | None, epochs: int | None) -> None:
         """Build the schedulers that need the length of the run, or stretch them to a new one."""
@@ -51,30 +60,79 @@ class Schedules:
                     f"{keyword}= yourself, or call fit with max_steps= or with data that has a len()."
                 )
             saved = self._state_of(name) if name in self.schedulers else self._saved.pop(name, None)
-            self._build(name, {keyword: total}, saved)
+            groups = self.updates[name].optimizer.param_groups
+            before = [dict(group) for group in groups]
+            self._build(name, {keyword: total}, afresh=saved is not None)
+            self._totals[name] = total
+            if saved is None:
+                continue
+            if saved["total"] not in (None, total):
+                notice(
+                    f"the schedule was planned for {saved['total']} {self.interval}s, and now spans {total}."
+                )
+            elif self._continues(name, saved):
+                self.schedulers[name].load_state_dict(copy.deepcopy(saved["state"]))
+                for group, old in zip(groups, before, strict=True):
+                    group.update(old)
+                continue
+            self._advance(
+                name, min(saved["done"] if "done" in saved else saved["state"]["last_epoch"], total)
+            )
 
-    def _build(self, name: str, length: dict[str, int], saved: dict[str, Any] | None) -> None:
-        groups, (total,) = self.optimizers[name].param_groups, length.values()
-        before = [dict(group) for group in groups]
-        for group in groups:
+    def _build(self, name: str, length: dict[str, int], afresh: bool) -> None:
+        """With `afresh`, start from the options that the user gave, whatever a schedule has made of them."""
+        update, factory = self.updates[name], self._factories.get(name)
+        for group in update.optimizer.param_groups:
             group["lr"] = group.get("initial_lr", group["lr"])
-        scheduler = self.schedulers[name] = self._factories[name](self.optimizers[name], **length)
-        self._totals[name] = total
-        if saved and saved["total"] == total:
-            scheduler.load_state_dict(saved["state"])
-            for group, old in zip(groups, before, strict=True):
-                group.update(old)
-        elif saved:
-            notice(f"the schedule was planned for {saved['total']} {self.interval}s, and now spans {total}.")
-            for _ in range(min(saved["state"]["last_epoch"], total)):
-                _step_quietly(scheduler)
+        for group, options in (
+            zip(update.optimizer.param_groups, update.configured, strict=False) if afresh else ()
+        ):
+            group.pop("initial_lr", None)
+            group.update(copy.deepcopy({key: options[key] for key in _SCHEDULED if key in options}))
+        if isinstance(factory, LRScheduler):
+            factory.load_state_dict(copy.deepcopy(self._fresh[name]))
+        elif factory is not None:
+            self._adopt(name, factory(update.optimizer, **length))
+
+    def _continues(self, name: str, saved: Mapping[str, Any]) -> bool:
+        """Whether `saved` is the state of a scheduler with this one's settings. If not, say so."""
+        if saved["class"] is None:  # `load_state_dict` has said why
+            return False
+        kind, now, was = type(self.schedulers[name]).__name__, self._settings(name), saved["settings"]
+        changes = [
+            f"{key}={now[key]} (it was {was[key]})" for key in now if was.get(key, now[key]) != now[key]
+        ]
+        if kind != saved["class"]:
+            notice(
+                f"{kind} takes over from the checkpoint's {saved['class']}, at the point that the run has reached."
+            )
+        elif changes:
+            notice(f"{kind} goes on from the checkpoint with {', '.join(changes[:3])}.")
+        return kind == saved["class"] and not changes
+
+    def _settings(self, name: str) -> dict[str, str]:
+        return {key: repr(value) for key, value in self._fresh[name].items()}
+
+    def _advance(self, name: str, steps: int) -> None:
+        for _ in range(0 if isinstance(self.schedulers[name], ReduceLROnPlateau) else steps):
+            _step_quietly(self.schedulers[name])
 
     def after_update(self, name: str) -> None:
         if self.interval == "step" and name in self._factories:
             if name not in self.schedulers:
                 self.start(None, None)
-            if not isinstance(self.schedulers[name], ReduceLROnPlateau):
-                self.schedulers[name].step()
+            scheduler, total = self.schedulers[name], self._totals.get(name)
+            # The length of the data is an estimate, and past its total a schedule rises again, or raises.
+            if not isinstance(scheduler, ReduceLROnPlateau) and (
+                total is None or scheduler.last_epoch < total
+            ):
+                scheduler.step()
+
+    def after_validation(self, row: Mapping[str, float]) -> None:
+        for scheduler in self.plateaus:
+            if "val/loss" not in row:
+                raise PrectrainError("ReduceLROnPlateau follows val/loss, but eval_step returned no 'loss'.")
+            scheduler.step(row["val/loss"])
 
     def after_epoch(self) -> None:
         for scheduler in self.schedulers.values() if self.interval == "epoch" else ():
@@ -92,23 +150,41 @@ class Schedules:
         return {
             "class": type(scheduler).__name__,
             "total": self._totals.get(name),
+            "settings": self._settings(name),
             "state": scheduler.state_dict(),
         }
 
     def state_dict(self) -> dict[str, Any]:
         return self._saved | {name: self._state_of(name) for name in self.schedulers}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, saved in state.items():
-            if name in self._factories and _total_keyword(self._factories[name]):
-                self.schedulers.pop(name, None)
-                self._saved[name] = saved
-            elif name in self.schedulers and type(self.schedulers[name]).__name__ == saved["class"]:
-                self.schedulers[name].load_state_dict(saved["state"])
-            elif self.optimizers:
+    def load_state_dict(self, state: Mapping[str, Any], reconfigured: Collection[str], done: int) -> None:
+        """Go on as saved, or with new settings from where they would have led in the `done` steps or epochs.
+
+        The optimizers are loaded first. `reconfigured` names those whose options the user has changed.
+        """
+        for name in self.updates:
+            saved, factory = state.get(name), self._factories.get(name)
+            if factory is None:
+                if saved:
+                    notice(
+                        f"the checkpoint's {saved['class']} is not in this run, so its learning rate is constant."
+                    )
+                    self._build(name, {}, afresh=True)
+                continue
+            if saved is None and done:
                 notice(
-                    f"the checkpoint's {saved['class']} is not this run's scheduler, so its state is not used."
+                    "the checkpoint has no scheduler, so this one starts at the point that the run has reached."
                 )
+            if saved is None or name in reconfigured:
+                saved = {"class": None, "total": None}
+            if _total_keyword(factory):
+                self.schedulers.pop(name, None)
+                self._saved[name] = {**saved, "done": done}
+            elif self._continues(name, saved):
+                self.schedulers[name].load_state_dict(copy.deepcopy(saved["state"]))
+            else:
+                self._build(name, {}, afresh=True)
+                self._advance(name, done)
 
 
 def _total_keyword(factory: Any) -> str | None:

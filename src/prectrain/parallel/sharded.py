@@ -6,6 +6,7 @@ under ddp. Optimizers see each rank's shard as an ordinary tensor.
 """
 
 from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -14,23 +15,20 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from prectrain.base.modules import entry_modules
+from prectrain.parallel.replicated import Replicated
 from prectrain.parallel.world import World
 from prectrain.precision.plan import Plan
-from prectrain.step.scope import entry_modules
 
 _PRODUCTS = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
 _LISTS = (nn.ModuleList, nn.Sequential)
 
 
-class Sharding:
-    """Shards `model` in place.
-
-    Attributes:
-        locals: by parameter name, this rank's shard as a plain parameter that shares its memory.
-    """
+class Sharded(Replicated):
+    """Shards `model` in place."""
 
     def __init__(self, model: nn.Module, plan: Plan, world: World) -> None:
-        self.world = world
+        super().__init__(world)
         self.units: list[Any] = []
         mesh = init_device_mesh(plan.device.type, (world.size,))
         formats = _formats(model, plan)
@@ -55,19 +53,39 @@ class Sharding:
         named = model.named_parameters(remove_duplicate=False)
         sharded: dict[str, Any] = {name: param for name, param in named if isinstance(param, DTensor)}
         shards = {id(p): nn.Parameter(p.detach().to_local(), p.requires_grad) for p in sharded.values()}
-        self.locals = {name: shards[id(param)] for name, param in sharded.items()}
-        self.global_of: dict[Tensor, Any] = {self.locals[name]: param for name, param in sharded.items()}
+        self.shards = {name: shards[id(param)] for name, param in sharded.items()}
+        self.global_of = {self.shards[name]: param for name, param in sharded.items()}
 
-    def exchange_in_backward(self, exchange: bool) -> None:
+    def backward(
+        self,
+        run: Callable[[Sequence[Tensor] | None], None],
+        inputs: Sequence[Tensor] | None,
+        params: Collection[Tensor],
+        exchange: bool,
+    ) -> None:
         for unit in self.units:
             unit.set_requires_gradient_sync(exchange, recurse=False)
+        # FSDP's hooks need the whole backward pass, so what it adds outside `inputs` is dropped afterwards.
+        kept = {param: param.grad for param in set(params) - set(inputs)} if inputs else {}
+        for param in kept:
+            param.grad = None
+        run(None)
+        self._collect_gradients(set(inputs) if inputs else None)
+        for param, grad in kept.items():
+            param.grad = grad
 
-    def reshard(self) -> None:
+    def total_norms(self, norms: Tensor, params: Collection[Tensor]) -> Tensor:
+        squares = norms.square()
+        self.world.average([squares])
+        parts = [self.world.size if param in self.global_of else 1 for param in params]
+        return (squares * torch.tensor(parts).to(squares.device, non_blocking=True)).sqrt()
+
+    def release(self) -> None:
         """Drop the gathered weights that a forward pass with no backward leaves behind."""
         for unit in self.units:
             unit.reshard()
 
-    def collect_gradients(self, wanted: set[Tensor] | None) -> None:
+    def _collect_gradients(self, wanted: set[Tensor] | None) -> None:
         """Move the gradients that FSDP has reduced onto the local shards in `wanted`, and drop the others."""
         for local, param in self.global_of.items():
             local.data = param.detach().to_local()  # FSDP may have moved it, to pad it
@@ -76,18 +94,21 @@ class Sharding:
                 local.grad = grad if local.grad is None else local.grad + grad
             param.grad = None
 
-    def cut(self, whole: Tensor) -> Tensor:
-        """Return this rank's rows of `whole`, as FSDP deals them."""
-        rows = -(-len(whole) // self.world.size)
-        return whole[self.world.rank * rows : (self.world.rank + 1) * rows]
+    def local(self, tensor: Tensor, param: Tensor) -> Tensor:
+        if isinstance(tensor, DTensor):
+            return tensor.to_local()
+        if param not in self.global_of or not tensor.dim():
+            return tensor
+        rows = -(-len(tensor) // self.world.size)  # as FSDP deals them
+        return tensor[self.world.rank * rows : (self.world.rank + 1) * rows]
 
-    def assemble(self, shard: Tensor, local: Tensor) -> Tensor:
-        """Return the whole tensor of which `shard` is the part that goes with the parameter `local`."""
-        like = self.global_of[local]
-        spread = DTensor.from_local(
-            shard, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    def spread(self, tensor: Tensor, param: Tensor) -> Tensor:
+        if param not in self.global_of or not tensor.dim():
+            return tensor
+        like = self.global_of[param]
+        return DTensor.from_local(
+            tensor, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
         )
-        return spread.full_tensor()
 
 
 def _formats(model: nn.Module, plan: Plan) -> dict[nn.Parameter, tuple[torch.dtype, torch.dtype]]:
@@ -95,7 +116,7 @@ def _formats(model: nn.Module, plan: Plan) -> dict[nn.Parameter, tuple[torch.dty
     formats: dict[nn.Parameter, set[tuple[torch.dtype, torch.dtype]]] = {}
     for name, param in model.named_parameters(remove_duplicate=False):
         entry = plan.entries.get(name)
-        if entry is None or name in plan._weights or not param.dim() or not param.is_contiguous():
+        if entry is None or name in plan.weight_dtypes or not param.dim() or not param.is_contiguous():
             continue
         # Gathering in half precision changes nothing where autocast would narrow the weight anyway.
         narrowed = isinstance(model.get_submodule(entry.layer), _PRODUCTS)

@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -36,6 +36,15 @@ class World:
         dist.all_gather_object(values, value, group=_host_group(dist.group.WORLD))
         return values
 
+    def exchange(self, numbers: Sequence[float]) -> list[Sequence[float]]:
+        """Return every rank's `numbers`, of which each has as many. Unlike `gather`, this pickles nothing."""
+        if self.size == 1:
+            return [numbers]
+        own = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        everyone = own.new_empty(self.size * len(numbers))
+        dist.all_gather(list(everyone.chunk(self.size)), own, group=_host_group(dist.group.WORLD))
+        return everyone.view(self.size, -1).tolist()
+
     def broadcast(self, value: Any) -> Any:
         """Return rank 0's `value`."""
         if self.size == 1:
@@ -43,6 +52,20 @@ class World:
         box = [value if self.is_main else None]
         dist.broadcast_object_list(box, src=0, group=_host_group(dist.group.WORLD))
         return box[0]
+
+    def on_main(self, action: Callable[[], object]) -> None:
+        """Have rank 0 do `action` while the others wait. If it is refused, all ranks raise."""
+        if self.size == 1:
+            action()
+            return
+        problem = None
+        try:
+            if self.is_main:
+                action()
+        except PrectrainError as error:
+            problem = str(error)
+        if problem := self.broadcast(problem):
+            raise PrectrainError(problem)
 
     @torch.no_grad()
     def copy_from_main(self, tensors: Sequence[Tensor]) -> None:
@@ -86,7 +109,7 @@ def local_device(name: str | torch.device) -> torch.device:
     return device
 
 
-def join(device: str | torch.device = "auto") -> World:
+def join_job(device: str | torch.device = "auto") -> World:
     """Return this job's world. Under torchrun, start the process group unless the user has."""
     if not dist.is_available():
         return World()

@@ -11,13 +11,16 @@ from prectrain.precision.plan import STATISTICS_NORM
 from prectrain.precision.policy import HALF, dtype_name
 
 
-def place(module: nn.Module, stored: Mapping[str, torch.dtype], device: torch.device) -> None:
+def place(
+    module: nn.Module, stored: Mapping[str, torch.dtype], device: torch.device, quiet: bool = False
+) -> None:
     """Put `module` on `device`. Parameters take their dtype in `stored`, or fp32; buffers are never half."""
     places = list(module.named_parameters(remove_duplicate=False))
     dtypes = {
         id(param): stored.get(name, torch.float32) for name, param in places if param.is_floating_point()
     }
-    _announce_casts([(name, param.dtype, dtypes.get(id(param), param.dtype)) for name, param in places])
+    if not quiet:
+        _announce_casts([(name, param.dtype, dtypes.get(id(param), param.dtype)) for name, param in places])
     for owner in module.modules():
         for buffer in owner.buffers(recurse=False):
             if buffer.dtype in HALF or (isinstance(owner, STATISTICS_NORM) and buffer.is_floating_point()):

@@ -1,16 +1,17 @@
 """Policy x model x device -> a stored and a compute dtype for each tensor."""
 
-import inspect
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 
 import torch
 from torch import nn
 
 from prectrain.base.device import has_native_kernels, require_dtype
 from prectrain.base.errors import PrectrainError, did_you_mean
+from prectrain.base.modules import dotted, is_stock
 from prectrain.precision.policy import FORMATS, HALF, PrecisionPolicy, dtype_name
 
 # BatchNorm and InstanceNorm: their running statistics stall in half precision.
@@ -30,112 +31,62 @@ class Entry:
     why: str
 
 
-def join(*names: str) -> str:
-    return ".".join(name for name in names if name)
-
-
-def forward_of(module: nn.Module) -> object:
-    return inspect.getattr_static(type(module), "forward")  # a TorchScript class raises on plain access
-
-
-def is_stock(module: nn.Module) -> bool:
-    return getattr(forward_of(module), "__module__", "").startswith("torch.nn.")
-
-
+@dataclass(frozen=True, repr=False, eq=False)
 class Plan:
     """The dtypes in which a policy stores and computes each layer of a model. Print it for a table.
 
     Attributes:
+        roots: the model under "", and each frozen module under its name.
         entries: an `Entry` for each floating-point parameter, by name.
+        regions: the modules that compute in another dtype than their parent.
+        weight_dtypes: the parameters that decide the dtype of the operations on them.
         loss_scaling: whether a gradient passes through fp16.
-        emulated: the half-precision dtypes whose CPU kernels run through fp32.
+        updates: how each optimizer steps half-precision weights.
     """
 
-    def __init__(self, policy: PrecisionPolicy, roots: Mapping[str, nn.Module], device: torch.device) -> None:
-        """`roots` maps "" to the model, and a name to each frozen module."""
-        self.policy, self.device = policy, device
-        self.compute = FORMATS[policy.name].compute
-        self.entries: dict[str, Entry] = {}
-        self.updates: dict[str, str] = {}  # by optimizer: how it steps half-precision weights
-        self.loss_scaling = False
-        self._regions: dict[str, torch.dtype] = {}  # modules that compute otherwise than their parent
-        self._weights: dict[str, torch.dtype] = {}  # parameters that decide the dtype of operations on them
-        self._rules = [("", policy.name), *policy.layers.items()]  # rule 0 is the default
-        self._resolve(roots)
-        used = {self.compute, *self._regions.values()}
-        used |= {dtype for entry in self.entries.values() for dtype in (entry.stored, entry.compute)}
-        self._halves = tuple(dtype for dtype in HALF if dtype in used)
-        for dtype in self._halves:
+    policy: PrecisionPolicy
+    device: torch.device
+    roots: Mapping[str, nn.Module]
+    entries: Mapping[str, Entry]
+    regions: Mapping[str, torch.dtype]
+    weight_dtypes: Mapping[str, torch.dtype]
+    loss_scaling: bool
+    updates: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, policy: PrecisionPolicy, roots: Mapping[str, nn.Module], device: torch.device) -> "Plan":
+        found = _Resolver(policy, roots)
+        plan = cls(
+            policy, device, roots, found.entries, found.regions, found.weight_dtypes, found.loss_scaling
+        )
+        for dtype in plan.halves:
             require_dtype(device, dtype)
-        self.emulated = tuple(dtype for dtype in self._halves if self._emulates(dtype))
+        return plan
 
-    def _emulates(self, dtype: torch.dtype) -> bool:
+    def widened(self, layers: Iterable[str]) -> "Plan":
+        """Return the plan in which `layers` are in fp32 too."""
+        wide = dict.fromkeys(layers, "fp32")
+        kept = {pattern: name for pattern, name in self.policy.layers.items() if pattern not in wide}
+        return Plan.of(replace(self.policy, layers=kept | wide), self.roots, self.device)
+
+    @cached_property
+    def compute(self) -> torch.dtype:
+        return FORMATS[self.policy.name].compute
+
+    @cached_property
+    def halves(self) -> tuple[torch.dtype, ...]:
+        """The half-precision dtypes in which anything is stored or computed."""
+        used = {self.compute, *self.regions.values()}
+        used |= {dtype for entry in self.entries.values() for dtype in (entry.stored, entry.compute)}
+        return tuple(dtype for dtype in HALF if dtype in used)
+
+    @cached_property
+    def emulated(self) -> tuple[torch.dtype, ...]:
+        """The half-precision dtypes whose CPU kernels run through fp32."""
         if self.device.type != "cpu" or self.policy.emulate == "never":
-            return False
-        return self.policy.emulate == "always" or not has_native_kernels(self.device, dtype)
-
-    def _resolve(self, roots: Mapping[str, nn.Module]) -> None:
-        matched: set[int] = set()
-        names: set[str] = set()
-        uses: dict[nn.Parameter, list[tuple[int, str, str, nn.Module]]] = {}
-
-        def last_rule(name: str, module: nn.Module | None, inherited: int) -> int:
-            names.update([name, type(module).__name__] if module is not None else [name])
-            hits = [n for n, (pattern, _) in enumerate(self._rules) if n and _matches(pattern, name, module)]
-            matched.update(hits)
-            return max([inherited, *hits])
-
-        def visit(name: str, module: nn.Module, parent: int, trained: bool) -> None:
-            rule = last_rule(name, module, parent)
-            compute = self._compute_of(rule)
-            if compute != self._compute_of(parent):
-                self._regions[name] = compute
-            # A forward of the user's own may multiply matrices although it has no parameters.
-            self.loss_scaling |= trained and compute == torch.float16 and not is_stock(module)
-            for key, param in module.named_parameters(recurse=False, remove_duplicate=False):
-                own = last_rule(join(name, key), None, rule)
-                if not param.is_floating_point():
-                    continue
-                uses.setdefault(param, []).append((own, join(name, key), name, module))
-                if not isinstance(module, STATISTICS_NORM):
-                    self.loss_scaling |= trained and self._compute_of(own) == torch.float16
-                    if own != rule:
-                        self._weights[join(name, key)] = self._compute_of(own)
-            for key, child in module._modules.items():  # named_children() leaves out second names
-                if child is not None:
-                    visit(join(name, key), child, rule, trained)
-
-        for name, root in roots.items():
-            visit(name, root, 0, trained=not name)
-        for index, (pattern, _) in enumerate(self._rules):
-            if index and index not in matched:
-                known = sorted(names - {""}, key=lambda name: (len(name), name))
-                hint = did_you_mean(pattern, known, 3) or f" Names include {', '.join(known[:12])}."
-                raise PrectrainError(
-                    f"The layers pattern {pattern!r} matches no module, parameter or class.{hint}"
-                )
-        for param, places in uses.items():
-            self._add_entries(param, places)
-
-    def _compute_of(self, rule: int) -> torch.dtype:
-        return FORMATS[self._rules[rule][1]].compute
-
-    def _add_entries(self, param: nn.Parameter, places: list[tuple[int, str, str, nn.Module]]) -> None:
-        """A tied parameter is stored once, as its last rule says, and computed as each of its places says."""
-        pattern, name = self._rules[max(place[0] for place in places)]
-        stored, why = FORMATS[name].stored, f"layers[{pattern!r}]" if pattern else "policy"
-        if not param.requires_grad and param.dtype in HALF and name.endswith("-amp"):
-            stored, why = param.dtype, "frozen, keeps its dtype"
-        size = 0 if nn.parameter.is_lazy(param) else param.numel()
-        for index, (rule, path, layer, module) in enumerate(places):
-            kind, compute = type(module).__name__, self._compute_of(rule)
-            if isinstance(module, STATISTICS_NORM):
-                self.entries[path] = Entry(layer, kind, size, torch.float32, torch.float32, "always fp32")
-                continue
-            reason = f"tied to {places[0][1]}" if index else why
-            self.entries[path] = Entry(layer, kind, 0 if index else size, stored, compute, reason)
-            if rule and len(places) == 1:  # the parent may use the weight without calling its module
-                self._weights.setdefault(path, compute)
+            return ()
+        always = self.policy.emulate == "always"
+        return tuple(dtype for dtype in self.halves if always or not has_native_kernels(self.device, dtype))
 
     @property
     def kernels(self) -> str:
@@ -146,7 +97,7 @@ class Plan:
                 return "emulated through fp32 kernels"
             return "native" if has_native_kernels(self.device, dtype) else "on stock torch's slow fallback"
 
-        return ", ".join(f"{dtype_name(dtype)} {how(dtype)}" for dtype in self._halves) or "fp32 native"
+        return ", ".join(f"{dtype_name(dtype)} {how(dtype)}" for dtype in self.halves) or "fp32 native"
 
     def __repr__(self) -> str:
         rows = [("layer", "type", "parameters", "stored", "compute", "why"), *self._rows()]
@@ -181,16 +132,92 @@ class Plan:
             label = first if count == 1 else f"{folded or first + ', ...'} ({count} layers)"
             size = f"{sum(member.size for _, member in members):,}"
             yield label, entry.kind, size, dtype_name(entry.stored), dtype_name(entry.compute), entry.why
-        for name in self._regions:
+        for name in self.regions:
             if not any(path.startswith(name + ".") or not name for path in self.entries):
-                yield name, "", "0", "", dtype_name(self._regions[name]), "layers"
+                yield name, "", "0", "", dtype_name(self.regions[name]), "layers"
+
+
+class _Resolver:
+    """Walks the modules, and finds the last of the policy's rules that matches each."""
+
+    def __init__(self, policy: PrecisionPolicy, roots: Mapping[str, nn.Module]) -> None:
+        self.entries: dict[str, Entry] = {}
+        self.regions: dict[str, torch.dtype] = {}
+        self.weight_dtypes: dict[str, torch.dtype] = {}
+        self.loss_scaling = False
+        self._rules = [("", policy.name), *policy.layers.items()]  # rule 0 is the default
+        self._resolve(roots)
+
+    def _resolve(self, roots: Mapping[str, nn.Module]) -> None:
+        matched: set[int] = set()
+        names: set[str] = set()
+        uses: dict[nn.Parameter, list[tuple[int, str, str, nn.Module]]] = {}
+
+        def last_rule(name: str, module: nn.Module | None, inherited: int) -> int:
+            names.update([name, type(module).__name__] if module is not None else [name])
+            hits = [n for n, (pattern, _) in enumerate(self._rules) if n and matches(pattern, name, module)]
+            matched.update(hits)
+            return max([inherited, *hits])
+
+        def visit(name: str, module: nn.Module, parent: int, trained: bool) -> None:
+            rule = last_rule(name, module, parent)
+            compute = self._compute_of(rule)
+            if compute != self._compute_of(parent):
+                self.regions[name] = compute
+            # A forward of the user's own may multiply matrices although it has no parameters.
+            self.loss_scaling |= trained and compute == torch.float16 and not is_stock(module)
+            for key, param in module.named_parameters(recurse=False, remove_duplicate=False):
+                own = last_rule(dotted(name, key), None, rule)
+                if not param.is_floating_point():
+                    continue
+                uses.setdefault(param, []).append((own, dotted(name, key), name, module))
+                if not isinstance(module, STATISTICS_NORM):
+                    self.loss_scaling |= trained and self._compute_of(own) == torch.float16
+                    if own != rule:
+                        self.weight_dtypes[dotted(name, key)] = self._compute_of(own)
+            for key, child in module._modules.items():  # named_children() leaves out second names
+                if child is not None:
+                    visit(dotted(name, key), child, rule, trained)
+
+        for name, root in roots.items():
+            visit(name, root, 0, trained=not name)
+        for index, (pattern, _) in enumerate(self._rules):
+            if index and index not in matched:
+                known = sorted(names - {""}, key=lambda name: (len(name), name))
+                hint = did_you_mean(pattern, known, 3) or f" Names include {', '.join(known[:12])}."
+                raise PrectrainError(
+                    f"The layers pattern {pattern!r} matches no module, parameter or class.{hint}"
+                )
+        for param, places in uses.items():
+            self._add_entries(param, places)
+
+    def _compute_of(self, rule: int) -> torch.dtype:
+        return FORMATS[self._rules[rule][1]].compute
+
+    def _add_entries(self, param: nn.Parameter, places: list[tuple[int, str, str, nn.Module]]) -> None:
+        """A tied parameter is stored once, as its last rule says, and computed as each of its places says."""
+        pattern, name = self._rules[max(place[0] for place in places)]
+        stored, why = FORMATS[name].stored, f"layers[{pattern!r}]" if pattern else "policy"
+        if not param.requires_grad and param.dtype in HALF and name.endswith("-amp"):
+            stored, why = param.dtype, "frozen, keeps its dtype"
+        size = 0 if nn.parameter.is_lazy(param) else param.numel()
+        for index, (rule, path, layer, module) in enumerate(places):
+            kind, compute = type(module).__name__, self._compute_of(rule)
+            if isinstance(module, STATISTICS_NORM):
+                self.entries[path] = Entry(layer, kind, size, torch.float32, torch.float32, "always fp32")
+                continue
+            reason = f"tied to {places[0][1]}" if index else why
+            self.entries[path] = Entry(layer, kind, 0 if index else size, stored, compute, reason)
+            if rule and len(places) == 1:  # the parent may use the weight without calling its module
+                self.weight_dtypes.setdefault(path, compute)
 
 
 def _unnumbered(name: str) -> str:
     return re.sub(r"\d+", "*", name)
 
 
-def _matches(pattern: str, name: str, module: nn.Module | None) -> bool:
+def matches(pattern: str, name: str, module: nn.Module | None) -> bool:
+    """Whether a pattern of `layers` takes this module, or with None, this parameter."""
     if pattern == name or fnmatchcase(name, pattern):
         return True
     # Only a pattern with a capital is tried on class names, or "*2*" would take every Conv2d.

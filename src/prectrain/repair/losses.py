@@ -26,6 +26,7 @@ _BY_WHOLE_ELEMENT = (
     "cosine_embedding_loss",
 )
 _OTHERS = ("multilabel_margin_loss", "ctc_loss", "triplet_margin_loss", "triplet_margin_with_distance_loss")
+_COMMON = ("cross_entropy", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
 _COUNTS = ("target", "targets", "input_lengths", "target_lengths")
 
 PARAMETERS = {
@@ -177,3 +178,15 @@ def check_labels(call: Call, report: Reporter) -> None:
             values.require(
                 ~((tensor < 0) | (tensor > 1)), tensor, report, op, f"{key}s out of the range 0 to 1", fix
             )
+
+
+def is_plain_loss(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether this is one of the commonest losses, with arguments that are right as they stand."""
+    if len(args) != 2 or name not in _COMMON or kwargs.get("weight") is not None:
+        return False
+    scores, target = args
+    if not isinstance(target, Tensor) or scores.dtype != torch.float32:
+        return False
+    if name == "cross_entropy":
+        return target.dtype == torch.int64 and target.ndim == scores.ndim - 1
+    return target.dtype == torch.float32 and target.shape == scores.shape

@@ -12,7 +12,6 @@ from prectrain.precision.calls import Call, op_name
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import HALF
 from prectrain.repair import fixes, losses, ranges, values
-from prectrain.repair.plain import is_plain_loss
 from prectrain.repair.reporter import Reporter
 
 _LOOKUPS = ("embedding", "embedding_bag")
@@ -26,7 +25,7 @@ class PrecisionMode(overrides.TorchFunctionMode):
         super().__init__()
         self.report, self.weights, self.emulated = report, weights, plan.emulated
         self.repair = plan.policy.repair != "none"
-        self.half = bool(plan._halves)
+        self.half = bool(plan.halves)
         self.fp32_ops = _with_in_place(tuple(plan.policy.fp32_ops)) | set(
             rules.ALWAYS_FP32 if self.half else ()
         )
@@ -35,8 +34,8 @@ class PrecisionMode(overrides.TorchFunctionMode):
         self.constant_ops = (
             _with_in_place(ranges.WITH_CONSTANTS) if self.repair and self.half else frozenset()
         )
-        checks_overflow = self.repair and torch.float16 in plan._halves and plan.device.type == "cpu"
-        self.holds_masks = self.repair and torch.float16 in plan._halves
+        checks_overflow = self.repair and torch.float16 in plan.halves and plan.device.type == "cpu"
+        self.holds_masks = self.repair and torch.float16 in plan.halves
         self.overflow_ops = frozenset(ranges.OVERFLOWING if checks_overflow else ())
         ruled = {
             *losses.PARAMETERS,
@@ -69,7 +68,7 @@ class PrecisionMode(overrides.TorchFunctionMode):
         if name is None:
             name = self._names[func] = op_name(func)
         try:
-            if name not in self.ruled or (self.on_cpu_in_fp32 and is_plain_loss(name, args, kwargs)):
+            if name not in self.ruled or (self.on_cpu_in_fp32 and losses.is_plain_loss(name, args, kwargs)):
                 return func(*args, **kwargs)
             if name == "grad" or name == "backward":
                 return self._differentiate(func, args, kwargs)

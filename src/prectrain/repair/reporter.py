@@ -11,6 +11,8 @@ from torch import nn
 
 from prectrain.base.errors import PrectrainError, is_user_frame, notice, user_line
 
+_CALLS_THE_STEP = ("prectrain.trainer", "prectrain.step.runner")
+
 
 @dataclass(frozen=True)
 class Repair:
@@ -71,7 +73,7 @@ class Reporter:
 def _line_within_step() -> tuple[str, int] | None:
     """The user's line, unless it only calls the Trainer: `fit` and `evaluate` meet the same repair."""
     frame: FrameType | None = sys._getframe(2)
-    while frame is not None and frame.f_globals.get("__name__") != "prectrain.trainer":
+    while frame is not None and frame.f_globals.get("__name__") not in _CALLS_THE_STEP:
         if is_user_frame(frame):
             return frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back

@@ -7,17 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prectrain.base.tensors import named_tensors
+from prectrain.base.tensors import is_finite, named_tensors
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import HALF, layers_override
 from prectrain.repair.ranges import FP16_MAX
-
-
-def is_finite(tensor: Tensor) -> bool:
-    tensor = tensor.detach()
-    tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
-    # A sum is several times cheaper than isfinite, but can overflow by itself.
-    return bool(tensor.sum().isfinite()) or bool(tensor.isfinite().all())
 
 
 def _floats(value: Any) -> list[Tensor]:
@@ -36,7 +29,7 @@ def input_fault(batch: Any, plan: Plan, range_only: bool = False) -> str | None:
         # -inf is how a float attention mask says "ignore".
         if not range_only and bool((tensor.isnan() | tensor.isposinf()).any()):
             return f"The input {name} holds NaN or infinity. Clean the data, as with torch.nan_to_num."
-        if torch.float16 in plan._halves and (size := _largest(tensor)) > FP16_MAX:
+        if torch.float16 in plan.halves and (size := _largest(tensor)) > FP16_MAX:
             return (
                 f"The input {name} reaches {size:.3g}, beyond the range of fp16 (65504), and overflows. "
                 "Normalise the inputs, or use precision=bf16-amp, which has fp32's range."
@@ -89,7 +82,7 @@ class _Tracer:
             self.forward = self._blame(
                 module, "forward", f", whose {broken[0]} is not finite" if broken else ""
             )
-        elif torch.float16 in self.plan._halves and self.too_large is None:
+        elif torch.float16 in self.plan.halves and self.too_large is None:
             self.too_large = module if any(_largest(t) > FP16_MAX for t in outputs) else None
 
     def _watch_backward(self, tensors: list[Tensor], owner: nn.Module) -> None:
@@ -126,9 +119,9 @@ class _Tracer:
 def advice(plan: Plan, layers: list[str]) -> str:
     """Say what to try for non-finite values in `layers`."""
     general = "lower the learning rate, set clip_norm, or guard any division, log or root at zero"
-    if not any(dtype in plan._halves for dtype in HALF):
+    if not any(dtype in plan.halves for dtype in HALF):
         return f"Precision is not the cause under fp32: {general}."
-    other = "bf16-amp" if torch.float16 in plan._halves else "fp32"
+    other = "bf16-amp" if torch.float16 in plan.halves else "fp32"
     widened = {**plan.policy.layers, **{name: "fp32" for name in layers if name != "loss_fn"}}
     if "" in widened or widened == dict(plan.policy.layers):
         return f"Try precision={other}. If that fails too, {general}."

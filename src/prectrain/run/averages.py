@@ -23,6 +23,10 @@ def as_number(name: str, value: Any) -> Any:
         ) from None
 
 
+def as_numbers(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: as_number(name, value) for name, value in values.items()}
+
+
 class Averages:
     def __init__(self, sums: Mapping[str, Any] | None = None) -> None:
         self.sums: dict[str, tuple[Any, float]] = dict(sums or {})  # by name: weighted sum, and weight

@@ -1,10 +1,10 @@
 """This rank's batches: split across ranks, and able to return to any position after a restart."""
 
+import copy
 import hashlib
 import inspect
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any
 
 import torch
@@ -12,26 +12,13 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampl
 
 from prectrain.base.errors import PrectrainError, notice
 from prectrain.base.randomness import preserved_randomness, random_state, set_random_state
-from prectrain.base.tensors import named_tensors
+from prectrain.base.tensors import count_examples, named_tensors
 from prectrain.parallel.world import World
+from prectrain.run.position import Fingerprint, Position
 
 _MOST_DRAWS = 1000  # of 5 kB each
 _LONGEST_REPLAY = 20_000  # batches of earlier epochs that are loaded again to restore persistent workers
-
-
-@dataclass
-class Position:
-    """Where training stands in its data.
-
-    A position is found again by drawing the same random numbers, and dropping the batches already used.
-    """
-
-    taken: int = 0  # batches of this epoch, on each rank
-    exhausted: bool = False
-    starts: list[dict[str, Any]] = field(default_factory=list)  # the generators at the start of each epoch
-    draws: dict[int, torch.Tensor] = field(default_factory=dict)  # torch's generator before certain batches
-    generators: list[torch.Tensor] | None = None  # these two are set only by a checkpoint
-    loader: Any = None
+_MOST_STARTS = 40  # epochs whose order is kept for that, of 14 kB each
 
 
 def check_batches(name: str, source: object) -> None:
@@ -63,6 +50,10 @@ class Feed:
         self.persistent = bool(getattr(source, "persistent_workers", False))
         self._stride: bool | None = False  # whether to take every n-th batch; None until the first is seen
         self._iterator: Iterator[Any] = iter(())
+        self._begun: Iterator[Any] | None = None  # a pass of a generator, which cannot be started again
+        self._before_peek: dict[str, Any] | None = None
+        self.continues = False  # whether the user has shown that a position is one in this data
+        self.in_place = False  # whether the source stands at that position already
         # A stream may reshuffle at any point, from a generator that dropout draws on too.
         indexed = isinstance(source, DataLoader) and not isinstance(source.dataset, IterableDataset)
         self._may_reshuffle = not (indexed or self.stateful or isinstance(source, list | tuple))
@@ -124,31 +115,59 @@ class Feed:
         batches = chain(first, iterator)
         return _every_nth(batches, self.world) if self._stride else batches
 
-    def open(self, epoch: int, position: Position, device: torch.device, carry_on: bool = False) -> None:
-        """Start an epoch at `position`. With `carry_on`, the source stands there already."""
-        resumed = position.generators is not None
-        if self.persistent and resumed and epoch:
+    def follow(self, earlier: "Feed | None", position: Position, resumed: bool) -> None:
+        """Take over from the feed of an earlier `fit`, which stopped at `position`."""
+        self.continues = resumed or (earlier is not None and earlier.is_over(self.source))
+        if earlier is not None and earlier.source is self.source:
+            self.in_place = isinstance(self.source, Iterator)
+            if self.stateful and position.taken:
+                position.loader = position.loader or earlier.snapshot()["loader"]
+
+    def is_over(self, source: Any) -> bool:
+        """Whether `source` is this feed's, or a loader of the same data set."""
+        return getattr(source, "dataset", source) is getattr(self.source, "dataset", self.source)
+
+    def open(self, epoch: int, position: Position, device: torch.device) -> bool:
+        """Start an epoch at `position`. Return False instead if that is a place in other data."""
+        resumed, has_state = position.generators is not None, self.stateful and position.loader is not None
+        if position.taken and self._on_any_rank(position.data.has_other_size(self.source)):
+            return False
+        if self.persistent and resumed:
+            self.source._iterator = (
+                None  # private, and the only way to end workers that have drawn numbers already
+            )
             with preserved_randomness(device):
                 self._restore_workers(epoch, position)
-        has_state = self.stateful and position.loader is not None
         if resumed and (position.exhausted or not position.taken):
             self._restore_between_epochs(position, has_state, device)
         if not position.taken:
             start = {"global": random_state(), "own": self.generator_states()}
-            position.starts = [*position.starts, start] if self.persistent else [start]
+            position.starts = [*position.starts[: min(epoch, _MOST_STARTS) * self.persistent], start]
             self._set_epoch(epoch)
-            self._iterator = iter(self)
+            self._iterator, self._begun = self._begun or iter(self), None
         elif not position.exhausted:
             with preserved_randomness(device):
+                own = self.generator_states()
                 self._rewind(epoch, position.starts[-1])
                 if has_state:
                     self.source.load_state_dict(position.loader)
                 self._iterator = iter(self)
                 if has_state:
                     self.set_generator_states(position.generators or [])
-                elif not carry_on:
-                    self._replay(position)
+                elif not self.in_place and not self._skip_to(position):
+                    self.set_generator_states(own)
+                    return False
         position.generators = position.loader = None
+        self.in_place = False
+        return True
+
+    def _on_any_rank(self, holds: bool) -> bool:
+        return any(flag for (flag,) in self.world.exchange([holds]))
+
+    def undo_open(self, position: Position) -> None:
+        """Put the generators back as they were before an epoch of which nothing was used."""
+        set_random_state(position.starts[-1]["global"])
+        self.set_generator_states(position.starts.pop()["own"])
 
     def _restore_between_epochs(self, position: Position, has_state: bool, device: torch.device) -> None:
         if has_state:
@@ -159,25 +178,67 @@ class Feed:
                     iter(self.source)
         self.set_generator_states(position.generators or [])
 
+    def _skip_to(self, position: Position) -> bool:
+        """Drop the batches that were used, unless the first shows that this is other data."""
+        if 0 in position.draws:
+            torch.set_rng_state(position.draws[0])
+        first = list(islice(self._iterator, 1))
+        self._iterator = chain(first, self._iterator)
+        was, now = position.data, Fingerprint.of(self.source, first[0] if first else None)
+        if self._on_any_rank(self.world.is_main and was.digest not in (None, now.digest)):
+            if not self.continues:
+                self._begun = self._iterator if isinstance(self.source, Iterator) else None
+                return False
+            notice(
+                "this epoch's first example is not what it was, so its order or its augmentation differs now."
+            )
+        if self._on_any_rank(was.batch_size not in (None, now.batch_size)):
+            self._skip_examples(position)
+        else:
+            self._replay(position)
+        position.data = now
+        return True
+
     def _replay(self, position: Position) -> None:
         if len(position.draws) == _MOST_DRAWS:
             notice(
                 "this data draws random numbers all along, so its order may differ here. Give it a state_dict."
             )
         for index in range(position.taken):
-            if index in position.draws:
+            if index and index in position.draws:
                 torch.set_rng_state(position.draws[index])
             next(self._iterator, None)
 
+    def _skip_examples(self, position: Position) -> None:
+        """With another batch size, drop only batches all of whose examples were used."""
+        used, iterator = position.examples, self._iterator
+        position.taken, position.examples, position.draws = 0, 0, {}
+        for batch in chain(iterator, repeat(None)):
+            count = int(
+                sum(n for (n,) in self.world.exchange([0 if batch is None else count_examples(batch)]))
+            )
+            if not count or position.examples + count > used:
+                self._iterator = chain([] if batch is None else [batch], iterator)
+                break
+            position.taken, position.examples = position.taken + 1, position.examples + count
+        again = f", so {used - position.examples} come again" * (used > position.examples)
+        notice(
+            f"the batches have another size now. The epoch goes on after its first {position.examples} examples{again}."
+        )
+
     def _restore_workers(self, epoch: int, position: Position) -> None:
         """Persistent workers are seeded once, so their generators depend on every batch that they have made."""
-        earlier = position.starts[:epoch]
-        if len(earlier) < epoch or epoch * (self.length() or 0) > _LONGEST_REPLAY:
+        earlier = position.starts[: min(epoch, _MOST_STARTS)]
+        if len(earlier) < min(epoch, _MOST_STARTS) or epoch * (self.length() or 0) > _LONGEST_REPLAY:
             notice("persistent workers restart their random numbers here; without them, resuming is exact.")
             iter(self)
             return
-        for number, start in enumerate(earlier):
-            self._rewind(number, start)
+        if epoch > _MOST_STARTS:
+            notice(
+                "persistent workers resume exactly here only if each example takes as many random numbers."
+            )
+        for number in range(epoch):
+            self._rewind(number, earlier[min(number, _MOST_STARTS - 1)])
             for _ in self:
                 pass
 
@@ -198,7 +259,15 @@ class Feed:
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
 
+    def peek(self, position: Position) -> bool:
+        """Return whether there is another batch, which stays to be taken."""
+        before = copy.deepcopy(self.snapshot())
+        ahead = self.take(1, position)
+        self._iterator, self._before_peek = chain(ahead, self._iterator), before if ahead else None
+        return bool(ahead)
+
     def take(self, count: int, position: Position) -> list[Any]:
+        self._before_peek = None
         if not self._may_reshuffle or len(position.draws) == _MOST_DRAWS:
             return list(islice(self._iterator, count))
         before, previous = torch.get_rng_state(), self._after_fetch
@@ -215,7 +284,7 @@ class Feed:
 
     def snapshot(self) -> dict[str, Any]:
         """What a checkpoint needs besides the position."""
-        return {
+        return self._before_peek or {
             "generators": self.generator_states(),
             "loader": self.source.state_dict() if self.stateful else None,
         }

@@ -1,294 +1,323 @@
-"""The schedule of `fit`: windows, epochs, validations and the rows of the history."""
+"""The schedule of `fit`: steps, epochs, validations and the rows of the history."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import Any
 
-from torch import Tensor
-
-from prectrain.base.errors import PrectrainError, user_line
+from prectrain.base.errors import PrectrainError, notice, whole_number
 from prectrain.base.randomness import preserved_randomness
-from prectrain.base.tensors import count_examples
-from prectrain.run.averages import Averages, LazyLogs
-from prectrain.run.feed import Feed, Position
-from prectrain.run.signals import Interrupts, exception_for
-
-if TYPE_CHECKING:
-    from prectrain.trainer import Trainer
-
-Window = list[tuple[Any, float, float]]  # each batch with its weight, and its share of the step's gradient
+from prectrain.run import snapshot
+from prectrain.run.averages import Averages, LazyLogs, as_numbers
+from prectrain.run.callback import Stage
+from prectrain.run.feed import Feed
+from prectrain.run.hooks import Hooks, RolledBack
+from prectrain.run.metrics import Metrics
+from prectrain.run.position import Position
+from prectrain.run.signals import Interrupts
+from prectrain.run.state import RunState
+from prectrain.run.steps import Steps
+from prectrain.run.validation import Validation, named_sets
+from prectrain.run.windows import Weighted, Windows
+from prectrain.step.engine import Engine, MicroBatch
 
 
 @dataclass
-class Progress:
-    """What a run has done, besides its counters and history."""
+class Limits:
+    epochs: int | None
+    max_steps: int | None
+    val_every: int | None
 
-    position: Position = field(default_factory=Position)
-    averages: Averages = field(default_factory=Averages)  # of the steps since the last row
-    validated_at: int = 0
-    provisional: bool = False  # the last row exists only because a run stopped there
-    random: dict[str, Any] | None = None  # from a checkpoint, until training goes on
-    val_generators: list[Tensor] | None = None  # the validation loader's own, after its last pass
-    feed: Feed | None = None
-    between_steps: bool = True
+    def __post_init__(self) -> None:
+        for key, least in (("epochs", 0), ("max_steps", 0), ("val_every", 1)):
+            if getattr(self, key) is not None:
+                setattr(self, key, whole_number(key, getattr(self, key), least))
 
 
 class Loop:
-    def __init__(
-        self,
-        trainer: "Trainer",
-        train: Any,
-        val: Any,
-        epochs: int | None,
-        max_steps: int | None,
-        val_every: int | None,
-    ) -> None:
-        self.trainer, self.world, self.progress = trainer, trainer._engine.world, trainer._progress
-        self.epochs, self.max_steps, self.val_every = epochs, max_steps, val_every
-        previous = self.progress.feed
-        self._carry_on = previous is not None and previous.source is train and isinstance(train, Iterator)
-        if (
-            previous is not None
-            and previous.source is train
-            and previous.stateful
-            and self.progress.position.taken
-        ):
-            self.progress.position.loader = self.progress.position.loader or train.state_dict()
-        self.feed = self.progress.feed = Feed(train, self.world)
-        self.val = None if val is None else Feed(val, self.world, exact=True)
-        self.length = self.feed.length()
-        self.interrupts = Interrupts()
-        self.callbacks = sorted(
-            trainer.callbacks, key=lambda callback: getattr(callback, "_saves_others", False)
-        )
-        self._filler: Any = None
+    """One call of `fit`."""
 
-    def run(self) -> None:
-        trainer, first_step = self.trainer, self.trainer.global_step
-        self._plan_length()
-        trainer.should_stop = False
-        with trainer._engine.scope.session(), self.interrupts:
+    def __init__(
+        self, trainer: Steps, engine: Engine, state: RunState, metrics: Metrics, limits: Limits
+    ) -> None:
+        self.trainer, self.engine, self.state, self.metrics, self.limits = (
+            trainer,
+            engine,
+            state,
+            metrics,
+            limits,
+        )
+        self.interrupts = Interrupts()
+        self.hooks = Hooks(trainer, state, self.interrupts)
+
+    def run(self, train: Any, val: Any, resume: Any) -> None:
+        engine, state, hooks = self.engine, self.state, self.hooks
+        self._prepare(train, val, resume)
+        with engine.scope.session(), self.interrupts:
             try:
-                self._emit("on_fit_start")
-                self._train()
-                trainer._watch.finish(trainer.global_step - first_step)
-                self._last_row()
-                self._stop_if_asked()
+                engine.guard.replay = self._dry_run
+                engine.gradients.before_update = self._before_update
+                self._start()
+                self._train_to_the_end()
             except BaseException as error:
-                trainer._gradients.discard()
-                self._emit("on_exception", error)
+                engine.gradients.discard()
+                engine.weights.swap_back()
+                hooks.tell("on_exception", error)
                 raise
             finally:
+                engine.guard.replay = engine.gradients.before_update = None
                 self.feed.close()
-            self._emit("on_fit_end")
+            hooks.tell("on_fit_end")
+            state.ended_on = (
+                (state.global_step, engine.weights.checksums()) if self.trainer.callbacks else None
+            )
+        if self.interrupts.number:  # it came during the closing save
+            stop = self.interrupts.exception(self.interrupts.number)
+            hooks.tell("on_exception", stop, stages=[Stage.SAVE])
+            raise stop
+
+    # Before the first step, and again after a rollback.
+
+    def _prepare(self, train: Any, val: Any, resume: Any) -> None:
+        engine, state = self.engine, self.state
+        sets = {} if val is None else named_sets(val)
+        resumed = resume is not None and snapshot.resume_from(self.trainer, resume, engine)
+        if resume is not None and not resumed and not state.global_step:
+            self.hooks.tell("on_run_changed", "restart")
+        if (
+            state.ended_on
+            and state.ended_on[0] == state.global_step
+            and engine.weights.changed_since(state.ended_on[1])
+        ):
+            self.hooks.tell("on_run_changed", "weights")
+        if not state.global_step:
+            engine.weights.note_frozen(engine.weights.params)
+        engine.weights.swap_back()
+        state.restore_randomness(engine.device)
+        if self.limits.epochs is None and self.limits.max_steps is None:
+            self.limits = replace(self.limits, epochs=state.epoch + 1)
+        self.feed = Feed(train, engine.world)
+        self.feed.follow(state.feed, state.position, resumed)
+        state.feed = self.feed
+        self.windows = Windows(self.trainer, self.feed, state, self.interrupts)
+        self.validation = Validation(sets, engine, self.metrics, self.hooks, resumed) if sets else None
+        self.length = self.feed.length()
+        self._plan_length()
+        if engine.schedules.plateaus and not sets:
+            raise PrectrainError("ReduceLROnPlateau follows val/loss, but fit was given no validation data.")
+        state.should_stop = False
 
     def _plan_length(self) -> None:
-        trainer, schedules = self.trainer, self.trainer._gradients.schedules
-        per_epoch = -(-self.length // trainer.accumulate) if self.length else None
-        limits = [self.max_steps, self.epochs * per_epoch if per_epoch and self.epochs is not None else None]
-        trainer.total_steps = total = min((limit for limit in limits if limit is not None), default=None)
-        schedules.start(total, -(-total // per_epoch) if total and per_epoch else self.epochs)
-        if schedules.plateaus and self.val is None:
-            raise PrectrainError("ReduceLROnPlateau follows val/loss, but fit was given no validation data.")
+        epochs, accumulate = self.limits.epochs, self.engine.settings.accumulate
+        per_epoch = -(-self.length // accumulate) if self.length else None
+        totals = [self.limits.max_steps, epochs * per_epoch if per_epoch and epochs is not None else None]
+        total = self.state.total_steps = min((each for each in totals if each is not None), default=None)
+        self.engine.schedules.start(total, -(-total // per_epoch) if total and per_epoch else epochs)
 
-    def _train(self) -> None:
-        trainer, progress = self.trainer, self.progress
-        if not trainer.model.training:  # otherwise, modules that the user has put in eval mode stay so
-            trainer.model.train()
-        for module in trainer.frozen.values():
-            module.eval()
-        if self.val is not None and self.val.persistent and progress.validated_at:
-            with preserved_randomness(trainer.device):  # only the first pass draws a seed for the workers
-                iter(self.val)
-        if self.val is not None and progress.val_generators:
-            self.val.set_generator_states(progress.val_generators)
-        while not self._done() and (self.epochs is None or trainer.epoch < self.epochs):
-            if progress.provisional:
-                trainer.history.pop()
-                progress.provisional = False
-            self.feed.open(trainer.epoch, progress.position, trainer.device, self._carry_on)
-            if not self._epoch():
-                break
-            self._end_epoch()
+    def _start(self) -> None:
+        loads = self.state.loads
+        self.hooks.tell("on_fit_start")
+        if self.state.loads != loads:
+            self._go_on_from_checkpoint()
+        self.engine.train_mode(self.trainer.model)
+        if self.validation:
+            self.validation.restore()
+        if not self._goes_on() and self.state.global_step:
+            reached = (
+                "a callback has stopped it" if self.state.should_stop else "epochs and max_steps are totals"
+            )
+            notice(
+                f"fit has nothing left to train: the run is at step {self.state.global_step}, after "
+                f"{self.state.epoch} epochs, and {reached}."
+            )
+
+    def _go_on_from_checkpoint(self) -> None:
+        state = self.state
+        self.engine.weights.swap_back()
+        state.restore_randomness(self.engine.device)
+        state.feed, state.should_stop = self.feed, False
+        self.feed.continues = True
+        self._plan_length()
+        self.hooks.tell("on_run_changed", "rollback")
+
+    # Epochs and steps.
+
+    def _train_to_the_end(self) -> None:
+        first_step = self.state.global_step
+        while True:
+            try:
+                while self._goes_on() and self._epoch():
+                    self._end_epoch()
+                self.engine.guard.finish(max(self.state.global_step - first_step, 0))
+                self._last_row()
+                self._stop_if_asked()
+                return
+            except RolledBack:
+                self._go_on_from_checkpoint()
+                self.feed.in_place = isinstance(self.feed.source, Iterator)
+                if self.feed.in_place:
+                    notice(
+                        "a generator cannot be rewound, so after the rollback its batches go on from where they are."
+                    )
+                if self.validation:
+                    self.validation.restore()
+
+    def _goes_on(self) -> bool:
+        state, epochs = self.state, self.limits.epochs
+        ends_epoch = (
+            state.position.exhausted or state.position.taken == self.length
+        ) and not state.provisional
+        return (not self._done() or (ends_epoch and not state.should_stop)) and (
+            epochs is None or state.epoch < epochs
+        )
 
     def _done(self) -> bool:
-        return self.trainer.should_stop or (
-            self.max_steps is not None and self.trainer.global_step >= self.max_steps
-        )
+        max_steps = self.limits.max_steps
+        return self.state.should_stop or (max_steps is not None and self.state.global_step >= max_steps)
 
     def _epoch(self) -> bool:
         """Train until the data ends, and return True, or until the run does."""
-        position = self.progress.position
+        self._stop_if_asked()
+        if not self._goes_on():
+            return False
+        self._open()
+        position = self.state.position
         while True:
-            at_end = position.exhausted or (self.length is not None and position.taken >= self.length)
-            if not at_end:
+            if position.taken and not self._at_end():
                 if self._validation_due():
-                    self._validate()
+                    self._add_row(validate=True)
                 self._stop_if_asked()
                 if self._done():
                     return False
-            window = self._next_window()
+            window = self.windows.fetch(self.engine.settings.accumulate)
             if window is None:
-                if position.taken:
-                    return True
-                raise self._empty()
+                return True
             if window:
                 self._step(window)
 
-    def _empty(self) -> PrectrainError:
-        if self.trainer.epoch:
-            return PrectrainError(
-                f"The training data at {user_line()} is empty in epoch {self.trainer.epoch + 1}. A generator "
-                "can be read only once: pass a list, a DataLoader or another object with __iter__."
+    def _open(self) -> None:
+        state, device = self.state, self.engine.device
+        if not self.feed.open(state.epoch, state.position, device):
+            notice(
+                f"the run had stopped inside epoch {state.epoch + 1} of other data, so this data starts from its "
+                "beginning."
             )
-        return PrectrainError(
-            f"The training data at {user_line()} is empty: it gave no batches. Check the data set, and that "
-            "drop_last does not drop its only batch."
-        )
+            state.position, state.averages, state.provisional = Position(), Averages(), False
+            self.feed.open(state.epoch, state.position, device)
+        if state.provisional:
+            state.history.pop()
+            state.provisional = False
 
-    def _next_window(self) -> Window | None:
-        """Fetch a step's batches first, so that each one's share is known, even in a short last window."""
-        trainer, position = self.trainer, self.progress.position
+    def _at_end(self) -> bool:
+        """A run that stops at the end of the data ends its epoch first. A length is only an estimate of that end."""
+        position = self.state.position
+        if position.taken == self.length and not position.exhausted:
+            position.exhausted = not self.windows.peek()
+        return position.exhausted
+
+    def _step(self, window: list[Weighted]) -> None:
+        engine, state, trainer = self.engine, self.state, self.trainer
+        skipped, averages = engine.step_state.skipped, Averages()
+        engine.weights.swap_back()
+        engine.guard.before_step()
         try:
-            batches = [] if position.exhausted else self.feed.take(trainer.accumulate, position)
-        except RuntimeError:
-            if self.interrupts.received:  # the signal has killed the loader's workers too
-                raise exception_for(self.interrupts.received) from None
-            raise
-        weights = [trainer._weigh(batch) for batch in batches]
-        by_rank, examples = zip(*self.world.gather((weights, sum(map(count_examples, batches)))), strict=True)
-        trainer.examples_seen += sum(examples)
-        count = max(map(len, by_rank))
-        position.taken += count
-        position.exhausted = count < trainer.accumulate
-        if not count:
-            return None
-        total = sum(map(sum, by_rank)) / self.world.size
-        # A batch that counts for nothing, such as one with every label masked, would have a NaN mean.
-        window = [(batch, w, w / total) for batch, w in zip(batches, weights, strict=True) if w]
-        if self.world.size > 1:
-            window += self._padding(window, [sum(map(bool, each)) for each in by_rank])
-        return window
-
-    def _padding(self, window: Window, counts: list[int]) -> Window:
-        """Every rank must join every exchange, so one that is short of batches repeats one at weight zero."""
-        self._filler = window[-1][0] if window else self._filler
-        if min(counts) == 0 < max(counts):
-            offers = self.world.gather(self._filler if self.world.rank == counts.index(max(counts)) else None)
-            self._filler = offers[counts.index(max(counts))]
-        return [(self._filler, 0.0, 0.0)] * (max(counts) - len(window))
-
-    def _step(self, window: Window) -> None:
-        trainer, progress = self.trainer, self.progress
-        progress.between_steps = False
-        trainer._watch.before_step()
-        averages = trainer._train_window(window)
+            for index, (batch, weight, share) in enumerate(window, start=1):
+                values = engine.run(
+                    trainer.train_step, trainer.to_device(batch), MicroBatch(share, index == len(window))
+                )
+                if weight:
+                    averages.add(as_numbers(values), weight)
+        finally:
+            engine.strategy.release()
         logs = averages.means("train/")
-        trainer.global_step += 1
-        skipped = trainer.skipped_steps
-        trainer._watch.after_step(trainer.global_step, [item[0] for item in window], logs.get("train/loss"))
-        if trainer.skipped_steps == skipped or all(abs(value) < float("inf") for value in logs.values()):
-            progress.averages.merge(averages)
-        if self.world.size > 1:
-            self.world.copy_from_main(trainer._engine.buffers())
-        progress.between_steps = True
-        if self.callbacks:
-            logs = {**self._counters(trainer.epoch + 1), **logs}
-            self._emit("on_step_end", logs if trainer.device.type == "cpu" else LazyLogs(logs))
+        state.global_step += 1
+        engine.guard.after_step(state.global_step, [each.batch for each in window], logs.get("train/loss"))
+        if engine.step_state.skipped == skipped or all(abs(value) < float("inf") for value in logs.values()):
+            state.averages.merge(averages)
+        engine.strategy.after_step(engine.weights.buffers)
+        if self.hooks.listeners("on_step_end"):
+            logs = self._counters() | logs
+            self.hooks.emit("on_step_end", logs if engine.device.type == "cpu" else LazyLogs(logs))
+        self.hooks.refresh()
 
-    def _counters(self, epoch: int) -> dict[str, float]:
-        trainer = self.trainer
-        counters: dict[str, float] = {"epoch": epoch, "step": trainer.global_step}
-        for name, optimizer in trainer.optimizers.items():
-            if (rate := optimizer.param_groups[0].get("lr")) is not None:
-                counters["lr" if len(trainer.optimizers) == 1 else f"lr/{name}"] = float(rate)
-        if scale := trainer._gradients.scale:
-            counters |= {"loss_scale": scale.value, "skipped_steps": trainer.skipped_steps}
-        return counters
+    def _before_update(self) -> None:
+        if self.hooks.listeners("on_before_step"):
+            self.hooks.emit("on_before_step")
+
+    def _dry_run(self, batch: Any) -> None:
+        self.engine.dry_run(self.trainer.train_step, self.trainer.to_device(batch))
 
     def _stop_if_asked(self) -> None:
         """A signal or a callback on one rank stops all of them at the same step."""
-        number = self.interrupts.received
-        if self.world.size > 1:
-            numbers, stops = zip(*self.world.gather((number, self.trainer.should_stop)), strict=True)
-            number, self.trainer.should_stop = max(numbers), any(stops)
+        number: float = self.interrupts.number
+        if self.engine.world.size > 1:
+            numbers, stops = zip(
+                *self.engine.world.exchange([number, bool(self.state.should_stop)]), strict=True
+            )
+            number, self.state.should_stop = max(numbers), any(stops)
         if number:
-            self.trainer._watch.settle()
-            raise exception_for(number)
+            self.engine.guard.synchronize()
+            raise self.interrupts.exception(int(number))
+
+    # Rows of the history.
+
+    def _counters(self) -> dict[str, float]:
+        counters: dict[str, float] = {"epoch": self.state.epoch + 1, "step": self.state.global_step}
+        return counters | self.engine.rates() | self.engine.step_state.logs()
 
     def _validation_due(self) -> bool:
-        step = self.trainer.global_step
-        on_schedule = self.val is not None and self.val_every is not None and step % self.val_every == 0
-        return on_schedule and self.progress.validated_at < step
-
-    def _end_epoch(self) -> None:
-        trainer, history = self.trainer, self.trainer.history
-        validate = self.val is not None and (self.val_every is None or self._validation_due())
-        if history and history[-1]["step"] == trainer.global_step and not validate:
-            row = history[-1]
-        else:
-            row = self._measure(validate)
-            self._record(row, validate)
-        trainer._gradients.schedules.after_epoch()
-        trainer.epoch += 1
-        self.progress.position = Position(starts=self.progress.position.starts)
-        self._carry_on = False
-        if validate:
-            self._emit("on_validation_end", row)
-        self._emit("on_epoch_end", row)
-        self._stop_if_asked()
-
-    def _validate(self) -> None:
-        row = self._measure(validate=True)
-        self._record(row, validated=True)
-        self._emit("on_validation_end", row)
+        step, every = self.state.global_step, self.limits.val_every
+        return every is not None and step % every == 0 and self.state.validated_at < step
 
     def _measure(self, validate: bool) -> dict[str, float]:
-        trainer = self.trainer
-        trainer._watch.settle()
-        row = self._counters(trainer.epoch + 1) | self.progress.averages.over_ranks(self.world).means(
-            "train/"
-        )
-        if validate and self.val is not None:
-            self.progress.between_steps = False  # a callback may swap the weights until validation ends
-            self._emit("on_validation_start")
-            row |= {f"val/{name}": value for name, value in trainer._evaluate(self.val).items()}
-            self.progress.between_steps = True
+        self.engine.guard.synchronize()
+        row = self._counters() | self.state.averages.over_ranks(self.engine.world).means("train/")
+        return row | self.validation.measure() if validate and self.validation else row
+
+    def _add_row(self, validate: bool, ends_epoch: bool = False) -> dict[str, float]:
+        state, row = self.state, self._measure(validate)
+        state.history.append(row)
+        state.averages = Averages()
+        if validate and self.validation:
+            state.validated_at, state.val_generators = state.global_step, self.validation.generators()
+            self.engine.schedules.after_validation(row)
+        if ends_epoch:
+            self._count_epoch()
+        if validate and self.validation:
+            self.validation.announce(row)
         return row
 
-    def _record(self, row: dict[str, float], validated: bool) -> None:
-        self.trainer.history.append(row)
-        self.progress.averages = Averages()
-        if validated:
-            self.progress.validated_at = self.trainer.global_step
-            self.progress.val_generators = self.val.generator_states() if self.val else None
-            for scheduler in self.trainer._gradients.schedules.plateaus:
-                if "val/loss" not in row:
-                    raise PrectrainError(
-                        "ReduceLROnPlateau follows val/loss, but eval_step returned no 'loss'."
-                    )
-                scheduler.step(row["val/loss"])
+    def _end_epoch(self) -> None:
+        state = self.state
+        validate = self.validation is not None and (self.limits.val_every is None or self._validation_due())
+        if state.has_row and not validate:
+            row = state.history[-1]
+            self._count_epoch()
+        else:
+            row = self._add_row(validate, ends_epoch=True)
+        self.hooks.emit("on_epoch_end", row)
+        self.hooks.refresh()
+
+    def _count_epoch(self) -> None:
+        self.engine.schedules.after_epoch()
+        self.state.epoch += 1
+        self.state.position = Position(starts=self.state.position.starts)
 
     def _last_row(self) -> None:
         """End on a row with validation, leaving no trace by which a longer run would differ."""
-        trainer, progress = self.trainer, self.progress
-        trainer.should_stop = True
-        has_row = bool(trainer.history) and trainer.history[-1]["step"] == trainer.global_step
-        validate = self.val is not None and progress.validated_at < trainer.global_step
-        if not trainer.global_step or progress.provisional or (has_row and not validate):
+        state = self.state
+        self._stop_if_asked()
+        state.should_stop = True
+        validate = self.validation is not None and state.validated_at < state.global_step
+        if not state.global_step or state.provisional or (state.has_row and not validate):
             return
-        with preserved_randomness(trainer.device) if validate else nullcontext():
+        with preserved_randomness(self.engine.device) if validate else nullcontext():
             row = self._measure(validate)
-        if has_row:  # an epoch's end that val_every passed over
-            trainer.history[-1] = row = row | trainer.history[-1]
-            progress.validated_at = trainer.global_step
+        if state.has_row:  # an epoch's end that val_every passed over
+            state.history[-1] = row = row | state.history[-1]
+            state.validated_at = state.global_step
         else:
-            trainer.history.append(row)
-            progress.provisional = True
-        if validate:
-            self._emit("on_validation_end", row)
-
-    def _emit(self, hook: str, *args: Any) -> None:
-        for callback in self.callbacks:
-            getattr(callback, hook)(self.trainer, *args)
+            state.history.append(row)
+            state.provisional = True
+        if validate and self.validation:
+            self.validation.announce(row)

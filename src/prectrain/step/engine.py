@@ -1,258 +1,321 @@
-"""A model set up for a policy, a device and a strategy, and the optimizers bound to it."""
+"""A model set up for a policy, a device and a strategy, with everything that one training step needs."""
 
-import inspect
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from prectrain.base.errors import PrectrainError, did_you_mean
-from prectrain.base.tensors import map_tensors
-from prectrain.optim.update import ELEMENTWISE, SCALAR_STATE, Updater
+from prectrain.base.errors import PrectrainError, notice
+from prectrain.base.modules import dotted
+from prectrain.base.tensors import map_tensors, widen
+from prectrain.optim.scale import StepState
+from prectrain.optim.schedules import Schedules
+from prectrain.optim.weights import LOSS, Weights, named_parameters
+from prectrain.parallel.replicated import Replicated
+from prectrain.parallel.strategy import Strategy
 from prectrain.parallel.world import World
 from prectrain.precision.placement import place
-from prectrain.precision.plan import Plan, join
-from prectrain.precision.policy import HALF, PrecisionPolicy
+from prectrain.precision.plan import Plan
+from prectrain.precision.policy import HALF
+from prectrain.repair.mode import Lifted
+from prectrain.repair.reporter import Reporter
+from prectrain.step import objective
+from prectrain.step.batches import Mover
+from prectrain.step.gradients import Gradients
+from prectrain.step.guard import Guard
+from prectrain.step.optimizers import adopt_loss_parameters, make_updates, optimizers_by_name
+from prectrain.step.own_loop import OwnLoop
+from prectrain.step.runner import CompiledRunner, Runner
 from prectrain.step.scope import Scope
+from prectrain.step.settings import Settings
 
-if TYPE_CHECKING:
-    from prectrain.parallel.sharded import Sharding
 
-SOLE = "model"  # the name of an optimizer that was given alone
-LOSS = "loss_fn"
+class MicroBatch(NamedTuple):
+    """A batch's place in its accumulation window."""
+
+    share: float  # of the step's gradient
+    last: bool
 
 
 class Engine:
-    """Places the modules, builds the optimizers, and knows each weight at its full precision.
+    """Owns the plan, the weights, an update for each optimizer, the step state, the strategy and the runner.
 
     Attributes:
-        trained: the modules that are optimised and saved: the model under "", and the loss if it is one.
-        params: their parameters by name, as the optimizers hold them. Under fsdp, these are local shards.
+        micro_batch: that of the training pass in progress. None in a loop of the user's own.
+        logged: what the pass in progress has logged.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        loss_fn: object,
-        frozen: Mapping[str, nn.Module],
-        optimizer: Any,
-        policy: PrecisionPolicy,
-        device: torch.device,
-        world: World,
-        shard: bool = False,
+    plan: Plan
+    scope: Scope
+    runner: Runner
+
+    def __init__(self, settings: Settings, device: torch.device, world: World) -> None:
+        self.settings, self.device, self.world = settings, device, world
+        trained = _trained(settings)
+        trains = bool(optimizers_by_name(settings.optimizer, trained))
+        _freeze(settings)
+        plan = Plan.of(settings.policy, {"": settings.model, **settings.frozen}, device)
+        old_names = {param: name for name, param in named_parameters(trained).items()}
+        unrounded = _to_be_rounded(plan) if trains else {}
+        _place(plan, trained)
+        if world.size > 1:
+            unrounded = {name: value.to(device) for name, value in unrounded.items()}
+            buffers = [buffer for module in trained.values() for buffer in module.buffers()]
+            world.copy_from_main([*unrounded.values(), *named_parameters(trained).values(), *buffers])
+        self.strategy = _strategy(settings.strategy, plan, world)
+        self.weights = Weights(trained, plan.policy.update, self.strategy)
+        self.updates = make_updates(settings.optimizer, self.weights, old_names)
+        self.optimizers = {name: update.optimizer for name, update in self.updates.items()}
+        self.weights.assign(unrounded)
+        self.weights.note_frozen(self.weights.params)
+        self.schedules = Schedules(settings.scheduler, settings.scheduler_interval, self.updates)
+        self.step_state = StepState(plan.loss_scaling)
+        self.gradients = Gradients(self.weights, self.schedules, self.step_state)
+        self.guard = Guard(self.gradients, plan)
+        self.report = Reporter(plan.policy.repair == "strict", plan.roots)
+        self.mover, self.own_loop = Mover(device), OwnLoop(settings.accumulate)
+        self.micro_batch: MicroBatch | None = None
+        self.logged: dict[str, Any] = {}
+        self._follow(plan)
+
+    # One pass, and one update.
+
+    def to_device(self, batch: Any) -> Any:
+        if self.micro_batch is None and self.settings.accumulate > 1:
+            self.own_loop.batch = batch
+        return self.mover.move(batch)
+
+    def scored(self, output: Any, batch: Any) -> tuple[Any, ...]:
+        """Return the arguments of a loss or a metric."""
+        scored = (output, *objective.split_batch(batch)[1])
+        return map_tensors(widen, scored) if self.plan.halves else scored
+
+    def run(
+        self, method: Callable[[Any], Any], batch: Any, micro_batch: MicroBatch | None = None
+    ) -> dict[str, Any]:
+        """Call a step method under the policy on a batch on the device. Return what it logged and returned."""
+        self.micro_batch, self.logged = micro_batch, {}
+        try:
+            result = self.runner.run(method, batch)
+        finally:
+            self.micro_batch = None
+        if isinstance(result, (Tensor, float, int)):
+            self.logged["loss"] = result
+        elif isinstance(result, Mapping):
+            self.logged.update(result)
+        elif result is not None:
+            self.logged.update(objective.loss_terms(result)[1])
+        return self.logged
+
+    def dry_run(self, train_step: Callable[[Any], Any], batch: Any) -> None:
+        """Run a checked training pass that changes nothing, so that hooks can watch it."""
+        buffers = [(buffer, buffer.clone()) for buffer in self.weights.buffers()]
+        self.runner.check_next()
+        try:
+            self.run(train_step, batch, MicroBatch(1.0, last=False))
+        finally:
+            self.gradients.discard()
+            for buffer, saved in buffers:
+                buffer.copy_(saved)
+
+    def backward(
+        self, loss: Any, optimizer: Optimizer | str | None, retain: bool, weigh: Callable[[Any], float]
     ) -> None:
-        self.device, self.world = device, world
-        loss = loss_fn if isinstance(loss_fn, nn.Module) else None
-        self.trained = {"": model} if loss is None else {"": model, LOSS: loss}
-        self.roots = {"": model, **frozen}
-        given = _by_name(optimizer, self.trained)
-        for module in frozen.values():
-            if set(module.parameters()) & set(model.parameters()):
-                raise PrectrainError(
-                    "A frozen module shares parameters with the model. Freeze a copy.deepcopy."
-                )
-            module.requires_grad_(False).eval()
-        self.plan = Plan(policy, self.roots, device)
-        old_names = {param: name for name, param in self._named_parameters().items()}
-        exact = self._place({**self.roots, **self.trained}, keep_exact=bool(given))
-        self.sharding: Sharding | None = None
-        if shard:
-            from prectrain import sharding  # importing FSDP takes a second
+        with Lifted(self.scope.mode):
+            name = self.gradients.names(optimizer)[0]
+            share, last = self.micro_batch or self._own_micro_batch(name, weigh)
+            if self.scope.saw_fp16_gradient and not self.plan.loss_scaling:
+                self._start_scaling()
+            run = partial(self.runner.backward, retain=retain)
+            total = objective.loss_terms(loss)[0]
+            self.gradients.backward(run, total, None if optimizer is None else name, share, last)
 
-            self.sharding = sharding.Sharding(model, self.plan, world)
-        self.params = self._named_parameters() | (self.sharding.locals if self.sharding else {})
-        keyed = isinstance(optimizer, Mapping)
-        self.optimizers = {
-            name: self._optimizer(name, spec, keyed, old_names) for name, spec in given.items()
-        }
-        self._adopt_loss_parameters()
-        seed = world.broadcast(torch.initial_seed())
-        self.updaters = {name: Updater(built, policy.update, seed) for name, built in self.optimizers.items()}
-        self.plan.updates = {name: how for name, each in self.updaters.items() if (how := each.describe())}
-        self.assign(exact)
-        self.scope = Scope(self.plan, self.roots, loss)
+    def step(self, optimizer: Optimizer | str | None, count: Callable[[bool], int]) -> bool:
+        """Update if a window has ended. In the user's own loop, `count` keeps the number of the step."""
+        with Lifted(self.scope.mode), self.scope.computing_in(torch.float32):
+            names = self.gradients.names(optimizer)
+            if self.micro_batch:
+                return self.micro_batch.last and self.gradients.step(names)
+            if (correction := self.own_loop.close(names)) is None:
+                return False
+            moved = self.gradients.step(names, correction)
+            self.guard.after_step(count(next(iter(self.updates)) in names), (), None)
+            self.guard.before_step()
+            return moved
 
-    def _named_parameters(self) -> dict[str, Any]:
+    def _own_micro_batch(self, name: str, weigh: Callable[[Any], float]) -> tuple[float, bool]:
+        batch = self.own_loop.batch
+        return self.own_loop.share(name, 1.0 if batch is None else weigh(batch))
+
+    def _start_scaling(self) -> None:
+        self.plan = self.guard.plan = replace(self.plan, loss_scaling=True)
+        self.gradients.start_scaling()
+
+    def train_mode(self, model: nn.Module) -> None:
+        if not model.training:  # otherwise, modules that the user has put in eval mode stay so
+            model.train()
+        for module in self.settings.frozen.values():
+            module.eval()
+
+    def rates(self) -> dict[str, float]:
+        """Return the learning rates, under the names that they are logged by."""
         return {
-            name: param
-            for prefix, module in self.trained.items()
-            for name, param in module.named_parameters(prefix, remove_duplicate=False)
+            "lr" if len(self.optimizers) == 1 else f"lr/{name}": float(rate)
+            for name, optimizer in self.optimizers.items()
+            if (rate := optimizer.param_groups[0].get("lr")) is not None
         }
 
-    def _place(self, modules: Mapping[str, nn.Module], keep_exact: bool) -> dict[str, Tensor]:
-        """Move and cast everything. Return the trainable weights that were rounded, as they were."""
-        stored = {name: entry.stored for name, entry in self.plan.entries.items()}
-        exact = {
-            name: param.detach()
-            for name, param in modules[""].named_parameters()
-            if keep_exact
-            and param.requires_grad
-            and stored.get(name) in HALF
-            and not nn.parameter.is_lazy(param)
-        }
-        # The loss goes first, so that where it refers to a part of the model, the plan has the last word.
-        for prefix in sorted(modules, key=lambda prefix: prefix != LOSS):
-            names = (name for name, _ in modules[prefix].named_parameters(remove_duplicate=False))
-            place(
-                modules[prefix],
-                {n: stored[join(prefix, n)] for n in names if join(prefix, n) in stored},
-                self.device,
+    # Changes in mid-run.
+
+    def change(self, **changes: Any) -> None:
+        """Go on with other settings."""
+        old, new = self.settings, replace(self.settings, **changes)
+        losses = [each.loss_fn for each in (old, new) if isinstance(each.loss_fn, nn.Module)]
+        if new.policy != old.policy or "frozen" in changes or (losses and new.loss_fn is not old.loss_fn):
+            _freeze(new)
+            self.rebuild(Plan.of(new.policy, {"": new.model, **new.frozen}, self.device), new)
+        else:
+            self.settings = new
+            self._follow_settings()
+
+    def rebuild(self, plan: Plan, settings: Settings | None = None) -> None:
+        """Go on under another plan, from the same weights at the best precision held and the same optimizer state."""
+        if self.strategy.shards:
+            raise PrectrainError(
+                "Under fsdp a model's layout is fixed. Save a checkpoint, and load it in a new Trainer."
             )
-        if self.world.size > 1:
-            exact = {name: value.to(self.device) for name, value in exact.items()}
-            self.world.copy_from_main([*exact.values(), *self._named_parameters().values(), *self.buffers()])
-        return exact
+        self.guard.synchronize()
+        self.gradients.discard()
+        self.settings = replace(settings or self.settings, policy=plan.policy)
+        weights, trained = self.weights, _trained(self.settings)
+        precise = weights.values(name for name, param in weights.params.items() if param in weights.extra)
+        precise, frozen = _to_be_rounded(plan) | precise, weights.frozen()
+        _place(plan, trained, quiet=True)
+        weights.modules, weights.params, weights.update = (
+            trained,
+            named_parameters(trained),
+            plan.policy.update,
+        )
+        weights.extra.clear()
+        weights.assign(precise)
+        weights.note_frozen(frozen & weights.params.keys())
+        for update in self.updates.values():
+            update.rebind({})
+        adopt_loss_parameters(self.updates, weights)
+        self.step_state.set_scaling(plan.loss_scaling)
+        self._follow(plan)
+
+    def _follow(self, plan: Plan) -> None:
+        described = {name: how for name, update in self.updates.items() if (how := update.describe())}
+        self.plan = self.guard.plan = replace(plan, updates=described)
+        self.report.strict, self.report.roots = plan.policy.repair == "strict", plan.roots
+        self.scope = Scope(self.plan, self.report, self.weights.modules.get(LOSS))
+        options = self.settings.compile
+        self.runner = (
+            CompiledRunner(self.scope, {} if options is True else options) if options else Runner(self.scope)
+        )
+        self._follow_settings()
+
+    def _follow_settings(self) -> None:
+        self.own_loop.accumulate, self.gradients.clip_norm = self.settings.accumulate, self.settings.clip_norm
+        self.gradients.sum_in_fp32 = self.settings.accumulate > 1 and bool(self.plan.updates)
 
     def check_dtypes(self) -> None:
         """Refuse a model that was cast since, as by another Trainer: the plan would no longer be true."""
+        params = self.weights.params
         for name, entry in self.plan.entries.items():
-            if name in self.params and self.params[name].dtype != entry.stored:
+            if name in params and params[name].dtype != entry.stored:
                 raise PrectrainError(
-                    f"{name!r} is now {self.params[name].dtype}, but this Trainer stores it as {entry.stored}. "
+                    f"{name!r} is now {params[name].dtype}, but this Trainer stores it as {entry.stored}. "
                     "Another Trainer or a cast has changed the model in place. Make a new Trainer, and give "
                     "each its own copy.deepcopy of the model."
                 )
 
-    def buffers(self) -> list[Tensor]:
-        return [buffer for module in self.trained.values() for buffer in module.buffers()]
+    def check_trainable(self, model: nn.Module) -> None:
+        """Speak up if `model` has been replaced, or given parameters that nothing would train."""
+        known = {*self.weights.params.values(), *self.strategy.global_of.values()}
+        known.update(param for update in self.updates.values() for param in update.params)
+        unknown = [
+            name for name, param in model.named_parameters() if param.requires_grad and param not in known
+        ]
+        fix = "Make a new Trainer after changing the model."
+        if unknown and known.isdisjoint(model.parameters()):
+            raise PrectrainError(f"trainer.model is not the model that this Trainer's optimizer holds. {fix}")
+        if unknown:
+            notice(f"{unknown[0]!r} was added after the Trainer was made, so it is not trained. {fix}")
 
-    def _optimizer(self, name: str, spec: Any, keyed: bool, old_names: Mapping[Tensor, str]) -> Optimizer:
-        if isinstance(spec, Optimizer):
-            built = spec
-            self._rebind(built, {param: self.params[path] for param, path in old_names.items()})
-        else:
-            prefix = name + "." if keyed else ""
-            params = [param for path, param in self.params.items() if path.startswith(prefix)]
-            if not params:
-                raise PrectrainError(f"The optimizer has nothing to train: {name} has no parameters.")
-            built = spec(list(dict.fromkeys(params)))
-            if not isinstance(built, Optimizer):
-                raise PrectrainError(
-                    f"The optimizer factory returned a {type(built).__name__}, not an optimizer."
-                )
-            if self.sharding:  # a factory may ignore its argument, and make groups from the model
-                self._rebind(built, {param: local for local, param in self.sharding.global_of.items()})
-        self._check(built)
-        return built
+    # Checkpoints.
 
-    def _rebind(self, optimizer: Optimizer, new: Mapping[Tensor, Tensor]) -> None:
-        """Point an optimizer at the parameters as they now are, and bring its state along."""
-        for group in optimizer.param_groups:
-            for index, old in enumerate(group["params"]):
-                param = group["params"][index] = new.get(old, old)
-                if old in optimizer.state:
-                    optimizer.state[param] = self.placed_state(optimizer.state.pop(old), param, group)
-
-    def placed_state(
-        self, state: Mapping[str, Any], param: Tensor, group: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        """Return one parameter's optimizer state where it belongs. The updater narrows what it narrows."""
-
-        def placed(tensor: Tensor) -> Tensor:
-            if self.sharding and param in self.sharding.global_of and tensor.dim():
-                tensor = self.sharding.cut(tensor)
-            follows = tensor.is_floating_point() and param.is_floating_point() and param.dtype not in HALF
-            dtype = param.dtype if follows else tensor.dtype
-            if (
-                tensor.shape == param.shape and not tensor.is_sparse
-            ):  # fused kernels need the parameter's layout
-                return torch.empty_like(param, dtype=dtype).copy_(tensor)
-            return tensor.to(param.device, dtype, copy=True)
-
-        counts_on = param.device if group.get("fused") or group.get("capturable") else "cpu"
+    def state_dict(self, trainable_only: bool = False) -> dict[str, Any]:
+        self.guard.synchronize()
         return {
-            key: value.to(counts_on if key == "step" else value.device, copy=True)
-            if key in SCALAR_STATE and isinstance(value, Tensor) and not value.dim()
-            else map_tensors(placed, value)
-            for key, value in state.items()
+            "policy": self.plan.policy.to_dict(),
+            "device": self.device.type,
+            **self.weights.state_dict(trainable_only),
+            "optimizers": {name: update.state_dict() for name, update in self.updates.items()},
+            "schedulers": self.schedules.state_dict(),
+            **self.step_state.state_dict(),
         }
 
-    def _check(self, optimizer: Optimizer) -> None:
-        kind = type(optimizer).__name__
-        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-        if closure is not None and closure.default is inspect.Parameter.empty:
-            raise PrectrainError(
-                f"{kind} cannot be used: it evaluates the loss several times in a step, through a closure, "
-                "which does not go with loss scaling or accumulation. Choose an optimizer such as Adam."
-            )
-        if self.sharding and type(optimizer) not in ELEMENTWISE:
-            raise PrectrainError(
-                f"{kind} may need whole tensors, and fsdp gives it shards. Use strategy=ddp."
-            )
-        held = {param for group in optimizer.param_groups for param in group["params"]}
-        if not held & set(self.params.values()):
-            raise PrectrainError(
-                f"The {kind} holds none of the model's parameters, so nothing would train. Build it on this "
-                f"model, or pass a factory: partial({kind}, lr=...)."
-            )
-
-    def _adopt_loss_parameters(self) -> None:
-        own = [p for name, p in self.params.items() if name.startswith(LOSS + ".") and p.requires_grad]
-        held = {
-            p for each in self.optimizers.values() for group in each.param_groups for p in group["params"]
-        }
-        if self.optimizers and (missing := [param for param in dict.fromkeys(own) if param not in held]):
-            optimizer = next(iter(self.optimizers.values()))
-            if "initial_lr" in optimizer.param_groups[0]:  # a scheduler has counted the groups already
-                optimizer.param_groups[0]["params"] += missing
-            else:
-                optimizer.add_param_group({"params": missing})
-
-    def _owners(self) -> dict[Tensor, Updater]:
-        return {
-            p: each
-            for each in self.updaters.values()
-            for g in each.optimizer.param_groups
-            for p in g["params"]
-        }
-
-    @torch.no_grad()
-    def assign(self, values: Mapping[str, Tensor]) -> None:
-        """Set parameters by name from whole tensors, keeping what precision the update mode can."""
-        owners = self._owners()
-        for name, value in values.items():
-            param = self.params[name]
-            if self.sharding and param in self.sharding.global_of:
-                value = self.sharding.cut(value)
-            if param.dtype in HALF and param in owners:
-                owners[param].assign(param, value)
-            else:
-                param.copy_(value)
-
-    def precise(self) -> dict[str, Tensor]:
-        """Return this rank's parameters by name, each with its compensation or as its master."""
-        owners = self._owners()
-        values = {
-            p: owners[p].precise(p) if p in owners else p.detach()
-            for p in dict.fromkeys(self.params.values())
-            if not nn.parameter.is_lazy(p)
-        }
-        return {name: values[param] for name, param in self.params.items() if param in values}
-
-    def whole(self, tensor: Tensor, param: Tensor) -> Tensor:
-        """Return on the CPU all of a tensor that goes with `param`. Under fsdp, every rank must call this."""
-        if self.sharding and param in self.sharding.global_of and tensor.dim():
-            tensor = self.sharding.assemble(tensor, param)
-        return tensor.detach().cpu()
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.weights.load_state_dict(state)
+        self.gradients.discard()
+        self.own_loop = OwnLoop(self.settings.accumulate)
+        self.guard.reset()
+        changed = [
+            name for name, each in self.updates.items() if each.load_state_dict(state["optimizers"].get(name))
+        ]
+        by_step = self.schedules.interval == "step"
+        done = state["global_step"] - state["skipped_steps"] if by_step else state["epoch"]
+        self.schedules.load_state_dict(state["schedulers"], changed, done)
+        if torch.float16 in self.plan.halves and state["loss_scale"] and not self.plan.loss_scaling:
+            self._start_scaling()
+        self.step_state.load_state_dict(state)
 
 
-def _by_name(optimizer: Any, trained: Mapping[str, nn.Module]) -> dict[str, Any]:
-    if optimizer is None:
-        return {}
-    given = dict(optimizer) if isinstance(optimizer, Mapping) else {SOLE: optimizer}
-    known = [
-        name for prefix, module in trained.items() for name, _ in module.named_modules(prefix=prefix) if name
-    ]
-    for name, spec in given.items():
-        if not isinstance(spec, Optimizer) and not callable(spec):
-            raise PrectrainError(
-                f"optimizer must be a torch optimizer, a factory such as partial(torch.optim.Adam, lr=1e-3), or "
-                f"a dict of those by submodule name, but is {spec!r}."
-            )
-        if isinstance(optimizer, Mapping) and not isinstance(spec, Optimizer) and name not in known:
-            raise PrectrainError(
-                f"optimizer names {name!r}, which is no submodule.{did_you_mean(name, known)}"
-            )
-    return given
+def _trained(settings: Settings) -> dict[str, nn.Module]:
+    return {"": settings.model} | (
+        {LOSS: settings.loss_fn} if isinstance(settings.loss_fn, nn.Module) else {}
+    )
+
+
+def _freeze(settings: Settings) -> None:
+    for module in settings.frozen.values():
+        if set(module.parameters()) & set(settings.model.parameters()):
+            raise PrectrainError("A frozen module shares parameters with the model. Freeze a copy.deepcopy.")
+        module.requires_grad_(False).eval()
+
+
+def _to_be_rounded(plan: Plan) -> dict[str, Tensor]:
+    """The trainable weights that the plan stores in half precision, as they are now."""
+    return {
+        name: param.detach()
+        for name, param in plan.roots[""].named_parameters()
+        if param.requires_grad and not nn.parameter.is_lazy(param)
+        if name in plan.entries and plan.entries[name].stored in HALF
+    }
+
+
+def _place(plan: Plan, trained: Mapping[str, nn.Module], quiet: bool = False) -> None:
+    modules = {**plan.roots, **trained}
+    # The loss goes first, so that where it refers to a part of the model, the plan has the last word.
+    for prefix in sorted(modules, key=lambda prefix: prefix != LOSS):
+        names = (name for name, _ in modules[prefix].named_parameters(remove_duplicate=False))
+        stored = {name: entry.stored for name in names if (entry := plan.entries.get(dotted(prefix, name)))}
+        place(modules[prefix], stored, plan.device, quiet)
+
+
+def _strategy(name: str, plan: Plan, world: World) -> Strategy:
+    if world.size == 1:
+        if name != "auto":
+            notice(f"strategy={name} has only one process to work with. Start several with torchrun.")
+        return Strategy(world)
+    if name != "fsdp":
+        return Replicated(world)
+    from prectrain.parallel.sharded import Sharded  # importing FSDP takes a second
+
+    return Sharded(plan.roots[""], plan, world)

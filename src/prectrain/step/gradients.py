@@ -1,7 +1,8 @@
 """From a loss to an update: scale, accumulate, average over ranks, check, clip and step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -10,15 +11,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from prectrain.base.errors import PrectrainError, did_you_mean, notice, user_line
-from prectrain.base.tensors import widen
-from prectrain.optim.scale import LossScale
+from prectrain.base.tensors import is_finite, widen
+from prectrain.optim.scale import StepState
 from prectrain.optim.schedules import Schedules
+from prectrain.optim.weights import Weights
 from prectrain.precision.policy import HALF
-from prectrain.repair.tracing import is_finite
-from prectrain.step.engine import Engine
 
 
-class Unchecked(NamedTuple):
+class PendingNorms(NamedTuple):
     """Gradient norms that are still on the device, where reading them would make the host wait."""
 
     params: list[Tensor]
@@ -30,31 +30,31 @@ class Gradients:
 
     Attributes:
         overflowed: the parameters whose gradients were not finite in the steps since this was last cleared.
-        unchecked: the same question left open, for steps that were taken without waiting for the answer.
+        pending: the norms of steps that were taken without reading them.
     """
 
-    def __init__(
-        self, engine: Engine, schedules: Schedules, accumulate: int, clip_norm: float | None
-    ) -> None:
-        self.engine, self.schedules = engine, schedules
-        self.accumulate, self.clip_norm = accumulate, clip_norm
-        self.scale = LossScale() if engine.plan.loss_scaling else None
+    def __init__(self, weights: Weights, schedules: Schedules, state: StepState) -> None:
+        self.weights, self.schedules, self.state = weights, schedules, state
+        self.updates, self.strategy = schedules.updates, weights.strategy
+        self.clip_norm: float | None = None
+        self.before_update: Callable[[], None] | None = None
+        self.sum_in_fp32 = False  # whether half-precision gradients are accumulated
         self.overflowed: list[Tensor] = []
-        self.unchecked: list[Unchecked] = []
+        self.pending: list[PendingNorms] = []
         self._sums: dict[Tensor, Tensor] = {}  # in fp32: a half-precision sum would drop the small batches
         self._scaled: set[str] = set()  # the optimizers whose gradients came through `backward`
-        self._versions: list[tuple[Tensor, int]] | None = []  # of a scaled gradient; None once it was said
+        self._versions: list[tuple[Tensor, int]] | None = []  # of a scaled gradient; None after the notice
         self._found, self._one = torch.tensor([0, 1], dtype=torch.float32, device="cpu")
 
     def names(self, optimizer: Optimizer | str | None) -> list[str]:
-        optimizers = self.engine.optimizers
+        optimizers = self.updates
         if not optimizers:
             raise PrectrainError(
                 "This Trainer has no optimizer, so it only evaluates and predicts. Pass optimizer=."
             )
         if optimizer is None:
             return list(optimizers)
-        found = [name for name, built in optimizers.items() if built is optimizer or name == optimizer]
+        found = [name for name, update in optimizers.items() if optimizer in (name, update.optimizer)]
         if not found:
             hint = did_you_mean(optimizer, optimizers) if isinstance(optimizer, str) else ""
             raise PrectrainError(
@@ -62,50 +62,42 @@ class Gradients:
             )
         return found
 
-    def params(self, name: str) -> list[Tensor]:
-        return [param for group in self.engine.optimizers[name].param_groups for param in group["params"]]
-
     def backward(
-        self, loss: Tensor, only: str | None, share: float, last: bool, retain: bool = False
+        self, run: Callable[..., None], loss: Tensor, only: str | None, share: float, last: bool
     ) -> None:
-        """Add `share` of the loss's gradient, for one optimizer or all. `last` marks the end of a window."""
+        """Add `share` of the loss's gradient, for one optimizer or all. `last` marks the end of a window.
+
+        `run(loss, gradient, inputs)` is the backward pass.
+        """
         if not loss.requires_grad:
             raise PrectrainError(
                 f"The loss at {user_line()} has no gradient, so nothing can train.\nBetween the weights and "
                 "the loss lies a step that is not differentiable (argmax, round, a comparison, .detach(), "
                 ".item(), NumPy or no_grad), or every parameter is frozen. Compute the loss on the raw scores."
             )
-        if self.scale is None and self.engine.plan.loss_scaling:  # the forward pass has shown the need
-            self.scale = LossScale()
-            self._multiply_waiting(self.scale.value)
-        loss = widen(loss)
-        seed = torch.full_like(loss, share * self.scale.value if self.scale else share)
-        self._scaled.update(self.engine.optimizers if only is None else [only])
-        inputs = None if only is None else [param for param in self.params(only) if param.requires_grad]
-        if inputs and len(inputs) == len({p for p in self.engine.params.values() if p.requires_grad}):
+        loss, params = widen(loss), self.weights.params.values()
+        seed = torch.full_like(loss, share * self.state.scale.value)
+        self._scaled.update(self.updates if only is None else [only])
+        inputs = (
+            None if only is None else [param for param in self.updates[only].params if param.requires_grad]
+        )
+        if inputs and len(inputs) == len({param for param in params if param.requires_grad}):
             inputs = None  # nothing to leave out, and re-entrant checkpointing refuses `inputs`
-        if sharding := self.engine.sharding:
-            # FSDP's own sums cannot be told apart by optimizer, so with several it exchanges every time.
-            sharding.exchange_in_backward(last or len(self.engine.optimizers) > 1)
-            others = set(self.engine.params.values()) - set(inputs) if inputs else ()
-            kept = {param: param.grad for param in others}
-            for param in others:
-                param.grad = None
-            self.engine.scope.backward(loss, seed, None, retain)
-            sharding.collect_gradients(set(inputs) if inputs else None)
-            for param, grad in kept.items():
-                param.grad = grad
-        else:
-            self.engine.scope.backward(loss, seed, inputs, retain)
-        if self.accumulate > 1 and self.engine.plan.updates:
+        # An exchange's sums cannot be told apart by optimizer, so with several there is one every time.
+        self.strategy.backward(partial(run, loss, seed), inputs, params, last or len(self.updates) > 1)
+        if self.sum_in_fp32:
             self._add_to_sums()
-        if self.scale and self._versions is not None:
-            grads = (param.grad for param in inputs or self.engine.params.values() if param.grad is not None)
+        if self.state.scaling and self._versions is not None:
+            grads = (param.grad for param in inputs or params if param.grad is not None)
             self._versions = [(grad, grad._version) for grad in islice(grads, 1)]
 
+    def start_scaling(self) -> None:
+        self.state.set_scaling(True)
+        self._multiply_waiting(self.state.scale.value)
+
     def _add_to_sums(self) -> None:
-        for name in self.engine.optimizers:
-            for param in self.params(name):
+        for update in self.updates.values():
+            for param in update.params:
                 if param.dtype in HALF and param.grad is not None:
                     known = self._sums.get(param)
                     self._sums[param] = param.grad.float() if known is None else known.add_(widen(param.grad))
@@ -113,7 +105,33 @@ class Gradients:
 
     def step(self, names: Sequence[str], correction: float = 1.0) -> bool:
         """Step the named optimizers, each unless its gradients are not finite. Return whether weights moved."""
-        moved, finite, any_gradient = False, True, False
+        self._check_untouched()
+        scale, applied = self.state.scale, []
+        before = scale.value
+        for name in names:
+            update = self.updates[name]
+            params = update.params
+            if grads := self._reduced(name, params):
+                finite, factor = self._checked_and_clipped(grads, unscale=correction / before)
+                if finite:
+                    if self.before_update:
+                        self.before_update()
+                    update.step(grads, factor)
+                    self.schedules.after_update(name)
+                else:
+                    self.overflowed += [param for param in grads if not is_finite(grads[param])] or list(
+                        grads
+                    )
+                applied.append(finite)
+            self._scaled.discard(name)
+            self.discard(params)
+        if applied:
+            scale.update(all(applied))
+        if scale.value != before:  # another optimizer may hold gradients at the old scale
+            self._multiply_waiting(scale.value / before)
+        return any(applied)
+
+    def _check_untouched(self) -> None:
         if self._versions:
             changed = any(grad._version != version for grad, version in self._versions)
             self._versions = None if changed else []
@@ -122,72 +140,38 @@ class Gradients:
                     f"gradients were changed before step at {user_line()}, while they still carry the loss "
                     "scale. Clipping them there stops learning: use clip_norm instead."
                 )
-        unscale = correction / self.scale.value if self.scale else correction
-        for name in names:
-            params = self.params(name)
-            grads = self._gathered(params)
-            if grads:
-                if self.scale and name not in self._scaled:
-                    raise PrectrainError(
-                        f"step at {user_line()} found gradients that did not come from this Trainer's backward, "
-                        "so they lack the loss scale. Call backward(loss) on the Trainer, not loss.backward()."
-                    )
-                any_gradient = True
-                if self._apply(name, grads, unscale):
-                    self.schedules.after_update(name)
-                    moved = True
-                else:
-                    finite = False
-            self._scaled.discard(name)
-            self.discard(params)
-        if self.scale and any_gradient:
-            self._rescale(self.scale, finite)
-        return moved
 
-    def _gathered(self, params: list[Tensor]) -> dict[Tensor, Tensor]:
+    def _reduced(self, name: str, params: list[Tensor]) -> dict[Tensor, Tensor]:
+        """Return the gradients, summed over the window and averaged over the ranks."""
         grads = {param: grad for param in params if (grad := param.grad) is not None}
         if self._sums:
             grads |= {param: self._sums[param] for param in params if param in self._sums}
-        if self.engine.world.size > 1:
-            self._average_over_ranks(params, grads)
+        self.strategy.reduce(params, grads)
+        if grads and name not in self._scaled and self.state.scaling:
+            raise PrectrainError(
+                f"step at {user_line()} found gradients that did not come from this Trainer's backward, "
+                "so they lack the loss scale. Call backward(loss) on the Trainer, not loss.backward()."
+            )
         return {param: grads[param] for param in params if param in grads} if self._sums else grads
 
-    def _average_over_ranks(self, params: list[Tensor], grads: dict[Tensor, Tensor]) -> None:
-        world, sharding = self.engine.world, self.engine.sharding
-        whole = [param for param in params if not sharding or param not in sharding.global_of]
-        # A parameter that only some ranks used counts as zero on the others.
-        own = {n: (grads[p].dtype, grads[p].is_sparse) for n, p in enumerate(whole) if p in grads}
-        used = {n: kind for kinds in world.gather(own) for n, kind in kinds.items()}
-        dense = {}
-        for n, (dtype, _) in sorted(used.items()):
-            grad = grads.pop(whole[n], None)
-            dense[n] = torch.zeros_like(whole[n], dtype=dtype) if grad is None else grad.to_dense()
-        world.average(list(dense.values()))
-        for n, grad in dense.items():
-            grads[whole[n]] = grad.to_sparse(1) if used[n][1] else grad
-            if grad.dtype == whole[n].dtype:
-                whole[n].grad = grads[whole[n]]
-
-    def _apply(self, name: str, grads: dict[Tensor, Tensor], unscale: float) -> bool:
-        factor: Tensor | float = unscale
-        if self.clip_norm is None and self.engine.device.type == "cpu" and not self.engine.sharding:
-            finite = self._all_finite(list(grads.values()))
+    def _checked_and_clipped(
+        self, grads: dict[Tensor, Tensor], unscale: float
+    ) -> tuple[bool, Tensor | float]:
+        """Return whether to apply `grads`, and the factor that unscales and clips them."""
+        if self.clip_norm is None and next(iter(grads)).is_cpu and not self.strategy.shards:
+            return self._all_finite(list(grads.values())), unscale
+        norms = self._norms(grads)
+        total = torch.linalg.vector_norm(norms)
+        # Without a scale no step is skipped on purpose, so a GPU need not be waited for.
+        finite = not (total.is_cpu or self.state.scaling or torch.is_anomaly_enabled())
+        if finite:
+            self.pending.append(PendingNorms(list(grads), norms))
         else:
-            norms = self._norms(grads)
-            total = torch.linalg.vector_norm(norms)
-            # Without a scale no step is skipped on purpose, so a GPU need not be waited for.
-            finite = not (total.is_cpu or self.scale or torch.is_anomaly_enabled())
-            if finite:
-                self.unchecked.append(Unchecked(list(grads), norms))
-            else:
-                finite = math.isfinite(total.item())
-            if self.clip_norm is not None:  # the arithmetic of clip_grad_norm_, to the bit
-                factor = (self.clip_norm / (total * unscale + 1e-6)).clamp(max=1.0) * unscale
-        if not finite:
-            self.overflowed += [param for param, grad in grads.items() if not is_finite(grad)] or list(grads)
-            return False
-        self.engine.updaters[name].step(grads, factor)
-        return True
+            finite = math.isfinite(total.item())
+        if self.clip_norm is None:
+            return finite, unscale
+        # The arithmetic of clip_grad_norm_, to the bit.
+        return finite, (self.clip_norm / (total * unscale + 1e-6)).clamp(max=1.0) * unscale
 
     def _all_finite(self, grads: list[Tensor]) -> bool:
         """The cheapest check on a CPU: GradScaler's private kernel, which takes all gradients in one call."""
@@ -209,28 +193,16 @@ class Gradients:
             alike = {n: grad for n, grad in enumerate(dense) if grad.dtype == dtype}
             wide = torch.float32 if dtype in HALF else None
             each.update(zip(alike, torch._foreach_norm(list(alike.values()), 2, dtype=wide), strict=True))
-        norms = torch.stack([each[n] for n in range(len(dense))])
-        if sharding := self.engine.sharding:
-            squares = norms.square()
-            self.engine.world.average([squares])
-            parts = [self.engine.world.size if param in sharding.global_of else 1 for param in grads]
-            norms = (squares * torch.tensor(parts).to(squares.device, non_blocking=True)).sqrt()
-        return norms
-
-    def _rescale(self, scale: LossScale, finite: bool) -> None:
-        before = scale.value
-        scale.update(finite)
-        if scale.value != before:  # another optimizer may hold gradients at the old scale
-            self._multiply_waiting(scale.value / before)
+        return self.strategy.total_norms(torch.stack([each[n] for n in range(len(dense))]), grads)
 
     def _multiply_waiting(self, factor: float) -> None:
-        waiting = {param.grad for param in self.engine.params.values() if param.grad is not None}
+        waiting = {param.grad for param in self.weights.params.values() if param.grad is not None}
         for grad in (*waiting, *self._sums.values()):
             grad.mul_(factor)
 
     def discard(self, params: Sequence[Tensor] | None = None) -> None:
         """Drop the gradients of `params`, or of everything."""
-        for param in self.engine.params.values() if params is None else params:
+        for param in self.weights.params.values() if params is None else params:
             param.grad = None
             if self._sums:
                 self._sums.pop(param, None)

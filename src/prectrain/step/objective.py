@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from prectrain.base.errors import PrectrainError, user_line
+from prectrain.base.modules import is_stock
 from prectrain.base.tensors import describe, widen
-from prectrain.precision.plan import is_stock
 
 _LAYOUT = (
     "By default a batch is (inputs, *targets), a mapping of inputs is passed as keywords, and the loss is "

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 
 class OwnLoop:
@@ -12,8 +13,9 @@ class OwnLoop:
         self._weights: dict[str, list[float]] = {}  # by optimizer, of the window so far
         self._calls: Counter[str] = Counter()
         self._correction = 1.0
+        self.batch: Any = None  # the last one moved, whose weight the next backward has
 
-    def turn(self, name: str, weight: float) -> tuple[float, bool]:
+    def share(self, name: str, weight: float) -> tuple[float, bool]:
         """Return a batch's share of the gradient, and whether it ends its window."""
         weights = self._weights.setdefault(name, [])
         if len(weights) <= self._calls[name]:  # a second backward on the same batch adds no weight

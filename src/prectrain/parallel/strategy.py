@@ -1,0 +1,53 @@
+"""How a model is spread over the ranks. This base class is the single process, in which it is not."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from prectrain.parallel.world import World
+
+
+class Strategy:
+    """What happens around a backward pass, and how a rank's tensors relate to the whole ones.
+
+    Attributes:
+        shards: by parameter name, this rank's shard as a plain parameter that shares its memory.
+        global_of: the DTensor that the model holds for each of those.
+    """
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.shards: dict[str, Any] = {}
+        self.global_of: dict[Tensor, Any] = {}
+
+    def backward(
+        self,
+        run: Callable[[Sequence[Tensor] | None], None],
+        inputs: Sequence[Tensor] | None,
+        params: Collection[Tensor],
+        exchange: bool,
+    ) -> None:
+        """Have `run` backpropagate into `inputs`, or all `params`. With `exchange`, an update follows."""
+        run(inputs)
+
+    def reduce(self, params: Sequence[Tensor], grads: dict[Tensor, Tensor]) -> None:
+        """Make `grads` the mean over the ranks, where the backward pass has not."""
+
+    def total_norms(self, norms: Tensor, params: Collection[Tensor]) -> Tensor:
+        """Return the norms of whole gradients, given those of this rank's parts."""
+        return norms
+
+    def after_step(self, buffers: Callable[[], list[Tensor]]) -> None:
+        """Keep the ranks' buffers alike."""
+
+    def release(self) -> None:
+        """Drop what the passes so far have gathered."""
+
+    def local(self, tensor: Tensor, param: Tensor) -> Tensor:
+        """Return this rank's part of a whole tensor that goes with `param`."""
+        return tensor
+
+    def spread(self, tensor: Tensor, param: Tensor) -> Tensor:
+        """Return a rank's part of a tensor that goes with `param` as a DTensor, if `param` is a shard."""
+        return tensor

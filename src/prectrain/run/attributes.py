@@ -1,0 +1,49 @@
+"""Attributes of the Trainer whose values live in its Engine or its RunState."""
+
+from typing import Any
+
+
+class Delegated:
+    """Reads and writes the attribute of the same name on `part`, which is an attribute of the Trainer.
+
+    A subclass may assign it before `Trainer.__init__` has made that part, and then reads back what it assigned.
+    """
+
+    def __init__(self, part: str) -> None:
+        self.part = part
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, trainer: Any, owner: type | None = None) -> Any:
+        if trainer is None:
+            return self
+        own = vars(trainer)
+        if self.part in own:
+            return self._read(own[self.part])
+        if self.name not in own:
+            raise AttributeError(f"{self.name} is set by Trainer.__init__, which has not run yet")
+        return own[self.name]
+
+    def __set__(self, trainer: Any, value: Any) -> None:
+        own = vars(trainer)
+        if self.part in own:
+            self._write(own[self.part], value)
+        else:
+            own[self.name] = value
+
+    def _read(self, part: Any) -> Any:
+        return getattr(part, self.name)
+
+    def _write(self, part: Any, value: Any) -> None:
+        setattr(part, self.name, value)
+
+
+class Setting(Delegated):
+    """One of an Engine's settings. Assigning it checks the value, and rebuilds what depends on it."""
+
+    def _read(self, part: Any) -> Any:
+        return getattr(part.settings, self.name)
+
+    def _write(self, part: Any, value: Any) -> None:
+        part.change(**{self.name: value})

@@ -1,0 +1,123 @@
+"""The state of a whole run, put together from its owners', and its way to and from a checkpoint file."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from prectrain.base.errors import PrectrainError, notice
+from prectrain.base.tensors import copied, is_finite
+from prectrain.checkpoint import file
+from prectrain.checkpoint.matching import matched
+from prectrain.precision.policy import PrecisionPolicy
+from prectrain.run.callback import Callback, Stage, by_key
+from prectrain.run.state import RunState
+from prectrain.run.steps import Steps
+from prectrain.step.engine import Engine
+
+
+def take(
+    engine: Engine, run: RunState, callbacks: Iterable[Callback], trainable_only: bool = False
+) -> dict[str, Any]:
+    """Return the state, which shares memory with the run: write it, or keep `copied(state)`."""
+    return {
+        **engine.state_dict(trainable_only),
+        "callbacks": {key: callback.state_dict() for key, callback in by_key(callbacks).items()},
+        **run.state_dict(engine.world, engine.device),
+    }
+
+
+def restore(state: Mapping[str, Any], engine: Engine, run: RunState, callbacks: Iterable[Callback]) -> None:
+    engine.load_state_dict(state)
+    run.load_state_dict(state, engine.world)
+    for key, callback in by_key(callbacks).items():
+        if key in state["callbacks"]:
+            callback.load_state_dict(copied(state["callbacks"][key]))
+
+
+def save(
+    path: str | os.PathLike[str],
+    engine: Engine,
+    run: RunState,
+    callbacks: Iterable[Callback],
+    trainable_only: bool,
+) -> None:
+    path, world = Path(path).expanduser(), engine.world
+    if path.suffix == ".safetensors":
+        raise PrectrainError(f"{path} would not be a safetensors file. Name it .pt, or use prectrain.export.")
+    state = take(engine, run, callbacks, trainable_only)
+    if name := next(filter(None, world.gather(_not_finite(engine))), None):
+        raise PrectrainError(
+            f"{name!r} is not finite, so nothing was written to {path}, and any checkpoint there is intact."
+        )
+    world.on_main(lambda: file.write(state, path))
+
+
+def _not_finite(engine: Engine) -> str | None:
+    params = engine.weights.params
+    for name, value in (engine.weights.entries() | params).items():
+        is_plain = isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and value.element_size() > 1
+        # A buffer may hold -inf on purpose, as a mask does.
+        if is_plain and not is_finite(value) and (name in params or value.isnan().any()):
+            return name
+    return None
+
+
+def load(
+    path: str | os.PathLike[str],
+    engine: Engine,
+    run: RunState,
+    callbacks: Iterable[Callback],
+    strict: bool = True,
+) -> None:
+    state = matched(file.read(Path(path).expanduser()), engine.weights, path, strict)
+    policy = engine.plan.policy
+    if "policy" not in state:
+        engine.weights.load_state_dict(state)
+        notice(
+            f"only weights were loaded from {path}, and they now follow {policy.name}. Nothing else was restored."
+        )
+        return
+    was = PrecisionPolicy(**state["policy"])
+    if (was.name, was.layers, was.update, state["device"]) != (
+        policy.name,
+        policy.layers,
+        policy.update,
+        engine.device.type,
+    ):
+        notice(
+            f"{path} was saved under {was.name} on {state['device']}, and is loaded under {policy!r} on "
+            f"{engine.device.type}, at the best precision that it holds."
+        )
+    if len(state["ranks"]) != engine.world.size and engine.updates:
+        notice(f"the checkpoint is from {len(state['ranks'])} ranks, and continues on {engine.world.size}.")
+    if "EMA#0" in state["callbacks"].keys() - by_key(callbacks).keys() and not state.get("training_weights"):
+        notice(
+            f"{path} was validated with averaged weights, but the raw ones were loaded. best.pt holds the average."
+        )
+    restore(state, engine, run, callbacks)
+
+
+def resume_from(trainer: Steps, resume: object, engine: Engine) -> bool:
+    """Load a checkpoint by its path, or for "auto" the newest that is whole. Return whether there was one."""
+    if not isinstance(resume, str | os.PathLike):
+        raise PrectrainError(f"resume must be a checkpoint's path or 'auto', but is {resume!r}.")
+    if resume != "auto":
+        trainer.load(resume)
+        return True
+    savers = [callback for callback in trainer.callbacks if callback._stage == Stage.SAVE]
+    if not savers:
+        raise PrectrainError("resume='auto' needs a Checkpoint(folder) callback to say where to look.")
+    paths = engine.world.broadcast(savers[0].saved())
+    for path in paths:
+        try:
+            trainer.load(path)
+        except file.UnreadableFile:
+            if path == paths[-1]:
+                raise
+            notice(f"{path} is damaged, so an earlier checkpoint is tried.")
+        else:
+            return True
+    return False

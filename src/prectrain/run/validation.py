@@ -1,0 +1,130 @@
+"""Validation inside `fit`, which a signal can cut short without a trace."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from prectrain.base.errors import PrectrainError
+from prectrain.base.randomness import preserved_randomness, random_state, set_random_state
+from prectrain.run.callback import Stage
+from prectrain.run.evaluation import NO_BATCH, evaluate
+from prectrain.run.feed import Feed, check_batches
+from prectrain.run.hooks import Hooks
+from prectrain.run.metrics import Metrics
+from prectrain.run.position import Fingerprint
+from prectrain.step.engine import Engine
+
+_OUTER, _INNER = (Stage.SAVE, Stage.AVERAGE), (Stage.USER, Stage.MONITOR)
+
+
+def named_sets(val: Any) -> dict[str, Any]:
+    """Return the validation sets by the prefix of their values in a row."""
+    sets = {f"val/{name}/": each for name, each in val.items()} if isinstance(val, Mapping) else {"val/": val}
+    for prefix, batches in sets.items():
+        check_batches(prefix.rstrip("/"), batches)
+        if isinstance(val, Mapping) and hasattr(batches, "shape"):
+            raise PrectrainError("val looks like a single batch. Put it in a list: [batch].")
+    return sets
+
+
+class Validation:
+    def __init__(
+        self, sets: Mapping[str, Any], engine: Engine, metrics: Metrics, hooks: Hooks, resumed: bool
+    ) -> None:
+        self.engine, self.metrics, self.hooks = engine, metrics, hooks
+        self.state, self.interrupts = hooks.state, hooks.interrupts
+        self.feeds = {prefix: Feed(batches, engine.world, exact=True) for prefix, batches in sets.items()}
+        for prefix, feed in self.feeds.items():
+            before = self.state.val_feeds.get(prefix)
+            feed.continues = resumed or (before is not None and before.is_over(feed.source))
+        self.state.val_feeds = self.feeds
+        self._other_data = False
+        self._scored: dict[str, Any] = {}  # weights that a callback has put in the model by itself
+
+    def restore(self) -> None:
+        """Bring the loaders to where an uninterrupted run would have them."""
+        for feed in self.feeds.values():
+            if feed.persistent and self.state.validated_at:
+                with preserved_randomness(
+                    self.engine.device
+                ):  # only the first pass draws a seed for the workers
+                    iter(feed)
+        self._set_generators(self.state.val_generators or [])
+
+    def generators(self) -> list[Any]:
+        return list(chain(*(feed.generator_states() for feed in self.feeds.values())))
+
+    def _set_generators(self, states: list[Any]) -> None:
+        for feed in self.feeds.values():
+            feed.set_generator_states(states)
+            states = states[len(feed.generators) :]
+
+    def measure(self) -> dict[str, float]:
+        """Return the values for a row. Whatever weights were validated stay in the model until `announce`."""
+        device, weights = self.engine.device, self.engine.weights
+        before = random_state(device), self.generators()
+        self.hooks.emit("on_validation_start", stages=_OUTER)
+        watched = any(each._stage == Stage.USER for each in self.hooks.listeners("on_validation_start"))
+        checksums = weights.checksums() if watched else []
+        self.hooks.emit("on_validation_start", stages=_INNER)
+        if watched and weights.changed_since(checksums) and not weights.set_aside:
+            frozen = weights.frozen()
+            self._scored = weights.copies(name for name in weights.params if name not in frozen)
+        row: dict[str, float] = {}
+        try:
+            for prefix, feed in self.feeds.items():
+                first = partial(self._recognise, prefix, feed)
+                values = evaluate(
+                    self.hooks.trainer, self.engine, self.metrics, self._until_stopped(feed), first
+                )
+                row |= {prefix + name: value for name, value in values.items()}
+        except (KeyboardInterrupt, SystemExit):
+            set_random_state(before[0], device)
+            self._set_generators(before[1])
+            raise
+        if any(self.engine.world.gather(self._other_data)):
+            self.hooks.tell("on_run_changed", "validation")
+        self._other_data = False
+        losses = [row[prefix + "loss"] for prefix in self.feeds if prefix + "loss" in row]
+        return row if "val/" in self.feeds or not losses else {"val/loss": sum(losses) / len(losses)} | row
+
+    def _until_stopped(self, feed: Feed) -> Iterator[Any]:
+        """Only the callback that changed the weights can undo that, so then a signal has to wait for the end."""
+        batches, failed = _lazily(feed), False
+        while True:
+            try:
+                ahead = [next(batches)]
+            except StopIteration:
+                ahead = []
+            except BaseException as error:
+                self.interrupts.put_off(error)  # a signal to the whole job kills the loader's workers too
+                ahead, failed = [], True
+            numbers, failures, more = zip(
+                *feed.world.exchange([self.interrupts.number, failed, len(ahead)]), strict=True
+            )
+            if any(failures) or (any(numbers) and any(more) and not self._scored):
+                raise self.interrupts.exception(int(max(numbers)), resumable=not self._scored)
+            if not any(more):
+                return
+            yield ahead[0] if ahead else NO_BATCH
+
+    def _recognise(self, prefix: str, feed: Feed, batch: Any) -> None:
+        if feed.continues and prefix in self.state.val_data:
+            return
+        was, now = self.state.val_data.get(prefix), Fingerprint.of(feed.source, batch)
+        self._other_data |= was is not None and (was.size, was.digest) != (now.size, now.digest)
+        self.state.val_data[prefix], feed.continues = now, True
+
+    def announce(self, row: Mapping[str, float]) -> None:
+        """Call `on_validation_end` with the scored weights in the model, and then go back to training's."""
+        self.hooks.emit("on_validation_end", row, stages=_INNER)
+        scored, self._scored = self._scored, {}
+        if scored:
+            self.engine.weights.swap_in(scored)
+        self.hooks.emit("on_validation_end", row, stages=_OUTER)
+        self.engine.weights.swap_back()
+
+
+def _lazily(feed: Feed) -> Iterator[Any]:
+    yield from feed

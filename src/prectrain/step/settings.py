@@ -1,0 +1,52 @@
+"""The Trainer's arguments that shape its Engine, refused before the model is touched if they are wrong."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from prectrain.base.errors import one_of, require, whole_number
+from prectrain.precision.policy import as_policy
+
+
+@dataclass(frozen=True)
+class Settings:
+    """See `Trainer` for their meaning."""
+
+    model: nn.Module
+    loss_fn: Any
+    frozen: Any
+    policy: Any
+    optimizer: Any = None
+    scheduler: Any = None
+    scheduler_interval: str = "step"
+    accumulate: int = 1
+    clip_norm: float | None = None
+    compile: bool | Mapping[str, Any] = False
+    strategy: str = "auto"
+
+    def __post_init__(self) -> None:
+        loss_fn, clip = self.loss_fn, self.clip_norm
+        require(isinstance(self.model, nn.Module), "model", self.model, "an nn.Module")
+        is_loss = loss_fn is None or (callable(loss_fn) and not isinstance(loss_fn, type))
+        require(is_loss, "loss_fn", loss_fn, "a function or a module, such as nn.CrossEntropyLoss()")
+        require(
+            clip is None or (isinstance(clip, int | float) and clip > 0),
+            "clip_norm",
+            clip,
+            "above 0, or None",
+        )
+        is_compile = isinstance(self.compile, bool | Mapping)
+        require(is_compile, "compile", self.compile, "true, false or options for torch.compile")
+        require(isinstance(self.frozen or {}, Mapping), "frozen", self.frozen, "a dict by name")
+        for name, module in (self.frozen or {}).items():
+            require(isinstance(module, nn.Module), f"frozen[{name!r}]", module, "an nn.Module")
+        cleaned = {
+            "frozen": dict(self.frozen or {}),
+            "policy": as_policy(self.policy),
+            "accumulate": whole_number("accumulate", self.accumulate),
+            "strategy": one_of("strategy", self.strategy, ("auto", "ddp", "fsdp")),
+        }
+        for key, value in cleaned.items():
+            object.__setattr__(self, key, value)
