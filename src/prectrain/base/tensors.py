@@ -117,6 +117,11 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
+def local_part(tensor: Tensor) -> Tensor:
+    """Return this rank's shard of a DTensor, and any other tensor as it is."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 def placed_like(tensor: Tensor, like: Any) -> Tensor:
     """Return `tensor` on the device of `like`, and if that is a DTensor, sharded as it is."""
     if hasattr(like, "full_tensor") and not hasattr(tensor, "full_tensor"):

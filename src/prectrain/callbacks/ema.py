@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from prectrain.base.errors import PrectrainError, require
-from prectrain.base.tensors import placed_like, whole, widen
+from prectrain.base.tensors import local_part, placed_like, whole, widen
 from prectrain.callbacks.monitor import Remembering
 from prectrain.run.callback import Change, Stage
 from prectrain.trainer import Trainer
@@ -77,8 +77,10 @@ class EMA(Remembering):
             self._add_new(current)
             self._updates += 1
             decay = min(self.decay, self._updates / (self._updates + 9)) if self.warmup else self.decay
-            averages = [self._averages[name] for name in current]
-            torch._foreach_lerp_(averages, [widen(value) for value in current.values()], 1 - decay)
+            averages = [local_part(self._averages[name]) for name in current]
+            torch._foreach_lerp_(
+                averages, [widen(local_part(value)) for value in current.values()], 1 - decay
+            )
         self._step, self._skipped = trainer.global_step, trainer.skipped_steps
 
     def on_validation_start(self, trainer: Trainer) -> None:
