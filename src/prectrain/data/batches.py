@@ -1,14 +1,27 @@
 """A loader that fetches a whole batch at once, in an order that only its seed and the epoch decide."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import default_collate
 
-from prectrain.base.errors import whole_number
+from prectrain.base.errors import PrectrainError, whole_number
 
 Splits = dict[str, "Batches"]
+T = TypeVar("T")
+
+
+def hold_out(items: Sequence[T], fraction: float) -> list[T]:
+    """Return `fraction` of `items`, evenly spaced and never all of them: the same ones whatever the seed."""
+    count = min(round(len(items) * check_fraction(fraction)), len(items) - 1)
+    return [items[(index + 1) * len(items) // count - 1] for index in range(count)]
+
+
+def check_fraction(value: float) -> float:
+    if not isinstance(value, int | float) or not 0 <= value < 1:
+        raise PrectrainError(f"data.val_fraction must be at least 0 and below 1, but is {value!r}.")
+    return value
 
 
 class Batches:
@@ -16,7 +29,14 @@ class Batches:
 
     The order never draws on torch's random stream, so it is the same whatever the model and the policy.
     Without a `seed` it follows the last `torch.manual_seed`.
+
+    Attributes:
+        classes: the name of each label, where the data has names.
+        items: what each example was read from, such as its file.
     """
+
+    classes: Sequence[str] | None = None
+    items: Sequence[str] | None = None
 
     def __init__(
         self,
@@ -38,7 +58,9 @@ class Batches:
         def fetch(indices: torch.Tensor) -> Any:
             return default_collate([dataset[index] for index in indices.tolist()])
 
-        return cls(fetch, len(dataset), batch_size, shuffle)
+        batches = cls(fetch, len(dataset), batch_size, shuffle)
+        batches.classes = getattr(dataset, "classes", None)
+        return batches
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. Passes after it count on from there."""

@@ -1,111 +1,148 @@
-"""Images in one folder per class."""
+"""Finding the splits, classes and files of an image folder."""
 
 import os
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-import torch
-from PIL import Image, ImageOps
+from prectrain.base.errors import PrectrainError, notice
+from prectrain.data.batches import hold_out
+from prectrain.data.pixels import image_suffixes
 
-from prectrain.base.errors import PrectrainError, whole_number
-from prectrain.data.batches import Batches, Splits
-
-IN_MEMORY_BYTES = 1 << 30
-_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-_HELD_OUT = ("val", "valid", "validation", "test")
+_TRAIN = ("train", "training")
+_HELD_OUT = ("val", "valid", "validation", "dev", "eval", "evaluation", "test", "testing")  # by preference
+_CLUTTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")  # what operating systems leave in folders
 
 Labelled = list[tuple[Path, int]]
+ByClass = dict[str, list[Path]]
 
 
-def image_folder(
-    root: str | os.PathLike[str],
-    batch_size: int = 64,
-    size: int = 32,
-    channels: int = 3,
-    val_fraction: float = 0.2,
-    seed: int | None = None,
-) -> Splits:
-    """Images in root/CLASS/, or in root/train/CLASS/ and root/val/CLASS/, labelled in sorted class order.
+@dataclass(frozen=True)
+class Folder:
+    classes: list[str]
+    splits: dict[str, Labelled]  # train, and val if there is any
 
-    Each is cropped to a central square, resized to `size` and scaled to [-1, 1]. Without a val folder,
-    `val_fraction` of each class is held out: the same files whatever the seed.
-    """
-    size = whole_number("data.size", size)
-    if channels not in (1, 3):
-        raise PrectrainError(f"data.channels must be 1 (grey) or 3 (colour), but is {channels!r}.")
-    if not isinstance(val_fraction, int | float) or not 0 <= val_fraction < 1:
-        raise PrectrainError(f"data.val_fraction must be at least 0 and below 1, but is {val_fraction!r}.")
-    splits = _find_splits(Path(str(root)).expanduser(), val_fraction)
-    return {
-        name: _batches(files, batch_size, size, channels, name == "train", seed)
-        for name, files in splits.items()
-        if files
-    }
+    @property
+    def files(self) -> list[Path]:
+        return [file for labelled in self.splits.values() for file, _ in labelled]
 
 
-def _find_splits(root: Path, val_fraction: float) -> dict[str, Labelled]:
-    is_split = (root / "train").is_dir() and any(entry.is_dir() for entry in (root / "train").iterdir())
-    classes = _find_classes(root / "train" if is_split else root)
-    labels = {name: label for label, name in enumerate(classes)}
-    val_root = next((root / name for name in _HELD_OUT if is_split and (root / name).is_dir()), None)
+def read_folder(root: Path, val_fraction: float) -> Folder:
+    """Read root/CLASS/, or root/train/CLASS/ and root/val/CLASS/, and say which files that leaves out."""
+    images = find_images(root, "data.root")
+    train_root, val_root = _split_folders(root, _by_subfolder(root, images))
+    train = _classes(train_root, images)
     if val_root:
-        held_out = _find_classes(val_root)
-        if unknown := sorted(held_out.keys() - classes.keys()):
-            raise PrectrainError(f"{val_root} has classes that {root / 'train'} lacks: {', '.join(unknown)}.")
+        val = _classes(val_root, images)
+        if unknown := sorted(val.keys() - train.keys()):
+            raise PrectrainError(f"{val_root} has classes that {train_root} lacks: {', '.join(unknown)}.")
     else:
-        held_out = {}
-        for name, files in classes.items():
-            count = min(round(len(files) * val_fraction), len(files) - 1)
-            held_out[name] = [files[(index + 1) * len(files) // count - 1] for index in range(count)]
-            classes[name] = sorted(set(files) - set(held_out[name]))
-    return {
+        val = {name: hold_out(files, val_fraction) for name, files in train.items()}
+        train = {name: sorted(set(files) - set(val[name])) for name, files in train.items()}
+    labels = {name: label for label, name in enumerate(train)}
+    splits = {
         split: [(file, labels[name]) for name, files in found.items() for file in files]
-        for split, found in (("train", classes), ("val", held_out))
+        for split, found in (("train", train), ("val", val))
     }
+    folder = Folder(list(train), {name: files for name, files in splits.items() if files})
+    if unused := sorted(set(images) - set(folder.files)):
+        places = " or ".join(str(each) for each in (train_root, val_root) if each)
+        parts = (file.relative_to(root).parts for file in unused)
+        tally = _tally(f"{each[0]}/" if len(each) > 1 else "loose" for each in parts)
+        notice(f"skipped {len(unused)} images that are in no class folder of {places} ({tally}).")
+    return folder
 
 
-def _find_classes(root: Path) -> dict[str, list[Path]]:
+def find_images(root: Path, key: str) -> list[Path]:
+    """Return the images at any depth in `root`, sorted, and count the other files in a notice."""
     if not root.is_dir():
-        raise PrectrainError(f"There is no folder {root}. Set data.root to one with a folder per class.")
-    classes: dict[str, list[Path]] = {}
-    for folder in sorted(filter(Path.is_dir, root.iterdir())):
-        for file in sorted(folder.rglob("*")):
-            hidden = any(part.startswith(".") for part in file.relative_to(root).parts)
-            if file.suffix.lower() in _SUFFIXES and not hidden:
-                classes.setdefault(folder.name, []).append(file)
+        raise PrectrainError(f"There is no folder {root}. Set {key} to a folder of images.")
+
+    def refuse(error: OSError) -> None:
+        raise PrectrainError(f"Could not list {error.filename}: {error.strerror}.")
+
+    files: list[Path] = []
+    for parent, folders, names in os.walk(root, onerror=refuse, followlinks=True):
+        here = Path(parent).resolve()  # a link back up would repeat every image
+        folders[:] = [
+            name for name in folders if _is_visible(name) and not here.is_relative_to((here / name).resolve())
+        ]
+        files += (Path(parent, name) for name in names if _is_visible(name))
+    suffixes = image_suffixes()
+    if others := [
+        file.suffix.lower() or "no suffix" for file in files if file.suffix.lower() not in suffixes
+    ]:
+        notice(f"skipped {len(others)} files in {root} that Pillow does not open ({_tally(others)}).")
+    return sorted(file for file in files if file.suffix.lower() in suffixes)
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name.lower() not in _CLUTTER
+
+
+def _tally(kinds: Iterable[str]) -> str:
+    return ", ".join(f"{kind}: {count}" for kind, count in Counter(kinds).most_common(5))
+
+
+def _by_subfolder(root: Path, images: Iterable[Path]) -> ByClass:
+    depth, found = len(root.parts), ByClass()
+    for file in images:
+        if len(file.parts) > depth + 1 and file.parts[:depth] == root.parts:
+            found.setdefault(file.parts[depth], []).append(file)
+    return found
+
+
+def _named(names: Collection[str], words: Collection[str]) -> list[str]:
+    """Return the names, such as Train, seg_train or trainSet2, that hold one of `words`. Plain ones first."""
+    parts = {name: [part.lower() for part in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)] for name in names}
+    found = [name for word in words for name in names if word in parts[name]]
+    return sorted(dict.fromkeys(found), key=lambda name: name.lower() not in words)
+
+
+def _split_folders(root: Path, top: ByClass) -> tuple[Path, Path | None]:
+    """Return the folders that hold the classes to train and to validate on."""
+    nested = [name for name, files in top.items() if _by_subfolder(root / name, files)]
+    train = _named(nested, _TRAIN)
+    held_out = [name for name in _named(nested, _HELD_OUT) if name not in train]
+    if not train:
+        return root, None
+    is_plain = train[0].lower() in _TRAIN
+    if len(train) > 1 and not is_plain:
+        raise PrectrainError(f"{root} has {' and '.join(train)}. Name the one to train on 'train'.")
+    others = top.keys() - _named(top, _TRAIN + _HELD_OUT)
+    if others and not held_out:
+        classes = _by_subfolder(root / train[0], top[train[0]])
+        if not is_plain:  # a class such as "bullet train"
+            return root, None
+        if len(classes) < 2 or any(file.parent == root / train[0] for file in top[train[0]]):
+            raise PrectrainError(
+                f"Is {root / train[0]} the training split, or a class like {min(others)}? For a split, set "
+                "data.root to it. For a class, rename it, or move its images out of their subfolders."
+            )
+    return root / train[0], root / held_out[0] if held_out else None
+
+
+def _classes(root: Path, images: list[Path]) -> ByClass:
+    classes = _by_subfolder(root, images)
+    example = root / "cat" / "1.png"
     if not classes:
-        raise PrectrainError(f"{root} has no folders of images. Lay them out as {root / 'cat' / '1.png'}.")
+        raise PrectrainError(f"{root} has no folders of images. Lay them out as {example}.")
+    plain = [name for name in classes if name.lower() in _TRAIN + _HELD_OUT]
+    has_both = _named(classes, _TRAIN) and _named(classes, _HELD_OUT)  # not "test passed" and "test failed"
+    if 1 < len(plain) == len(classes) or (has_both and 1 < len(classes) < 5):
+        raise PrectrainError(
+            f"{root} holds {', '.join(classes)}, which look like splits and not classes. Give each split a "
+            f"folder per class, as in {root / 'train' / 'cat' / '1.png'}."
+        )
+    inner = {name: _by_subfolder(root / name, files) for name, files in classes.items()}
+    if len(classes) == 1 and len(inner[name := min(classes)]) > 1:
+        raise PrectrainError(
+            f"{root} has only one class, {name}, with folders inside it. Did you mean data.root={root / name}?"
+        )
+    if all(_named(folders, _TRAIN) and _named(folders, _HELD_OUT) for folders in inner.values()):
+        raise PrectrainError(
+            f"The splits of {root} are inside its classes. Lay them out as {root / 'train' / 'cat' / '1.png'}."
+        )
     return classes
-
-
-def _batches(
-    files: Labelled, batch_size: int, size: int, channels: int, shuffle: bool, seed: int | None
-) -> Batches:
-    paths, labels = [path for path, _ in files], torch.tensor([label for _, label in files])
-
-    def decode(indices: Sequence[int]) -> torch.Tensor:
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            return torch.stack(list(pool.map(lambda index: _decode(paths[index], size, channels), indices)))
-
-    held = decode(range(len(paths))) if len(paths) * channels * size * size <= IN_MEMORY_BYTES else None
-
-    def fetch(indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        pixels = decode(indices.tolist()) if held is None else held[indices]
-        return pixels.float().div_(127.5).sub_(1), labels[indices]
-
-    return Batches(fetch, len(paths), batch_size, shuffle, seed)
-
-
-def _decode(path: Path, size: int, channels: int) -> torch.Tensor:
-    try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-            if image.mode.startswith("I"):  # converting 16-bit grey would clip it to white
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            image = image.convert("RGB" if channels == 3 else "L")
-            image = ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
-    except (OSError, ValueError, SyntaxError) as error:
-        raise PrectrainError(f"{path} is no readable image ({error}). Replace or remove it.") from None
-    return torch.from_numpy(np.array(image)).reshape(size, size, channels).permute(2, 0, 1).contiguous()

@@ -33,11 +33,15 @@ def mnist_sample(
         parity: label odd classes 1 and even ones 0.
         seed: decides the batch order. By default it follows the last `torch.manual_seed`.
     """
+    return _splits("MNIST", *bundled_digits(), batch_size, size, channels, parity, seed)
+
+
+def bundled_digits() -> tuple[Images, Images]:
+    """Return the digits to train on and the held-out ones, each sorted by class."""
     with np.load(Path(__file__).with_name("mnist_sample.npz")) as file:
         pixels, labels = torch.from_numpy(file["pixels"]), torch.from_numpy(file["labels"])
     held_out = torch.arange(len(labels)) % 500 >= 400  # the file is sorted by class, 500 of each
-    train, val = (pixels[~held_out], labels[~held_out]), (pixels[held_out], labels[held_out])
-    return _splits("MNIST", train, val, batch_size, size, channels, parity, seed)
+    return (pixels[~held_out], labels[~held_out]), (pixels[held_out], labels[held_out])
 
 
 def mnist(
