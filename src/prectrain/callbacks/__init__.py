@@ -7,5 +7,16 @@ from prectrain.callbacks.ema import EMA
 from prectrain.callbacks.jsonl import JsonLines
 from prectrain.callbacks.progress import Progress
 from prectrain.callbacks.tensorboard import TensorBoard
+from prectrain.callbacks.trackers import MLflow, WeightsAndBiases
 
-__all__ = ["EMA", "BestWeights", "Checkpoint", "EarlyStopping", "JsonLines", "Progress", "TensorBoard"]
+__all__ = [
+    "EMA",
+    "BestWeights",
+    "Checkpoint",
+    "EarlyStopping",
+    "JsonLines",
+    "MLflow",
+    "Progress",
+    "TensorBoard",
+    "WeightsAndBiases",
+]
