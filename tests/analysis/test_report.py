@@ -1,9 +1,12 @@
+import cProfile
 import json
+import pstats
 import re
 from html.parser import HTMLParser
 
 import pytest
 
+from prectrain.analysis import report
 from prectrain.analysis.report import write_report
 from prectrain.analysis.sweep import compare, read_runs
 from prectrain.base.errors import PrectrainError
@@ -107,3 +110,39 @@ def test_a_wrong_folder_or_metric_is_refused(add, tmp_path):
     add("fp32", 0.9)
     with pytest.raises(PrectrainError, match="Did you mean 'val/loss'"):
         write_report([tmp_path], "val_loss")
+
+
+def test_trials_are_ranked_by_their_mean_and_in_the_metrics_direction(add, tmp_path):
+    for rate, scores in {1: (0.5, 0.9), 2: (None, 1.0), 3: (0.8, 0.8)}.items():
+        add("fp32", *scores, settings={"optimizer.lr": rate})
+
+    def order(*arguments):
+        return re.findall(r"^\d .* optimizer.lr=(\d)", write_report([tmp_path], *arguments), re.MULTILINE)
+
+    assert (order(), order("val/accuracy", "min")) == (["3", "1", "2"], ["1", "3", "2"])
+    assert "--mode" in write_report([tmp_path], "step")
+
+
+@pytest.mark.parametrize("varies", ["settings", "policy"])
+def test_the_work_grows_in_step_with_the_trials(add, tmp_path, monkeypatch, varies):
+    drawn = []
+    monkeypatch.setattr(report, "_curves", lambda comparison: drawn.append(comparison) or "")
+
+    def calls(more):
+        for _ in range(more):
+            number = len(list(tmp_path.iterdir()))
+            differing = {"settings": {"optimizer.lr": number}, "policy": None}[varies]
+            add(
+                "fp32",
+                number,
+                settings=differing,
+                options=None if differing else {"layers": {str(number): "fp32"}},
+            )
+        drawn.clear()
+        with cProfile.Profile() as profile:
+            write_report([tmp_path])
+        return pstats.Stats(profile).total_calls
+
+    calls(1)  # compiles the template
+    assert calls(99) * 4.4 > calls(300)
+    assert len(drawn) <= 12

@@ -1,4 +1,4 @@
-"""The sweep report: a table for the terminal, and a page with the same table and curves."""
+"""The sweep report: tables for the terminal, and a page with the same tables and curves."""
 
 import json
 import math
@@ -8,28 +8,71 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 from markupsafe import Markup
 from matplotlib.ticker import FuncFormatter
 
 from prectrain.analysis.page import COLOURS, figure, svg, write_page
-from prectrain.analysis.sweep import Comparison, Row, Run, compare, differences, read_runs
+from prectrain.analysis.sweep import (
+    Comparison,
+    Row,
+    Run,
+    Trial,
+    compare,
+    differences,
+    rank,
+    read_runs,
+    varying_keys,
+)
+from prectrain.analysis.tables import aligned
+from prectrain.callbacks.monitor import direction
 
 _DASHES = ("-", "--", ":", "-.")
 _CURVES = ("train/loss", "val/loss")
+_MOST_DRAWN = 12  # figures on a page, and lines in a figure, since each takes far longer than a row
+_MOST_PRINTED = 20  # tables in a terminal, and rows of the ranking
 
 
-def write_report(folders: Sequence[Path], metric: str | None = None) -> str:
-    """Write report.html into the first of `folders`, on the runs in all of them. Return the table as text."""
-    runs = read_runs(folders)
-    comparisons = compare(runs, metric)
-    failures = [[_describe(run, runs, folders[0]), str(run.cause)] for run in runs if run.cause]
+def write_report(folders: Sequence[Path], metric: str | None = None, mode: str | None = None) -> str:
+    """Write report.html into the first of `folders`, on the runs in all of them. Return its tables as text.
+
+    Args:
+        metric: what to compare. By default the runs' `sweep.metric`, or else accuracy, or else the loss.
+        mode: min or max. By default what the runs, or else the metric's name, say.
+    """
+    runs, root = read_runs(folders), folders[0].resolve()
+    asked = [
+        run.settings["sweep.metric"] for run in runs if not run.cause and run.settings.get("sweep.metric")
+    ]
+    comparisons = compare(runs, metric or (asked[-1] if asked else None))
+    heading, trials = _ranking(comparisons, mode) if len(comparisons) > 1 or asked else ("", [])
+    ranking = _ranking_table(trials, comparisons[0].metric, root) if trials else []
+    if len(comparisons) > _MOST_DRAWN and trials:
+        comparisons = list({id(trial.comparison): trial.comparison for trial in trials}.values())
+    sections: list[dict[str, Any]] = [
+        {"title": each.title, "table": _table(each), "curves": _curves(each) if at < _MOST_DRAWN else ""}
+        for at, each in enumerate(comparisons)
+        if at < _MOST_DRAWN or len(each.rows) > 1 or not trials  # the ranking has what one row would say
+    ]
+    varying = varying_keys(runs)
+    failures = [[_describe(run, varying, root), str(run.cause)] for run in runs if run.cause]
     recipes = sorted({str(run.summary["recipe"]) for run in runs if run.summary.get("recipe")})
-    sections = [{"title": each.title, "table": _table(each), "curves": _curves(each)} for each in comparisons]
     path = folders[0] / "report.html"
-    title = f"Precision sweep: {', '.join(recipes) or folders[0].resolve().name}"
-    write_page(path, "sweep.html", title=title, sections=sections, failures=failures)
-    blocks = [f"{each.title}\n{_as_text(_table(each))}".strip() for each in comparisons]
+    title = f"Precision sweep: {', '.join(recipes) or root.name}"
+    write_page(
+        path,
+        "sweep.html",
+        title=title,
+        heading=heading,
+        ranking=ranking,
+        sections=sections,
+        failures=failures,
+    )
+    blocks = [f"{heading}\n{_as_text(ranking[: 1 + _MOST_PRINTED])}".strip()] if heading else []
+    blocks += [f"{each['title']}\n{_as_text(each['table'])}".strip() for each in sections[:_MOST_PRINTED]]
+    if len(trials) > _MOST_PRINTED or len(sections) > _MOST_PRINTED:
+        blocks.append("The page has the rest.")
     if failures:
         blocks.append(
             _as_text([["failed", "cause"], *([job, " ".join(cause.split())] for job, cause in failures)])
@@ -37,10 +80,48 @@ def write_report(folders: Sequence[Path], metric: str | None = None) -> str:
     return "\n\n".join([*blocks, f"Report: {path}"])
 
 
-def _describe(run: Run, runs: Sequence[Run], root: Path) -> str:
-    root = root.resolve()
-    folder = run.folder.relative_to(root) if run.folder.is_relative_to(root) else run.folder
-    return f"{folder}: {run.policy} seed={run.summary.get('seed', '?')} {differences(run, runs)}".strip()
+def _ranking(comparisons: Sequence[Comparison], mode: str | None) -> tuple[str, list[Trial]]:
+    metric = comparisons[0].metric
+    recorded = comparisons[0].rows[0].runs[0].summary.get("directions") or {}
+    if not (mode := mode or recorded.get(metric) or direction(metric)):
+        return (
+            f"Is a lower or a higher {metric} better? To rank the trials, add --mode min or --mode max.",
+            [],
+        )
+    trials = rank(comparisons, metric, mode)
+    return f"{len(trials):,} trials by {metric}, {'lowest' if mode == 'min' else 'highest'} first", trials
+
+
+def _ranking_table(trials: Sequence[Trial], metric: str, root: Path) -> list[list[str]]:
+    return [
+        ["rank", metric, "seeds", "policy", "settings", "folder"],
+        *(
+            [
+                str(place),
+                _score(trial.row, metric),
+                str(len(trial.row.runs)),
+                trial.row.policy,
+                trial.comparison.title,
+                " ".join(_place(run, root) for run in trial.row.runs[:3]),
+            ]
+            for place, trial in enumerate(trials, 1)
+        ),
+    ]
+
+
+def _describe(run: Run, varying: set[str], root: Path) -> str:
+    seed = run.summary.get("seed", "?")
+    return f"{_place(run, root)}: {run.policy} seed={seed} {differences(run, varying)}".strip()
+
+
+def _place(run: Run, root: Path) -> str:
+    return str(run.folder.relative_to(root) if run.folder.is_relative_to(root) else run.folder)
+
+
+def _score(row: Row, metric: str) -> str:
+    scores = row.scores(metric)
+    has_spread = len(scores) > 1 and all(map(math.isfinite, scores))
+    return f"{statistics.fmean(scores):#.4g}" + (f" ± {statistics.stdev(scores):.2g}" if has_spread else "")
 
 
 def _table(comparison: Comparison) -> list[list[str]]:
@@ -49,11 +130,6 @@ def _table(comparison: Comparison) -> list[list[str]]:
         ["policy", "seeds", metric, "gap to fp32", "verdict", "examples/s", "state MB", "peak MB", "skipped"]
     ]
     for row in comparison.rows:
-        scores = row.scores(metric)
-        has_spread = len(scores) > 1 and all(map(math.isfinite, scores))
-        score = f"{statistics.fmean(scores):#.4g}" + (
-            f" ± {statistics.stdev(scores):.2g}" if has_spread else ""
-        )
         gap, verdict = comparison.verdict(row)
         numbers = [
             _number(row.mean("throughput"), ",.0f"),
@@ -61,7 +137,8 @@ def _table(comparison: Comparison) -> list[list[str]]:
             _number(row.mean("peak_memory"), ",.0f", 1e6),
             _number(row.mean("skipped_steps"), ".4g"),
         ]
-        table.append([row.policy, str(len(scores)), score, _number(gap, "+.3g"), verdict, *numbers])
+        score = _score(row, metric)
+        table.append([row.policy, str(len(row.runs)), score, _number(gap, "+.3g"), verdict, *numbers])
     return table
 
 
@@ -70,13 +147,13 @@ def _number(value: float | None, spec: str, unit: float = 1) -> str:
 
 
 def _as_text(table: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
+    return "\n".join(aligned(table))
 
 
 def _curves(comparison: Comparison) -> Markup:
     """Draw each policy's mean over seeds inside their range, and each run's loss scale."""
-    runs = [run for row in comparison.rows for run in row.runs]
+    rows = comparison.rows[:_MOST_DRAWN]
+    runs = [run for row in rows for run in row.runs]
     keys = [
         key for key in dict.fromkeys([*_CURVES, comparison.metric]) if any(_points(run, key) for run in runs)
     ]
@@ -84,16 +161,16 @@ def _curves(comparison: Comparison) -> Markup:
         return Markup()
     is_scaled = any(_points(run, "loss_scale") for run in runs)
     dashes: dict[str, cycle[str]] = defaultdict(lambda: cycle(_DASHES))
-    with figure(11, 2.8 + 0.07 * len(comparison.rows)) as drawing:
+    with figure(11, 2.8 + 0.07 * len(rows)) as drawing:
         axes = drawing.subplots(1, len(keys) + is_scaled, squeeze=False)[0]
-        for row in comparison.rows:
+        for row in rows:
             name = row.policy.split()[0]
             colour, dash = COLOURS.get(name, "grey"), next(dashes[name])
             for axis, key in zip(axes, keys, strict=False):
                 steps, lows, means, highs = _band(row, key)
                 axis.plot(steps, means, c=colour, ls=dash, marker="." * (len(steps) < 30), label=row.policy)
                 axis.fill_between(steps, lows, highs, color=colour, alpha=0.15, linewidth=0)
-            for run in row.runs:
+            for run in row.runs[:_MOST_DRAWN]:
                 if scales := _loss_scales(run):
                     axes[-1].step(
                         *zip(*scales, strict=True), c=colour, ls=dash, where="post", marker=".", ms=2

@@ -1,4 +1,4 @@
-"""What a sweep's runs say: each policy's score over seeds, and whether it differs from fp32's."""
+"""What a sweep's runs say: each policy's score over seeds, whether it differs from fp32's, and which is best."""
 
 import json
 import math
@@ -6,13 +6,14 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from prectrain.base.errors import PrectrainError, did_you_mean
 from prectrain.precision.policy import FORMATS, PrecisionPolicy
 
-_NOT_COMPARED = ("seed", "precision")
+_NOT_COMPARED = ("seed", "precision", "sweep")
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Run:
     def settings(self) -> dict[str, Any]:
         return self.summary.get("settings") or {}
 
-    @property
+    @cached_property
     def policy(self) -> str:
         """The policy's name, with whatever is not its default."""
         policy = self.summary.get("policy") or {}
@@ -70,13 +71,15 @@ class Comparison:
     metric: str
     rows: list[Row]
 
+    @cached_property
+    def _baselines(self) -> dict[str, Row]:
+        """The all-fp32 rows, by their options."""
+        rows = {row.policy: row for row in self.rows if row.policy.split()[0] == "fp32"}
+        return {policy.partition(" ")[2]: row for policy, row in rows.items() if " layers=" not in policy}
+
     def baseline(self, row: Row) -> Row | None:
         """The all-fp32 row, with the options of `row` if the sweep has several."""
-        plain = [
-            each for each in self.rows if each.policy.split()[0] == "fp32" and " layers=" not in each.policy
-        ]
-        alike = [each for each in plain if each.policy.split()[1:] == row.policy.split()[1:]]
-        return next(iter(alike or plain), None)
+        return self._baselines.get(row.policy.partition(" ")[2]) or next(iter(self._baselines.values()), None)
 
     def verdict(self, row: Row) -> tuple[float | None, str]:
         """Return the gap to fp32, and whether it is more than twice its standard error over seeds."""
@@ -91,6 +94,14 @@ class Comparison:
             return gap, "cannot tell with one seed"
         noise = 2 * math.sqrt(sum(statistics.variance(sample) / len(sample) for sample in samples))
         return gap, f"{'exceeds' if abs(gap) > noise else 'within'} seed noise (±{noise:.2g})"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One row of one comparison: all the settings but the seed."""
+
+    comparison: Comparison
+    row: Row
 
 
 def read_runs(folders: Iterable[Path]) -> list[Run]:
@@ -120,8 +131,9 @@ def compare(runs: Sequence[Run], metric: str | None = None) -> list[Comparison]:
             f"No run has {metric!r}.{did_you_mean(metric, known)} They have {sorted(known)}."
         )
     groups: dict[str, dict[str, dict[object, Run]]] = defaultdict(lambda: defaultdict(dict))
+    varying = varying_keys(finished)
     for run in finished:
-        groups[differences(run, finished)][run.policy][run.summary.get("seed", run.folder)] = run
+        groups[differences(run, varying)][run.policy][run.summary.get("seed", run.folder)] = run
     comparisons = []
     for title, policies in groups.items():
         rows = [Row(policy, list(policies[policy].values())) for policy in sorted(policies, key=_order)]
@@ -131,14 +143,25 @@ def compare(runs: Sequence[Run], metric: str | None = None) -> list[Comparison]:
     return comparisons
 
 
-def differences(run: Run, runs: Sequence[Run]) -> str:
-    """Return the settings of `run` that vary among `runs`, besides the seed and the policy."""
-    others = [other.settings for other in runs if other.settings]
-    return " ".join(
-        f"{key}={_spell(value)}"
-        for key, value in sorted(run.settings.items())
-        if key.partition(".")[0] not in _NOT_COMPARED and any(other.get(key) != value for other in others)
-    )
+def rank(comparisons: Sequence[Comparison], metric: str, mode: str) -> list[Trial]:
+    """Return the trials, best first by their mean over seeds. Those without a finite one come last."""
+
+    def badness(trial: Trial) -> float:
+        mean = sum(trial.row.scores(metric)) / len(trial.row.runs)
+        return (mean if mode == "min" else -mean) if math.isfinite(mean) else math.inf
+
+    return sorted((Trial(each, row) for each in comparisons for row in each.rows), key=badness)
+
+
+def varying_keys(runs: Sequence[Run]) -> set[str]:
+    """Return the settings that are not the same in all `runs`, besides the seed and the policy."""
+    first, *others = [run.settings for run in runs if run.settings] or [{}]
+    varying = {key for other in others for key in {*first, *other} if first.get(key) != other.get(key)}
+    return {key for key in varying if key.partition(".")[0] not in _NOT_COMPARED}
+
+
+def differences(run: Run, varying: set[str]) -> str:
+    return " ".join(f"{key}={_spell(value)}" for key, value in sorted(run.settings.items()) if key in varying)
 
 
 def _order(policy: str) -> tuple[int, str]:
