@@ -11,7 +11,7 @@ defaults:
   - callbacks: default
   - recipe: null
 
-task: train       # train, evaluate, export, diagnose or tune
+task: train       # train, evaluate, predict, export, diagnose or tune
 device: auto      # cuda, then mps, then cpu
 seed: 0
 epochs: null
@@ -20,6 +20,11 @@ val_every: null   # in steps; by default after each epoch
 resume: null      # a checkpoint, or auto
 checkpoint: null  # another name for resume
 
+sweep:
+  metric: null    # what a sweeper optimises and the report ranks by, such as val/accuracy
+  mode: auto      # min or max, where neither the metric nor its name says
+predict:
+  keep: outputs   # or decisions: only the class or token that each output picks
 diagnose:
   limit: 8        # batches to replay
 tune:

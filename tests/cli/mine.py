@@ -4,8 +4,9 @@ import os
 import signal
 
 import torch
+from hydra.experimental.callback import Callback as HydraCallback
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from prectrain import Callback, Trainer
 
@@ -26,8 +27,20 @@ def datasets():
     return {"train": TensorDataset(inputs[:64], labels[:64]), "val": TensorDataset(inputs[64:], labels[64:])}
 
 
-def loaders(rows=16):
-    return {name: DataLoader(split, rows, shuffle=name == "train") for name, split in datasets().items()}
+def loaders(rows=16, workers=0):
+    return {
+        name: DataLoader(split, rows, shuffle=name == "train", num_workers=workers)
+        for name, split in datasets().items()
+    }
+
+
+def named():
+    """Batches that are mappings, and two validation sets."""
+    train, val = ([{"x": x, "y": y} for x, y in split] for split in datasets().values())
+    return {
+        "train": DataLoader(train, 16),
+        "val": {"near": Subset(val, range(8)), "far": Subset(val, range(8, 32))},
+    }
 
 
 def broken():
@@ -42,6 +55,21 @@ class Logging(Trainer):
     def compute_loss(self, batch):
         self.log("bonus", self.bonus)
         return super().compute_loss(batch)
+
+
+class TimeOut(Callback):
+    """Warns of the time limit as a scheduler does, at step 6. A run that starts afresh gets there again."""
+
+    def on_step_end(self, trainer, logs):
+        if trainer.global_step == 6:
+            signal.raise_signal(signal.SIGUSR2)
+
+
+class Results(HydraCallback):
+    """Prints what a sweeper gets from each job."""
+
+    def on_job_end(self, config, job_return, **kwargs):
+        print("returned", job_return.return_value)
 
 
 class Preempt(Callback):

@@ -1,6 +1,14 @@
 """Each bundled recipe learns. Only the first runs at full length."""
 
+import csv
+import sys
+
 import pytest
+import torch
+from PIL import Image
+from pretrained import save_tiny_llama, tiny_tokenizer
+
+MOODS = {"yay": "glad", "boo": "sad", "hmm": "unsure"}
 
 
 def test_lenet5_bf16_reaches_95_percent_in_real_bf16(cli):
@@ -27,3 +35,59 @@ def test_a_recipe_learns(cli, command, least, precision):
     assert (summary["precision"], summary["loss_scaling"]) == (precision, command.startswith("mlp_fp16"))
     if command.startswith("cnn_bce"):
         assert any("binary_cross_entropy" in repair["op"] for repair in summary["repairs"])
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    save_tiny_llama(folder := tmp_path_factory.mktemp("llama"))
+    return folder
+
+
+def predictions(result):
+    assert result.status == 0, result.output
+    with (result.folder / "predictions.csv").open(newline="") as file:
+        return [(row["item"], row["class"]) for row in csv.DictReader(file)]
+
+
+def test_lora_lm_saves_adapters_that_peft_loads(cli, project, llama):
+    from peft import AutoPeftModelForCausalLM
+
+    (project / "song.txt").write_text("row your boat. " * 128)
+    command = f"recipe=lora_lm model.name={llama} data.path=song.txt data.context=15 device=cpu"
+    trained = cli(f"{command} optimizer.lr=0.02 epochs=2")
+    loss = trained.summary["metrics"]["val/loss"]
+    assert loss < 2.5  # guessing among 101 tokens scores 4.6
+    assert all("lora_" in name for name in torch.load(trained.folder / "checkpoints" / "best.pt")["model"])
+
+    command += f" resume={trained.folder}/checkpoints/best.pt"
+    exported = cli(f"{command} task=export precision=fp32")
+    assert exported.status == 0, exported.output
+    model = AutoPeftModelForCausalLM.from_pretrained(exported.folder / "pretrained")
+    ids = tiny_tokenizer()(["row your boat. "], return_tensors="pt")["input_ids"]
+    expected = model(ids, labels=ids)
+    assert expected.loss.item() == pytest.approx(loss, rel=0.03)
+    tokens = torch.load(cli(f"{command} task=predict precision=fp32").folder / "predictions.pt")
+    assert tokens[0].equal(expected.logits[0].argmax(-1))
+
+
+def test_image_classifier_learns_a_folder_and_labels_another(cli, project):
+    for path in [*(f"photos/{name}/{n}.jpg" for name in ("red", "blue") for n in range(10)), "new/red/a.png"]:
+        (project / path).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (40, 30), path.split("/")[1]).save(project / path)
+    command = "recipe=image_classifier model.name=test_convnext model.pretrained=false data.root=photos data.size=32"
+    trained = cli(f"{command} data.workers=1 data.batch_size=4 epochs=2")
+    assert (trained.summary["metrics"]["val/accuracy"], trained.summary["classes"]) == (1, ["blue", "red"])
+    command += f" data.workers=0 task=predict data.predict=new resume={trained.folder}/checkpoints/last.pt"
+    assert predictions(cli(command)) == [("new/red/a.png", "red")]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "library"),
+    [("lora_lm", "peft"), ("text_classifier", "transformers"), ("image_classifier", "timm")],
+)
+def test_a_missing_library_is_named(cli, monkeypatch, recipe, library):
+    monkeypatch.setitem(sys.modules, library, None)
+    result = cli(f"recipe={recipe}")
+    assert (
+        result.status == 1 and f"pip install {library}" in result.output and "Traceback" not in result.output
+    )

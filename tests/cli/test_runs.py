@@ -1,9 +1,11 @@
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -92,6 +94,52 @@ def test_each_job_of_a_sweep_finds_its_own_checkpoint(cli, project, weights, pla
     assert_equal(weights(folder / "2"), weights(cli("recipe=tiny seed=1 epochs=2").folder))
 
 
+def test_a_fresh_run_overwrites_nothing_of_an_earlier_one(cli, project):
+    def contents():
+        files = [path for path in (project / "fixed").rglob("*") if path.is_file()]
+        return {path.read_bytes() for path in files if path.suffix != ".log" and ".hydra" not in path.parts}
+
+    cli("recipe=tiny epochs=2 hydra.run.dir=fixed")
+    before = contents()
+    assert "from an earlier run" in cli("recipe=tiny hydra.run.dir=fixed").output
+    assert before < contents()
+    assert len((project / "fixed" / "metrics.jsonl").read_text().splitlines()) == 1
+    assert torch.load(project / "fixed" / "checkpoints-1" / "last.pt")["global_step"] == 8
+    assert json.loads((project / "fixed" / "summary-1.json").read_text())["metrics"]["step"] == 8
+    for arguments in ("epochs=1.5", "task=evaluate resume=fixed/checkpoints/last.pt"):
+        before = contents()
+        cli(f"recipe=tiny hydra.run.dir=fixed {arguments}")
+        assert before < contents() and (project / "fixed" / "checkpoints" / "last.pt").exists()
+
+
+def test_resuming_falls_back_on_the_newest_whole_checkpoint(cli, weights):
+    command = "recipe=tiny resume=auto callbacks.checkpoint.every=3 callbacks.checkpoint.monitor=null"
+    first = cli(f"{command} epochs=2").folder / "checkpoints"
+    expected = weights(first.parent)
+    os.truncate(first / "last.pt", 900)
+    second = cli(f"{command} epochs=2")
+    assert second.summary["resumed_from"] == str(first / "step-6.pt")
+    assert_equal(weights(second.folder), expected)
+    os.truncate(second.folder / "checkpoints" / "last.pt", 900)
+    (first / "last.pt").unlink()
+    assert cli(f"{command} epochs=2").summary["resumed_from"] == str(first / "step-6.pt")
+
+
+def test_a_sweep_optimises_and_ranks_by_any_metric(cli):
+    command = "recipe=tiny sweep.metric=val/accuracy +hydra.callbacks.results._target_=mine.Results"
+    sweep = cli(f"-m {command} epochs=3 optimizer.lr=0,0.05")
+    scores = [summary["metrics"]["val/accuracy"] for summary in summaries(sweep.folder)]
+    assert scores[0] < scores[1] and f"returned {-scores[1]}" in sweep.output  # sweepers minimise
+    assert "sweep      val/accuracy, higher is better" in sweep.output
+    assert "monitor    val/loss, lower is better (Checkpoint)" in sweep.output
+    assert re.search(r"highest first\nrank.*\n1 .*lr=0.05 +1\n2 .*lr=0 +0\n", sweep.output)
+    assert re.search(r"lowest first\nrank.*\n1 .*lr=0 ", cli(f"report {sweep.folder} --mode min").output)
+    maximising = cli(f"{command} +hydra.sweeper.direction=maximize")
+    assert f"returned {maximising.summary['metrics']['val/accuracy']}" in maximising.output
+    misspelt = cli("recipe=tiny epochs=2 sweep.metric=val/acc").output
+    assert "Did you mean 'val/accuracy'" in misspelt and "epoch 2" not in misspelt
+
+
 def test_jobs_that_differ_only_in_length_do_not_share_a_checkpoint(cli):
     sweep = cli("-m recipe=tiny resume=auto epochs=2,1")
     assert [(each["resumed_from"], each["metrics"]["step"]) for each in summaries(sweep.folder)] == [
@@ -114,6 +162,10 @@ def test_evaluate_and_export_an_fp32_checkpoint_in_bf16(cli, weights):
     assert scored["metrics"]["val/loss"] == pytest.approx(
         F.cross_entropy(model(inputs), labels).item(), rel=0.01
     )
+    predicted = cli(f"{command} task=predict precision=fp32").folder
+    torch.testing.assert_close(torch.load(predicted / "predictions.pt"), model(inputs))
+    table = np.loadtxt(predicted / "predictions.csv", "f4", delimiter=",", skiprows=1)
+    torch.testing.assert_close(torch.tensor(table[:, 1:]), model(inputs))
     assert scored["agreement"] > 0.9 and 1e-4 < scored["output_error"] < 0.02 and scored["throughput"] > 0
 
     exported = cli(f"{command} task=export precision.layers.fc1=fp32")
@@ -131,18 +183,27 @@ def test_torchrun_writes_one_run_folder(project):
     output = python(*launcher.split(), "-m", "prectrain", "recipe=tiny", "hydra.run.dir=out/${now:%S-%f}")
     [folder] = (project / "out").iterdir()
     assert json.loads((folder / "summary.json").read_text())["world_size"] == 2
-    assert output.count("val/loss") == 1 and (folder / "checkpoints" / "last.pt").exists()
+    assert output.count("val/accuracy") == 1 and (folder / "checkpoints" / "last.pt").exists()
 
 
-@pytest.mark.parametrize("launcher", ["joblib hydra.launcher.n_jobs=2", "submitit_local"])
-def test_a_launchers_jobs_end_in_a_report(project, launcher):
-    command = (
-        f"-m prectrain -m recipe=tiny precision=fp32,bf16-mixed hydra.sweep.dir=out hydra/launcher={launcher}"
-    )
-    assert "cannot tell with one seed" in python(*command.split())
+def test_joblibs_jobs_start_loader_workers_and_end_in_a_report(project):
+    command = "-m prectrain -m recipe=tiny data.workers=1 precision=fp32,bf16-mixed hydra.sweep.dir=out"
+    output = python(*command.split(), "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
+    assert "cannot tell with one seed" in output
     assert [summary["precision"] for summary in summaries(project / "out")] == ["fp32", "bf16-amp"]
+
+
+def test_a_job_that_submitit_requeues_continues_without_being_asked(cli, project, weights):
+    command = (
+        "-m prectrain -m recipe=tiny epochs=2 callbacks.limit._target_=mine.TimeOut hydra.sweep.dir=queue"
+    )
+    assert "Report:" in python(*command.split(), "hydra/launcher=submitit_local")
+    [summary] = summaries(project / "queue")
+    assert summary["status"] == "finished" and summary["resumed_from"]
+    assert_equal(weights(project / "queue" / "0"), weights(cli("recipe=tiny epochs=2").folder))
 
 
 def test_importing_the_library_leaves_the_heavy_packages_alone():
     code = "import sys, prectrain, prectrain.callbacks, prectrain.data, prectrain.models; print(*sys.modules)"
-    assert not {"hydra", "torchvision", "tensorboard", "matplotlib"} & set(python("-c", code).split())
+    heavy = {"hydra", "torchvision", "tensorboard", "matplotlib", "transformers", "timm", "wandb", "mlflow"}
+    assert not heavy & set(python("-c", code).split())

@@ -6,12 +6,11 @@ from dataclasses import asdict
 from typing import Any
 
 import prectrain
-from prectrain.base.errors import PrectrainError, did_you_mean
 from prectrain.cli.job import Job, split
 
 
 def diagnose(job: Job) -> None:
-    options = _options(job, "diagnose", "limit")
+    options = job.options("diagnose", "limit")
     report = prectrain.diagnose(*_start(job), **options)
     job.summary["diagnosis"] = {
         "healthy": report.healthy,
@@ -28,7 +27,7 @@ def diagnose(job: Job) -> None:
 
 
 def tune(job: Job) -> None:
-    options = _options(job, "tune", "goal", "budget", "limit")
+    options = job.options("tune", "goal", "budget", "limit")
     path = job.folder / "precision.yaml"
     result = prectrain.tune(*_start(job), path=path if job.is_main else None, **options)
     job.summary["tuning"] = {
@@ -40,17 +39,6 @@ def tune(job: Job) -> None:
     if job.is_main:
         print(f"\n{result}\n")
     job.show("to pin it", shlex.quote(f"precision={path}"))
-
-
-def _options(job: Job, task: str, *keys: str) -> dict[str, Any]:
-    given = job.settings[task] or {}
-    if not isinstance(given, dict):
-        raise PrectrainError(f"{task} holds settings, but is {given!r}. Did you mean task={task}?")
-    for key in given.keys() - set(keys):
-        raise PrectrainError(
-            f"Unknown key '{task}.{key}'.{did_you_mean(key, keys)} The keys are {', '.join(keys)}."
-        )
-    return given
 
 
 def _start(job: Job) -> tuple[prectrain.Trainer, Iterable[Any]]:

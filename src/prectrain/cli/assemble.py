@@ -2,7 +2,7 @@
 
 import inspect
 import random
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,9 @@ from prectrain.cli.targets import build, locate, missing, require, takes
 from prectrain.data.batches import Batches
 from prectrain.optim.schedules import TOTAL_KEYWORDS
 
-Data = dict[str, Iterable[Any]]
+Data = dict[str, Any]  # by split: batches, or for val also batches by name
 
-_SPLITS = ("train", "val")
+_SPLITS = ("train", "val", "predict")
 _OWN_KEYS = {"loss_fn": "loss"} | {
     key: key for key in ("model", "optimizer", "scheduler", "precision", "device", "callbacks")
 }
@@ -44,10 +44,28 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def make_trainer(settings: Mapping[str, Any], extra_callbacks: Iterable[Callback] = ()) -> Trainer:
+def assemble(settings: Mapping[str, Any], extra_callbacks: Iterable[Callback] = ()) -> tuple[Trainer, Data]:
+    if "auto" not in (settings["model"].get("classes"), settings["model"].get("num_classes")):
+        return make_trainer(settings, extra_callbacks), make_data(settings)
+    data = make_data(settings)
+    return make_trainer(settings, extra_callbacks, class_names(data)), data
+
+
+def class_names(data: Data) -> list[str] | None:
+    """Return the `classes` of the training batches or their dataset, as torchvision's datasets have them."""
+    owners = [each for split in data.values() for each in (split, getattr(split, "dataset", None))]
+    names = (getattr(owner, "classes", None) for owner in owners)
+    return next((list(map(str, each)) for each in names if isinstance(each, list | tuple) and each), None)
+
+
+def make_trainer(
+    settings: Mapping[str, Any],
+    extra_callbacks: Iterable[Callback] = (),
+    classes: Sequence[str] | None = None,
+) -> Trainer:
     """Return a Trainer whose initial weights only the seed and the model decide."""
     seed_everything(settings["seed"])
-    model = build(_section(settings, "model", required=True), "model")
+    model = build(_with_classes(_section(settings, "model", required=True) or {}, classes), "model")
     if not isinstance(model, torch.nn.Module):
         raise PrectrainError(f"model._target_ must give a torch.nn.Module, but gave {type(model).__name__}.")
     node = dict(_section(settings, "trainer", required=True) or {})
@@ -98,16 +116,29 @@ def make_data(settings: Mapping[str, Any]) -> Data:
     for name in splits.keys() - set(_SPLITS):
         notice(f"{path} returned {name!r}, which is not used.{did_you_mean(name, _SPLITS)}")
     data = {name: splits[name] for name in _SPLITS if splits.get(name) is not None}
-    bare = [
-        name
-        for name in data
-        if isinstance(data[name], Dataset) and not isinstance(data[name], IterableDataset)
-    ]
-    for name in bare:
-        data[name] = Batches.of_dataset(data[name], 64 if batch_size is None else batch_size, name == "train")
+    bare: list[Dataset[Any]] = []
+
+    def batched(split: Any, shuffle: bool) -> Any:
+        if isinstance(split, Mapping):
+            return {name: batched(each, shuffle) for name, each in split.items()}
+        if not isinstance(split, Dataset) or isinstance(split, IterableDataset):
+            return split
+        bare.append(split)
+        return Batches.of_dataset(split, 64 if batch_size is None else batch_size, shuffle)
+
+    data = {name: batched(split, name == "train") for name, split in data.items()}
     if batch_size is not None and not is_passed and not bare:
         notice(f"data.batch_size={batch_size} is left out: {path} does not take it.")
     return data
+
+
+def _with_classes(model: Mapping[str, Any], classes: Sequence[str] | None) -> dict[str, Any]:
+    """Fill in `classes: auto` and `num_classes: auto`."""
+    known = {"classes": list(classes or ()), "num_classes": len(classes or ())}
+    asked = {key: value for key, value in known.items() if model.get(key) == "auto"}
+    if asked and not classes:
+        raise PrectrainError(f"model.{min(asked)} is auto, but the data does not name its classes. Set it.")
+    return {**model, **asked}
 
 
 def _section(settings: Mapping[str, Any], key: str, required: bool = False) -> Mapping[str, Any] | None:

@@ -33,7 +33,7 @@ recipes:
 groups, chosen as precision=fp32 and adjusted as optimizer.lr=3e-4:
 {groups}
 
-keys: device, seed, epochs, max_steps, val_every, resume (a path, or auto), and
+keys: device, seed, epochs, max_steps, val_every, resume (a path, or auto), sweep.metric, and
       task ({tasks})
 
 Your own recipes are found in ./recipes, in --config-dir FOLDER, or by their path.
@@ -99,16 +99,17 @@ def _rebuild_report(arguments: Sequence[str]) -> int:
     about = "Compare the runs in these folders, and write report.html into the first."
     parser = argparse.ArgumentParser("python -m prectrain report", description=about)
     parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER")
-    parser.add_argument("--metric", help="what to compare; by default val/accuracy, or else the loss")
+    parser.add_argument("--metric", help="what to compare; by default sweep.metric, val/accuracy or the loss")
+    parser.add_argument("--mode", choices=("min", "max"), help="whether lower or higher ranks first")
     known = parser.parse_args(arguments)
-    print(_report(known.folders, known.metric))
+    print(_report(known.folders, known.metric, known.mode))
     return 0
 
 
-def _report(folders: Sequence[Path], metric: str | None = None) -> str:
+def _report(folders: Sequence[Path], metric: str | None = None, mode: str | None = None) -> str:
     from prectrain.analysis.report import write_report  # a single run need not wait for matplotlib
 
-    return write_report(folders, metric)
+    return write_report(folders, metric, mode)
 
 
 def _explain(error: Exception) -> str:

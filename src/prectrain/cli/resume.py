@@ -1,4 +1,4 @@
-"""`resume=auto`: which earlier run folder holds this job's own checkpoint.
+"""Where a training job starts: afresh, from a named checkpoint, or with `resume=auto` from its own.
 
 Each checkpoint folder is marked with a digest of the settings that shape the weights.
 """
@@ -12,18 +12,31 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from prectrain.base.errors import notice
+from prectrain import PrecisionPolicy, Trainer
+from prectrain.base.errors import PrectrainError, notice
 from prectrain.base.files import atomic_write
+from prectrain.callbacks import Checkpoint, JsonLines, TensorBoard
+from prectrain.checkpoint.file import UnreadableFile, read
+from prectrain.cli.job import Job
 
 _MARK = "settings.sha256"
 _FREE_TO_CHANGE = re.compile(
-    r"(task|device|epochs|max_steps|val_every|resume|(callbacks|diagnose|tune)\..*|trainer\.(compile|strategy))$"
+    r"(task|device|epochs|max_steps|val_every|resume|(callbacks|sweep|predict|diagnose|tune)\..*"
+    r"|trainer\.(compile|cuda_graph|strategy)|precision\.audit)$"
 )
+# Digests in existing run folders cover these keys of the policy. Any other counts only once it is changed.
+_FIRST_POLICY_KEYS = ("name", "layers", "update", "repair", "emulate", "fp32_ops", "tf32")
 
 
 def identity(flat_settings: Mapping[str, Any], swept: Sequence[str]) -> str:
     """`swept` are the arguments that set this job apart from the others of its sweep. They always count."""
-    shaping = {key: value for key, value in flat_settings.items() if not _FREE_TO_CHANGE.match(key)}
+    later = PrecisionPolicy().to_dict().items()
+    unchanged = [(f"precision.{key}", value) for key, value in later if key not in _FIRST_POLICY_KEYS]
+    shaping = {
+        key: value
+        for key, value in flat_settings.items()
+        if not _FREE_TO_CHANGE.match(key) and (key, value) not in unchanged
+    }
     apart = sorted(
         each.lstrip("+") for each in swept if _FREE_TO_CHANGE.match(_key(each)) or _key(each) == "callbacks"
     )
@@ -41,34 +54,91 @@ def sibling_pattern(template: str, launched_from: Path) -> str:
     return re.sub("\0+", "*", glob.escape(str(launched_from / template)))
 
 
-def find(folder: Path, run_folder: Path, siblings: str, digest: str) -> Path | None:
-    """Return the newest checkpoint folder marked `digest`, in this run's folder or its `siblings`."""
-    patterns = [glob.escape(str(folder))]
-    if folder.is_relative_to(run_folder):
-        patterns.append(f"{siblings}/{glob.escape(str(folder.relative_to(run_folder)))}")
-    candidates = {Path(path) for pattern in patterns for path in glob.glob(pattern + "*")}
-    own = [path for path in candidates if _read_mark(path) == digest and (path / "last.pt").exists()]
-    return max(own, key=lambda path: ((path / "last.pt").stat().st_mtime_ns, path == folder), default=None)
+def starting_point(job: Job, trainer: Trainer) -> str | None:
+    """Make the checkpoint folder and the logs this job's own, and return the checkpoint to resume from."""
+    folder = next(
+        (each.folder.absolute() for each in trainer.callbacks if isinstance(each, Checkpoint)), None
+    )
+    start = _own_checkpoint(job, folder) or _named_checkpoint(job)
+    is_in_place = bool(start and folder and start.parent.resolve() == folder.resolve())
+    if folder:
+        if not is_in_place:
+            _move_checkpoints_aside(job, folder)
+        with atomic_write(folder / _MARK) as file:
+            file.write(job.identity.encode())
+        if start and not is_in_place and job.settings["resume"] == "auto":
+            _copy_best(start.parent, folder)
+    if not is_in_place:
+        logs = [each.path for each in trainer.callbacks if isinstance(each, JsonLines)]
+        logs += [Path(each.folder) for each in trainer.callbacks if isinstance(each, TensorBoard)]
+        # A log outside the run folder is one that several runs were meant to share.
+        inside = [log for log in map(Path.absolute, logs) if job.folder in log.parents]
+        job.earlier.move_aside(log for log in inside if not (folder and folder.is_relative_to(log)))
+    if job.queue_id:  # from here on, what the folder holds is this job's
+        job.summary["queue_id"] = job.queue_id
+        job.write_summary()
+    return str(start) if start else None
 
 
-def claim(folder: Path, digest: str, source: Path | None) -> None:
-    """Make `folder` this job's, with the best checkpoint of `source`, which it may never beat."""
-    if _read_mark(folder) != digest and any(folder.glob("*.pt")):
-        names = (folder.with_name(f"{folder.name}-{count}") for count in range(1, 10**6))
-        aside = next(name for name in names if not name.exists())
+def _named_checkpoint(job: Job) -> Path | None:
+    if (wanted := job.settings["resume"]) in (None, "auto"):
+        return None
+    if not Path(wanted).exists():
+        raise PrectrainError(f"There is no checkpoint {wanted}. Runs write theirs to checkpoints/last.pt.")
+    return Path(wanted)
+
+
+def _own_checkpoint(job: Job, folder: Path | None) -> Path | None:
+    """Return the newest whole checkpoint marked as this job's, if the job is to continue one."""
+    is_auto, is_requeued = job.settings["resume"] == "auto", "queue_id" in job.summary
+    if folder is None:
+        if is_auto:
+            raise PrectrainError("resume=auto needs the checkpoint callback. Keep it, or name a checkpoint.")
+        return None
+    patterns = [glob.escape(str(folder))] if is_auto else []
+    if is_auto and folder.is_relative_to(job.folder):
+        patterns.append(f"{job.siblings}/{glob.escape(str(folder.relative_to(job.folder)))}")
+    folders = {Path(path) for pattern in patterns for path in glob.glob(pattern + "*")}
+    own = [each for each in {*folders, *[folder] * is_requeued} if _read_mark(each) == job.identity]
+    return _newest_whole(sorted(own, key=lambda each: each != folder))
+
+
+def _newest_whole(folders: Sequence[Path]) -> Path | None:
+    written: dict[Path, int] = {}
+    for folder in folders:
+        times = {path: path.stat().st_mtime_ns for path in Checkpoint(folder).saved()}
+        # last.pt is its folder's newest, even if copying the folder has changed the times.
+        written |= {path: max(times.values()) if path.stem == "last" else times[path] for path in times}
+    paths = sorted(written, key=lambda path: -written[path])
+    for path in paths:
+        try:
+            read(path)
+        except UnreadableFile:
+            if path == paths[-1]:  # starting afresh would hide that a run's work is lost
+                raise
+            notice(f"{path} is damaged, so an earlier checkpoint is tried.")
+        else:
+            return path
+    return None
+
+
+def _move_checkpoints_aside(job: Job, folder: Path) -> None:
+    """Only the checkpoints move, with their mark: the folder may hold other things, or be the run folder."""
+    if checkpoints := list(folder.glob("*.pt")):
+        whose = "an earlier run" if _read_mark(folder) == job.identity else "other settings"
+        aside = job.earlier.new_name(folder)
         aside.mkdir()
-        for path in [*folder.glob(_MARK), *folder.glob("*.pt")]:
+        for path in [*folder.glob(_MARK), *checkpoints]:
             path.rename(aside / path.name)
-        notice(f"The checkpoints in {folder} are from other settings, so they were moved to {aside}.")
-    mark(folder, digest)
-    if source and source != folder and (source / "best.pt").is_file():
+        notice(f"The checkpoints in {folder} are from {whose}, so they were moved to {aside}.")
+
+
+def _copy_best(source: Path, folder: Path) -> None:
+    """A run that continues in another folder may never beat its best checkpoint."""
+    if (source / "best.pt").is_file():
         with (source / "best.pt").open("rb") as original, atomic_write(folder / "best.pt") as copy:
             shutil.copyfileobj(original, copy)
-
-
-def mark(folder: Path, digest: str) -> None:
-    with atomic_write(folder / _MARK) as file:
-        file.write(digest.encode())
+        shutil.copystat(source / "best.pt", folder / "best.pt")  # or it would pass for the newest checkpoint
 
 
 def _read_mark(folder: Path) -> str | None:

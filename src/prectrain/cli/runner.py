@@ -17,7 +17,10 @@ from prectrain.base.errors import PrectrainError
 from prectrain.cli import resume
 from prectrain.cli.arguments import parse, typed_keys
 from prectrain.cli.assemble import drop_leftovers
+from prectrain.cli.earlier import EarlierRun
+from prectrain.cli.goal import Goal
 from prectrain.cli.job import Job
+from prectrain.cli.launchers import allow_loader_workers, is_time_out, submitit_job
 from prectrain.cli.settings import check, comparable
 from prectrain.cli.tasks import TASKS
 from prectrain.parallel.world import join_job
@@ -28,9 +31,13 @@ class JobFailed(Exception):
 
 
 def run_job(config: DictConfig, swept: Collection[str] = ()) -> float | None:
-    """Run one job, and return its validation loss for sweepers that optimise. `swept` are keys."""
+    """Run one job, and return its `sweep.metric` for sweepers that optimise. `swept` are keys."""
     hydra = HydraConfig.get()
-    job = Job(Path(hydra.runtime.output_dir), is_main=is_main())
+    allow_loader_workers()
+    job = Job(Path(hydra.runtime.output_dir), is_main=is_main(), queue_id=submitit_job(hydra))
+    job.earlier = EarlierRun(job.folder)
+    if job.is_main:
+        job.earlier.move_aside(job.folder / name for name in ("summary.json", "config.yaml"))
     job.summary = {
         "status": "running",
         "started": datetime.now(UTC).isoformat(),
@@ -38,21 +45,29 @@ def run_job(config: DictConfig, swept: Collection[str] = ()) -> float | None:
         "seed": OmegaConf.select(config, "seed", throw_on_resolution_failure=False),
         "precision": OmegaConf.select(config, "precision.name", throw_on_resolution_failure=False),
     }
+    if job.queue_id and job.queue_id == job.earlier.summary.get("queue_id"):
+        job.summary["queue_id"] = job.queue_id
     if hydra.mode == RunMode.MULTIRUN:
         gc.collect()  # reference cycles keep the last job's Trainer, and its memory, alive
     try:
         _prepare(job, config, hydra, swept)
         TASKS[job.settings["task"]](job)
+        result = job.goal.result(job.summary.get("metrics", {}))
         job.summary["status"] = "finished"
     except (KeyboardInterrupt, SystemExit):
         job.summary["status"] = "interrupted"
         raise
     except Exception as error:
+        if is_time_out(error):
+            error = PrectrainError(
+                f"{error} To continue, run the same command with resume=auto. To have it requeued, raise "
+                "hydra.launcher.max_num_timeout."
+            )
         job.summary |= {"status": "failed", "error": _report(error)}
         raise JobFailed from None
     finally:
         job.write_summary()
-    return job.summary.get("metrics", {}).get("val/loss")
+    return result
 
 
 def is_main() -> bool:
@@ -67,6 +82,7 @@ def _prepare(job: Job, config: DictConfig, hydra: Any, swept: Collection[str]) -
         hydra.runtime.output_dir = str(job.folder)
     overrides = parse(hydra.overrides.task)
     settings = job.settings = check(config, overrides)
+    job.goal = Goal(hydra, **job.options("sweep", "metric", "mode"))
     drop_leftovers(settings, typed_keys(overrides))
     if settings["resume"] not in (None, "auto"):  # hydra.job.chdir may have moved us since it was typed
         settings["resume"] = str(Path(hydra.runtime.cwd, os.path.expanduser(settings["resume"])))

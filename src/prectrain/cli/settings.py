@@ -13,10 +13,10 @@ from prectrain.base.errors import PrectrainError, did_you_mean, one_of, whole_nu
 from prectrain.cli.arguments import LAYERS, PARAM_GROUPS, decode, typed_keys
 from prectrain.cli.catalog import SECTIONS
 
-TASK_NAMES = ("train", "evaluate", "export", "diagnose", "tune")
+TASK_NAMES = ("train", "evaluate", "predict", "export", "diagnose", "tune")
 KEYS = (
     *("task", "device", "seed", "epochs", "max_steps", "val_every", "resume", "checkpoint", *SECTIONS),
-    *("diagnose", "tune"),  # the options of those tasks
+    *("sweep", "predict", "diagnose", "tune"),  # the options of a sweep, and of those tasks
 )
 _POLICY_KEYS = tuple(PrecisionPolicy().to_dict())
 _NESTED_KEYS = (
@@ -24,7 +24,7 @@ _NESTED_KEYS = (
     *(f"trainer.{key}" for key in ("accumulate", "clip_norm", "compile", "strategy", "metrics")),
     *(f"trainer.{key}" for key in ("param_groups", "inputs", "targets")),
     *("optimizer.lr", "optimizer.weight_decay", "data.batch_size", "data.root", "data.path"),
-    *("tune.goal", "tune.budget"),
+    *("tune.goal", "tune.budget", "sweep.metric", "sweep.mode"),
 )
 
 

@@ -20,7 +20,7 @@ from prectrain.data.pixels import Decoder
 from prectrain.data.small_images import bundled_digits
 
 IN_MEMORY_BYTES = 1 << 30
-_IMAGENET = {
+_IMAGENET: dict[str, Any] = {
     "input_size": (3, 224, 224),
     "mean": (0.485, 0.456, 0.406),
     "std": (0.229, 0.224, 0.225),

@@ -1,0 +1,2 @@
+_target_: prectrain.data.augmented_images
+backbone: ${oc.select:model.name,null}

@@ -1,0 +1,2 @@
+_target_: prectrain.data.labelled_text
+tokenizer: ${model.name}

@@ -1,0 +1,2 @@
+_target_: prectrain.data.token_text
+tokenizer: ${model.name}

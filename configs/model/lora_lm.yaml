@@ -1,0 +1,2 @@
+_target_: prectrain.models.lora_language_model
+name: HuggingFaceTB/SmolLM2-135M

@@ -1,0 +1,3 @@
+_target_: prectrain.models.text_classifier
+name: distilbert/distilbert-base-uncased
+classes: auto
