@@ -265,7 +265,7 @@ class Trainer:
 
     @property
     def plan(self) -> Plan:
-        return self._engine.plan
+        return self._engine.scope.rulebook.frozen.amended(self._engine.plan)
 
     @property
     def repairs(self) -> list[Repair]:

@@ -75,9 +75,9 @@ def variance_by_moments(x):
     return (x - mean) / ((x * x).mean(-1, keepdim=True) - mean * mean).clamp(min=1e-3).sqrt()
 
 
-def rms_norm(x):  # the squares overflow, and the result is a finite zero
+def rms_norm(x):  # the squares overflow in place, beyond repair, and the result is a finite zero
     x = x * 2000
-    return x * torch.rsqrt((x * x).mean(-1, keepdim=True))
+    return x * torch.rsqrt(x.clone().mul_(x).mean(-1, keepdim=True))
 
 
 def mlp(*middle):
@@ -119,9 +119,9 @@ def is_sound(model, policy, batch):
 
 
 FAULTS = {
-    "overflow": (lambda: mlp(Apply(lambda x: x * 1e6), nn.LayerNorm(32)), "fp16-amp", {"2"}),
+    "overflow": (lambda: mlp(Apply(lambda x: x.clone().mul_(1e6)), nn.LayerNorm(32)), "fp16-amp", {"2"}),
     "negative overflow": (
-        lambda: mlp(Apply(lambda x: x.abs() * 400 * -400), nn.LayerNorm(32)),
+        lambda: mlp(Apply(lambda x: (x.abs() * 400).mul_(-400)), nn.LayerNorm(32)),
         "fp16-pure",
         {"2"},
     ),
@@ -159,7 +159,7 @@ def test_widening_a_parent_leaves_its_children_and_the_users_layers():
 def test_a_fault_in_the_root_that_no_child_can_mend_widens_the_root():
     class Net(Between):
         def forward(self, x):
-            return self.b(self.a(x)) + cancel(x @ torch.eye(32))
+            return self.b(self.a(x)) + cancel(F.linear(x, torch.eye(32, requires_grad=True)))
 
     model, batches = Net(), vectors()
     report = diagnose(make(copy.deepcopy(model), "bf16-amp"), batches)

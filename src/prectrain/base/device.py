@@ -99,6 +99,29 @@ def held_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return dtype
 
 
+def uses_cudnn(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and torch.backends.cudnn.enabled and torch._use_cudnn_rnn_flatten_weight()
+
+
+@torch.no_grad()
+def pack_rnn_weights(weights: list[torch.Tensor], mode: str, layers: int, bidirectional: bool) -> None:
+    """Move an RNN's weights into the one buffer that cuDNN reads. Otherwise it copies them and warns at each call.
+
+    This is the private call behind `flatten_parameters`, which takes neither bf16 weights nor cast copies.
+    """
+    if not uses_cudnn(weights[0]):
+        return
+    from torch.backends.cudnn.rnn import get_cudnn_mode
+
+    (gates, inputs), outputs = weights[0].shape, weights[1].shape[1]
+    hidden = gates // {"LSTM": 4, "GRU": 3}.get(mode, 1)
+    projected, per_layer = 0 if outputs == hidden else outputs, len(weights) // layers // (1 + bidirectional)
+    with torch.cuda.device_of(weights[0]):
+        torch._cudnn_rnn_flatten_weight(
+            weights, per_layer, inputs, get_cudnn_mode(mode), hidden, projected, layers, False, bidirectional
+        )
+
+
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
     """Set TF32 for the block. By default torch allows it in cuDNN convolutions and RNNs."""

@@ -3,8 +3,10 @@
 `torch.compile` traces this code, so it keeps to plain loops, tuples and dicts.
 """
 
-from collections.abc import Callable
-from typing import Any
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +28,10 @@ def op_name(func: Any) -> str:
     """Return one name for all spellings of an operation: torch.add, Tensor.add and + are "add"."""
     name = getattr(func, "__name__", "")
     return _ALIASES.get(name) or (name.partition("_")[2] if name.startswith(_PREFIXES) else name)
+
+
+def with_in_place(names: Iterable[str]) -> frozenset[str]:
+    return frozenset(name + suffix for name in names for suffix in ("", "_"))
 
 
 class Call:
@@ -65,6 +71,13 @@ class Call:
         _collect(tuple(self.kwargs.values()), found)
         return found
 
+    def compute(self) -> torch.dtype:
+        """Return the dtype of the autocast that the call runs under, or fp32 for none."""
+        if self.autocast is not None:
+            return self.autocast[1]
+        tensors = self.tensors()
+        return current_compute(tensors[0].device.type) if tensors else torch.float32
+
     def get(self, position: int, *keywords: str) -> Any:
         for keyword in keywords:
             if keyword in self.kwargs:
@@ -97,8 +110,41 @@ class Call:
         return call
 
 
-def autocast(device_type: str, dtype: torch.dtype) -> torch.autocast:
+Run = Callable[[Call], Any]
+
+
+class Rule(NamedTuple):
+    """How the operations in `names` are run: `run(then, call)`, where `then` applies the rules after this one."""
+
+    names: frozenset[str]
+    run: Callable[[Run, Call], Any]
+
+
+class _Autocast:
+    """What `torch.autocast` sets, without its checks of the device, which take ten times as long."""
+
+    def __init__(self, device_type: str, dtype: torch.dtype) -> None:
+        self.device_type, self.dtype = device_type, dtype
+
+    def __enter__(self) -> None:
+        kind, on = self.device_type, self.dtype != torch.float32
+        self.before = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
+        self.cached = torch.is_autocast_cache_enabled()
+        torch.set_autocast_enabled(kind, on)
+        torch.set_autocast_cache_enabled(False)
+        if on:
+            torch.set_autocast_dtype(kind, self.dtype)
+
+    def __exit__(self, *error: object) -> None:
+        torch.set_autocast_enabled(self.device_type, self.before[0])
+        torch.set_autocast_dtype(self.device_type, self.before[1])
+        torch.set_autocast_cache_enabled(self.cached)
+
+
+def autocast(device_type: str, dtype: torch.dtype) -> AbstractContextManager[Any]:
     """Autocast to `dtype`, or off for fp32. Its weight cache would go stale, or lose gradients."""
+    if not torch.compiler.is_compiling():  # tracers know only torch's own class
+        return _Autocast(device_type, dtype)
     if dtype == torch.float32:
         return torch.autocast(device_type, enabled=False, cache_enabled=False)
     return torch.autocast(device_type, dtype, cache_enabled=False)
@@ -106,6 +152,12 @@ def autocast(device_type: str, dtype: torch.dtype) -> torch.autocast:
 
 def current_compute(device_type: str) -> torch.dtype:
     return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else torch.float32
+
+
+def size(tensor: Tensor) -> int:
+    """Return the number of elements. An export goes by its example's, or it would refuse other batch sizes."""
+    count: Any = tensor.numel()
+    return int(count.node.hint or sys.maxsize) if isinstance(count, torch.SymInt) else count
 
 
 def _widen(tensor: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ dispatcher, below autograd, so saved activations stay half and `torch.compile` k
 
 import threading
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -26,7 +27,7 @@ _SUMS_IN_PLACE = ("_index_put_impl_", "scatter_add_", "index_add_")
 
 _TILE = 2**19  # elements
 
-_lock = threading.Lock()
+_lock = threading.RLock()  # a collection may end a lease while this thread holds it
 
 
 class _Kernels:
@@ -36,6 +37,7 @@ class _Kernels:
         self.names = names
         self.users: Counter[torch.dtype] = Counter()
         self._library: torch.library.Library | None = None
+        self._leases = 0
 
     @contextmanager
     def __call__(self, dtypes: Collection[torch.dtype]) -> Iterator[None]:
@@ -43,15 +45,34 @@ class _Kernels:
         with _lock:
             if dtypes and self._library is None:
                 self._library = self._install()
-            self.users.update(dtypes)
+            for dtype in dtypes:
+                self.users[dtype] += 1
         try:
             yield
         finally:
             with _lock:
-                self.users.subtract(dtypes)
-                if self._library is not None and not self.users.total():
-                    self._library._destroy()  # private, and the only way to unregister at a known moment
-                    self._library = None
+                for dtype in dtypes:
+                    self.users[dtype] -= 1
+                self._remove_if_unused()
+
+    def keep_for(self, owner: object) -> None:
+        """Leave the kernels installed between blocks while `owner` lives. There they only call the stock ones.
+
+        Installing takes milliseconds, and torch never frees some of what it allocates for that.
+        """
+        with _lock:
+            self._leases += 1
+        weakref.finalize(owner, self._end_lease).atexit = False
+
+    def _end_lease(self) -> None:
+        with _lock:
+            self._leases -= 1
+            self._remove_if_unused()
+
+    def _remove_if_unused(self) -> None:
+        if self._library is not None and not self._leases and not self.users.total():
+            library, self._library = self._library, None
+            library._destroy()  # private, and the only way to unregister at a known moment
 
     def _install(self) -> torch.library.Library:
         library = torch.library.Library("aten", "IMPL")

@@ -1,11 +1,12 @@
 """Moving and casting modules as a plan says."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from prectrain.base.device import held_dtype
+from prectrain.base.device import held_dtype, pack_rnn_weights
 from prectrain.base.errors import notice
 from prectrain.precision.plan import STATISTICS_NORM
 from prectrain.precision.policy import HALF, dtype_name
@@ -37,6 +38,11 @@ def place(
     for name, first in ties:  # a move between unlike backends makes new parameters, and so unties them
         owner_name, _, key = name.rpartition(".")
         setattr(module.get_submodule(owner_name), key, module.get_parameter(first))
+    for rnn in module.modules():
+        if isinstance(rnn, nn.RNNBase):
+            weights: list[Any] = rnn._flat_weights  # private: the weights in the order that cuDNN takes them
+            if {getattr(weight, "dtype", None) for weight in weights} == {torch.bfloat16}:
+                pack_rnn_weights(weights, rnn.mode, rnn.num_layers, rnn.bidirectional)
 
 
 def _announce_casts(casts: list[tuple[str, torch.dtype, torch.dtype]]) -> None:

@@ -11,11 +11,12 @@ from torch import Tensor
 from prectrain.precision.calls import op_name
 from prectrain.precision.policy import HALF
 from prectrain.repair.mode import PrecisionMode
+from prectrain.repair.overflow import call_site
 from prectrain.repair.ranges import nearest
+from prectrain.repair.rulebook import Rulebook
 
 
 def compiled(call: Any, options: Mapping[str, Any], repairs_assignments: bool) -> Callable[..., Any]:
-    prepare_tracer()
     if repairs_assignments:
         options = {**options, "backend": _repairing_assignments(options.get("backend", "inductor"))}
     # The compiler gives up after a few graphs for one code object, and every model here would share one.
@@ -24,10 +25,12 @@ def compiled(call: Any, options: Mapping[str, Any], repairs_assignments: bool) -
     )
 
 
-def prepare_tracer() -> None:
-    from torch._dynamo import eval_frame, types  # private, and slow to import
+def prepare_tracer(rulebook: Rulebook) -> None:
+    from torch._dynamo import eval_frame, mark_static_address, types  # private, and slow to import
 
+    mark_static_address(rulebook.bounds.excess)  # or a graph that writes to it could not be a CUDA graph
     torch.compiler.assume_constant_result(op_name)  # the tracer cannot read a built-in's name
+    torch.compiler.assume_constant_result(call_site)  # nor the stack
     # After a graph break, the mode's handler would be compiled as a function of its own, with guards that
     # cannot tell `x.dtype` from `x.ndim`. Skipping it there still lets the model's graphs inline it.
     never = types.FrameExecStrategy(types.FrameAction.SKIP, types.FrameAction.SKIP)

@@ -8,14 +8,16 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from prectrain.base.device import held_dtype
 from prectrain.base.errors import PrectrainError
-from prectrain.precision.calls import Call
+from prectrain.precision.calls import Call, Run, with_in_place
 from prectrain.precision.policy import HALF, dtype_name
-from prectrain.repair import losses, values
+from prectrain.precision.rules import CONVOLUTIONS
+from prectrain.repair import bounds, held, losses, values
 from prectrain.repair.reporter import Reporter
 
 Fix = Callable[[Call, Reporter], Call]
@@ -26,6 +28,8 @@ _REPAIRABLE = re.compile(
     r"|\bbool|\blong\b|\bint(eger|\d+)?\b|\bbyte\b|complex",
     re.IGNORECASE,
 )
+
+_NO_DOUBLES = re.compile(r"(doesn't|not) support (float64|double)", re.IGNORECASE)
 
 # Where a function takes indices or a mask: (position, *keywords).
 _INDICES: dict[str, tuple[tuple[Any, ...], ...]] = {
@@ -53,6 +57,9 @@ _MASKS: dict[str, tuple[tuple[Any, ...], ...]] = {
     "where": ((0, "condition"),),
 }
 _ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
+ABORTING = with_in_place(
+    ("linear", "bilinear", "matmul", "mm", "bmm", "mv", "dot", "einsum", "tensordot", *CONVOLUTIONS)
+) | with_in_place(("addmm", "addmv", "addbmm", "baddbmm", _ATTENTION[0]))
 ATTENTION_MASK_ADVICE = (
     "An integer mask has no single meaning: a bool mask selects, a float mask is added to the scores, and True "
     "means keep in scaled_dot_product_attention but ignore in nn.MultiheadAttention and nn.Transformer. For a "
@@ -82,6 +89,20 @@ def _cast(call: Call, tensors: list[Tensor], dtype: torch.dtype) -> Call:
     """Cast `tensors`, but never the destination: a write into a copy would be lost."""
     destination = call.destination
     return call.map(lambda t: t.to(dtype) if _among(t, tensors) and t is not destination else t)
+
+
+def _as_asked(call: Call, report: Reporter) -> Call:
+    """Give held tensors the dtype that the code asked for, with which stock torch would have run the call."""
+    return held.narrowed(call)
+
+
+def _single_precision(call: Call, report: Reporter) -> Call:
+    """For MPS, which has no double precision, and raises a TypeError for any attempt at it."""
+    single = {float: torch.float32, torch.float64: torch.float32, torch.complex128: torch.complex64}
+    call = call.map(lambda dtype: single.get(dtype, dtype), (torch.dtype, type))
+    call = call.map(lambda tensor: tensor.to(single.get(tensor.dtype, tensor.dtype)))
+    call = call.map(lambda a: a.astype(np.float32) if a.dtype == np.float64 else a, (np.ndarray, np.float64))
+    return Call(call.name, Tensor.float, call.args, call.kwargs) if call.name == "double" else call
 
 
 def _one_device(call: Call, report: Reporter) -> Call:
@@ -157,7 +178,7 @@ def _wider_kernel(call: Call, report: Reporter) -> Call:
     narrow = any([tensor.dtype in (*HALF, torch.complex32) for tensor in call.tensors()])  # noqa: C419
     if narrow and call.destination is not None:  # sources may have been narrowed to it; widen them all
         return call.in_fp32()
-    return call.in_fp32() if narrow or torch._C._is_any_autocast_enabled() else call
+    return call.in_fp32() if narrow or call.compute() != torch.float32 else call
 
 
 def _float_kernel(call: Call, report: Reporter) -> Call:
@@ -168,7 +189,10 @@ def _float_kernel(call: Call, report: Reporter) -> Call:
     return _cast(call, whole, torch.float32)
 
 
+# Each with the edit that avoids it. The first only takes back a change of ours, so it is not reported.
 _FIXES: dict[Fix, str] = {
+    _as_asked: "",
+    _single_precision: "use float32, or move the tensor to the CPU first",
     _one_device: "make the tensor with device=x.device, or register it as a buffer (for NumPy, call .cpu())",
     _long_indices: "pass the indices as .long()",
     _bool_masks: "pass the mask as .bool()",
@@ -178,9 +202,18 @@ _FIXES: dict[Fix, str] = {
 }
 
 
-def retry(
-    call: Call, error: Exception, run: Callable[[Call], Any], report: Reporter
-) -> tuple[Any, tuple[Fix, ...]]:
+def compare_dtypes(then: Run, call: Call) -> Any:
+    """Raise for mixed operands as the CPU and CUDA do. On MPS the call would abort the process."""
+    dtypes = {tensor.dtype for tensor in _operands(call)}
+    if len(dtypes) < 2 or torch.compiler.is_compiling():
+        return then(call)
+    if call.compute() in HALF and call.destination is None and dtypes <= {torch.float32, *HALF}:
+        return then(_cast(call, _operands(call), call.compute()))  # as autocast does, if it lists the call
+    found = " and ".join(sorted(map(dtype_name, dtypes)))
+    raise RuntimeError(f"{call.name} expected operands of the same dtype, but got {found}")
+
+
+def retry(call: Call, error: Exception, run: Run, report: Reporter) -> tuple[Any, tuple[Fix, ...]]:
     """Return the result of a repaired `call`, which raised `error`, and the fixes that it took."""
     applied: list[tuple[Fix, str]] = []
     latest = error
@@ -188,8 +221,11 @@ def retry(
     for fix in _FIXES:
         if isinstance(latest, torch.OutOfMemoryError) or not _REPAIRABLE.search(str(latest)):
             break
+        if fix is _single_precision and not _NO_DOUBLES.search(str(latest)):
+            continue
         fixed = fix(call, report)
-        if not (change := _change(call, fixed)):
+        change = "used fp32, as the device has no fp64" if fix is _single_precision else _change(call, fixed)
+        if not change:
             continue
         call = fixed
         applied.append((fix, change))
@@ -199,10 +235,11 @@ def retry(
             latest = failure
             continue
         for done, what in applied:
-            report.repaired(call.name, what, _FIXES[done])
+            if _FIXES[done]:
+                report.repaired(call.name, what, _FIXES[done])
         return result, tuple(done for done, _ in applied)
     try:
-        check_indices(call, report)
+        bounds.check(call, report)
     except PrectrainError as explained:
         raise explained from latest
     # A fault that the dtype was hiding, such as a wrong shape, is the more useful one to show.
@@ -232,20 +269,3 @@ def _refuse_integer_mask(call: Call, report: Reporter) -> None:
                 report.refuse(
                     call.name, f"an attention mask of dtype {dtype_name(mask.dtype)}", ATTENTION_MASK_ADVICE
                 )
-
-
-def check_indices(call: Call, report: Reporter) -> None:
-    """Refuse ids or labels that are out of range."""
-    if call.name in losses.PARAMETERS:
-        losses.check_labels(call, report)
-    elif call.name in ("embedding", "embedding_bag"):
-        ids, table = call.get(0, "input"), call.get(1, "weight")
-        if isinstance(ids, Tensor) and isinstance(table, Tensor) and table.is_floating_point():
-            fix = f"The table has {len(table)} rows. Raise num_embeddings, or check the vocabulary and padding id."
-            values.require_range(ids, len(table), report, call.name, "ids", fix)
-    elif call.name == "one_hot" and call.args:
-        labels, classes = call.args[0], call.get(1, "num_classes") or -1
-        size = classes if classes > 0 else int(labels.max()) + 1
-        values.require_range(
-            labels, size, report, call.name, "labels", "Number them from 0, or raise num_classes."
-        )

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from prectrain.base.tensors import widen
-from prectrain.precision.calls import Call
+from prectrain.precision.calls import Call, Run
 from prectrain.precision.policy import dtype_name
 from prectrain.repair import values
 from prectrain.repair.reporter import Reporter
 
-_BY_CLASS = ("cross_entropy", "nll_loss", "multi_margin_loss", "linear_cross_entropy")
+BY_CLASS = ("cross_entropy", "nll_loss", "multi_margin_loss", "linear_cross_entropy")
 _BINARY = ("binary_cross_entropy", "binary_cross_entropy_with_logits")
 _BY_ELEMENT = (*_BINARY, "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "gaussian_nll_loss")
 # Their targets are signs, flags or counts by nature, so an integer dtype is no mistake.
@@ -26,28 +26,44 @@ _BY_WHOLE_ELEMENT = (
     "cosine_embedding_loss",
 )
 _OTHERS = ("multilabel_margin_loss", "ctc_loss", "triplet_margin_loss", "triplet_margin_with_distance_loss")
-_COMMON = ("cross_entropy", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
+_COMMONEST = ("cross_entropy", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
 _COUNTS = ("target", "targets", "input_lengths", "target_lengths")
 
 PARAMETERS = {
     name: tuple(inspect.signature(getattr(F, name)).parameters)
-    for name in (*_BY_CLASS, *_BY_ELEMENT, *_BY_WHOLE_ELEMENT, *_OTHERS)
+    for name in (*BY_CLASS, *_BY_ELEMENT, *_BY_WHOLE_ELEMENT, *_OTHERS)
     if hasattr(F, name)
 }
 
 
-def run_loss(call: Call, report: Reporter, repair: bool) -> Any:
-    """Run a loss of `torch.nn.functional` in fp32, with its arguments repaired if `repair`."""
+def run_loss(report: Reporter | None, then: Run, call: Call) -> Any:
+    """Run a loss of `torch.nn.functional` in fp32. Its arguments are repaired if there is a `report`."""
     if call.func is not getattr(F, call.name):  # a namesake, such as torch.ctc_loss, with other arguments
-        return call.in_fp32().run()
-    named = {**dict(zip(PARAMETERS[call.name], call.args, strict=False)), **call.kwargs}
-    named = {key: widen(value) if isinstance(value, Tensor) else value for key, value in named.items()}
-    if repair:
+        return then(call.in_fp32())
+    if _needs_nothing(call):
+        return then(call)
+    named = {
+        key: widen(value) if isinstance(value, Tensor) else value for key, value in by_name(call).items()
+    }
+    if report is not None:
         _repair(call.name, named, report)
-    call = call.with_arguments((), named).computing_in(torch.float32)
-    if repair and not torch.compiler.is_compiling() and report.careful:  # some of these would not raise
-        check_labels(call, report)
-    return call.run()
+    return then(call.with_arguments((), named).computing_in(torch.float32))
+
+
+def by_name(call: Call) -> dict[str, Any]:
+    return {**dict(zip(PARAMETERS[call.name], call.args, strict=False)), **call.kwargs}
+
+
+def _needs_nothing(call: Call) -> bool:
+    """Whether this is one of the commonest losses, with arguments that are right as they stand."""
+    if call.name not in _COMMONEST or len(call.args) != 2 or call.kwargs.get("weight") is not None:
+        return False
+    scores, target = call.args
+    if not isinstance(target, Tensor) or scores.dtype != torch.float32:
+        return False
+    if call.name == "cross_entropy":
+        return target.dtype == torch.int64 and target.ndim == scores.ndim - 1
+    return target.dtype == torch.float32 and target.shape == scores.shape
 
 
 def _repair(op: str, named: dict[str, Any], report: Reporter) -> None:
@@ -65,8 +81,8 @@ def _repair(op: str, named: dict[str, Any], report: Reporter) -> None:
                 named[key] = _as_long(op, key, named[key], report, "They must be whole numbers.")
     elif not isinstance(named.get("target"), Tensor):
         return
-    elif op in _BY_CLASS:
-        named["target"] = _class_target(op, named["target"], _score_shape(op, named), scores.dtype, report)
+    elif op in BY_CLASS:
+        named["target"] = _class_target(op, named["target"], score_shape(op, named), scores.dtype, report)
     else:
         _element_target(op, named, scores, report)
 
@@ -89,7 +105,7 @@ def _as_long(op: str, key: str, tensor: Tensor, report: Reporter, advice: str) -
     return result
 
 
-def _score_shape(op: str, named: dict[str, Any]) -> tuple[int, ...]:
+def score_shape(op: str, named: dict[str, Any]) -> tuple[int, ...]:
     if op == "linear_cross_entropy":
         return (*named["input"].shape[:-1], *named["linear_weight"].shape[:-1])
     return tuple(named["input"].shape)
@@ -149,44 +165,3 @@ def _element_target(op: str, named: dict[str, Any], scores: Tensor, report: Repo
 def _differ_by_ones(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
     """(N, 1) against (N,) does. Against (1, N) it does not: that broadcast is meant."""
     return len(first) != len(second) and [n for n in first if n != 1] == [n for n in second if n != 1]
-
-
-def check_labels(call: Call, report: Reporter) -> None:
-    """Refuse labels that lie outside what the loss can take."""
-    named = {**dict(zip(PARAMETERS[call.name], call.args, strict=False)), **call.kwargs}
-    op, target = call.name, named.get("target", named.get("targets"))
-    if not isinstance(target, Tensor):
-        return
-    if op in _BY_CLASS and tuple(target.shape) != (shape := _score_shape(op, named)) and shape:
-        classes, ignored = shape[1 if len(shape) > 1 else 0], named.get("ignore_index")
-        fix = f"The model has {classes} outputs. Give it one for each class, and number the labels from 0."
-        ignored = -100 if ignored is None and op != "multi_margin_loss" else ignored
-        values.require_range(target.long(), classes, report, op, "labels", fix, ignored)
-    elif op in ("ctc_loss", "multilabel_margin_loss"):  # negative labels are padding
-        classes = named[PARAMETERS[op][0]].shape[-1]
-        values.require_range(
-            target.clamp(min=0), classes, report, op, "labels", "Give the model an output for each."
-        )
-    elif op == "binary_cross_entropy_with_logits":  # smoothed or noisy labels may stray a little
-        fix = "Scale the labels: divide a 0/255 mask by 255, and turn -1/1 into 0/1."
-        values.require(
-            ~((target < -0.5) | (target > 1.5)), target, report, op, "labels out of the range 0 to 1", fix
-        )
-    elif op == "binary_cross_entropy":
-        for key, fix in (("target", "Scale the labels."), ("input", "For logits, use BCEWithLogitsLoss.")):
-            tensor = named[key]
-            values.require(
-                ~((tensor < 0) | (tensor > 1)), tensor, report, op, f"{key}s out of the range 0 to 1", fix
-            )
-
-
-def is_plain_loss(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether this is one of the commonest losses, with arguments that are right as they stand."""
-    if len(args) != 2 or name not in _COMMON or kwargs.get("weight") is not None:
-        return False
-    scores, target = args
-    if not isinstance(target, Tensor) or scores.dtype != torch.float32:
-        return False
-    if name == "cross_entropy":
-        return target.dtype == torch.int64 and target.ndim == scores.ndim - 1
-    return target.dtype == torch.float32 and target.shape == scores.shape

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prectrain.precision.calls import Call, current_compute
+from prectrain.precision.calls import Call, Run
 from prectrain.precision.policy import HALF, dtype_name
+from prectrain.repair import values
 from prectrain.repair.reporter import Reporter
 
 _FILLS = ("masked_fill", "fill", "index_fill", "scatter", "where", "pad", "full", "full_like", "new_full")
@@ -16,10 +17,8 @@ _SHIFTS = ("add", "sub", "rsub", "normalize", "cosine_similarity", "pairwise_dis
 _LITERALS = ("tensor", "as_tensor", "new_tensor", "scalar_tensor", "indexed assignment")
 WITH_CONSTANTS = (*_FILLS, *_CLAMPS, *_SHIFTS, *_LITERALS, *_EXTREMES, "mul")
 WITH_MASKS = ("add_", "baddbmm", "scaled_dot_product_attention", "multi_head_attention_forward")
-# CUDA's and MPS's autocast run these in fp32. The CPU's does not, but there a look at the result is free.
-_TOTALS = ("sum", "nansum", "cumsum", "prod", "cumprod", "norm", "vector_norm", "var", "dist", "trace")
-_PRODUCTS = ("dot", "inner", "einsum")  # totals only where the result is one number
-OVERFLOWING = (*_TOTALS, *_PRODUCTS, "pow", "square", "exp", "expm1")
+# Their gradient at a zero vector is 1 / eps.
+DIRECTIONS = ("normalize", "cosine_similarity")
 # In fp16 these give complex32, which has almost no kernels.
 TO_COMPLEX = ("view_as_complex", "complex", "polar")
 
@@ -30,7 +29,14 @@ _LARGEST = {torch.float16: FP16_MAX, torch.bfloat16: torch.finfo(torch.bfloat16)
 _ROUNDS_TO_ONE = {torch.float16: 1 - 2.0**-12, torch.bfloat16: 1 - 2.0**-9}
 
 
-def hold_constants(call: Call, report: Reporter) -> Call:
+def hold_constants(report: Reporter, then: Run, call: Call) -> Any:
+    for arg in (*call.args, *call.kwargs.values()):  # most calls are on tensors alone, and should cost little
+        if not isinstance(arg, Tensor) or not arg.ndim:
+            return then(_with_constants_held(call, report))
+    return then(_with_constants_held(call, report) if call.name == "cosine_similarity" else call)
+
+
+def _with_constants_held(call: Call, report: Reporter) -> Call:
     """Compute in fp32 where a constant does not fit. Where the dtype is fixed, take the nearest that does."""
     name = call.name.removesuffix("_")
     constants = _constants(call, name)
@@ -81,12 +87,12 @@ def _is_constant(value: Any) -> bool:
     )
 
 
-def hold_masks(call: Call, report: Reporter) -> Call:
+def hold_masks(report: Reporter, then: Run, call: Call) -> Any:
     """An fp32 mask of -1e9 becomes -inf in fp16, and a row that is all masked then gives NaN."""
     if call.name == "add_":
         narrowed, masks = call.args[0].dtype == torch.float16, [call.get(1, "other")]
     else:
-        narrowed = current_compute(call.tensors()[0].device.type) == torch.float16
+        narrowed = call.compute() == torch.float16
         position = {"baddbmm": 0, "scaled_dot_product_attention": 3}.get(call.name, len(call.args))
         masks = [call.get(position, "attn_mask"), call.kwargs.get("key_padding_mask")]
 
@@ -94,13 +100,51 @@ def hold_masks(call: Call, report: Reporter) -> Call:
         if tensor.dtype != torch.float32 or not any([tensor is mask for mask in masks]):  # noqa: C419
             return tensor
         beyond = (tensor < -FP16_MAX) & tensor.isfinite()
-        if not torch.compiler.is_compiling() and report.careful and beyond.any():
+        if values.is_checked(report) and beyond.any():
             report.repaired(
                 call.name, "raised a mask's fill value into fp16's range", "use a bool mask, or -1e4"
             )
         return tensor.masked_fill(beyond, -FP16_MAX / 4)  # with room for a second mask, and the scores
 
-    return call.map(held) if narrowed else call
+    return then(call.map(held) if narrowed else call)
+
+
+def hold_zero_vectors(report: Reporter, then: Run, call: Call) -> Any:
+    """A zero vector, such as padding, has no direction, and 1 / eps as its gradient, which is infinite in fp16.
+
+    Scaling such vectors by eps changes no value, and gives them the gradient of a vector of length 1.
+    """
+    similarity = call.name == "cosine_similarity"
+    dim, eps = call.get(2, "dim"), call.get(3, "eps")
+    dim, eps = 1 if dim is None else dim, 1e-8 if eps is None else eps
+    vectors = [tensor for tensor in call.tensors() if tensor.dtype == torch.float16 and tensor.requires_grad]
+    if (
+        not vectors
+        or (similarity and len({tensor.dim() for tensor in call.tensors()}) > 1)
+        or not 0 < eps < 1e-5
+    ):
+        return then(call)
+
+    def scaled(tensor: Tensor) -> Tensor:
+        if not any([tensor is vector for vector in vectors]):  # noqa: C419
+            return tensor
+        nonzero = tensor.any(dim, keepdim=True)
+        if values.is_checked(report):
+            with values.probing():
+                if not nonzero.all():
+                    what = "gave zero vectors the gradient of unit vectors, as fp16 cannot hold 1 / eps"
+                    report.repaired(call.name, what, "pass eps=1e-3, or leave the zero vectors out")
+        return tensor * torch.where(nonzero, 1.0, eps)  # in fp32, where the gradient still fits
+
+    return then(call.map(scaled))
+
+
+def widen_for_complex(report: Reporter, then: Run, call: Call) -> Any:
+    if call.tensors()[0].dtype not in HALF:
+        return then(call)
+    what = "ran it in fp32, as complex numbers have no usable half precision"
+    report.repaired(call.name, what, "call .float() on its input")
+    return then(call.in_fp32())
 
 
 def _fits(value: float, dtype: torch.dtype, name: str) -> bool:
@@ -118,22 +162,3 @@ def nearest(value: float, dtype: torch.dtype) -> float:
     if _ROUNDS_TO_ONE[dtype] <= size < 1:
         size = 2 * _ROUNDS_TO_ONE[dtype] - 1
     return size if value > 0 else -size
-
-
-def overflowed(call: Call, result: Any) -> bool:
-    """Whether an fp16 result on the CPU is infinite, or a total so large that adding two would be."""
-    if not isinstance(result, Tensor) or result.dtype != torch.float16 or not result.is_cpu:
-        return False
-    if call.destination is not None or "dtype" in call.kwargs or not result.numel():
-        return False
-    if call.name in _PRODUCTS and result.dim():
-        return False
-    try:
-        return float(result.detach().abs().max()) > (FP16_MAX / 4 if call.name in _TOTALS else FP16_MAX)
-    except RuntimeError:  # sparse tensors, and those inside vmap, have no values to read
-        return False
-
-
-def widened(call: Call, report: Reporter, because: str) -> Call:
-    report.repaired(call.name, f"ran it in fp32, as {because}", "call .float() on its input")
-    return call.in_fp32()

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import FrameType
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import nn
@@ -27,6 +27,13 @@ class Repair:
         return f"{self.op} at {self.where}: {self.what}. To make this unnecessary, {self.fix}."
 
 
+class Draft(NamedTuple):
+    """A repair that is reported only if it turns out to matter."""
+
+    key: tuple[object, ...]
+    repair: Repair
+
+
 class Reporter:
     def __init__(self, strict: bool, roots: Mapping[str, nn.Module]) -> None:
         self.strict = strict
@@ -38,23 +45,31 @@ class Reporter:
     def repaired(self, op: str, what: str, fix: str) -> None:
         if torch.compiler.is_compiling():  # the first step runs eagerly, and has reported
             return
+        if (draft := self.draft(op, what, fix)) is not None:
+            self.publish(draft)
+
+    def draft(self, op: str, what: str, fix: str) -> Draft | None:
+        """Describe a repair at the current call, or return None if it has been reported."""
         key = (op, what, _line_within_step())
-        if key in self._said:
+        return None if key in self._said else Draft(key, Repair(op, self.where(), what, fix))
+
+    def publish(self, draft: Draft) -> None:
+        if draft.key in self._said:
             return
-        repair = Repair(op, self._where(), what, fix)
+        repair = draft.repair
         if self.strict:
             raise PrectrainError(
-                f"{op} at {repair.where} needs a repair, which repair=strict forbids: {what}. "
-                f"Either {fix}, or set repair=auto."
+                f"{repair.op} at {repair.where} needs a repair, which repair=strict forbids: {repair.what}. "
+                f"Either {repair.fix}, or set repair=auto."
             )
-        self._said.add(key)
+        self._said.add(draft.key)
         self.repairs.append(repair)
         notice(f"repaired {repair}")
 
     def refuse(self, op: str, found: str, fix: str) -> NoReturn:
-        raise PrectrainError(f"{op} at {self._where()} got {found}.\n{fix}")
+        raise PrectrainError(f"{op} at {self.where()} got {found}.\n{fix}")
 
-    def _where(self) -> str:
+    def where(self) -> str:
         names = {
             id(module): name
             for prefix, root in self.roots.items()

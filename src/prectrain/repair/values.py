@@ -1,7 +1,11 @@
 """Checks on the values in a tensor. Each makes the host wait, so none is on the path of correct code."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from prectrain.repair.reporter import Reporter
 
@@ -26,14 +30,18 @@ def require_binary(tensor: Tensor, report: Reporter, op: str, noun: str, fix: st
     require((tensor == 0) | (tensor == 1), tensor, report, op, f"{noun} with values other than 0 and 1", fix)
 
 
-def require_range(
-    indices: Tensor, size: int, report: Reporter, op: str, noun: str, fix: str, ignored: int | None = None
-) -> None:
-    inside = (indices >= 0) & (indices < size)
-    holds = inside if ignored is None else inside | (indices == ignored)
-    require(holds, indices, report, op, f"{noun} out of the range 0 to {size - 1}", fix)
+def is_checked(report: Reporter) -> bool:
+    """Whether this call may read values."""
+    return not torch.compiler.is_compiling() and report.careful
 
 
-def must_look_first(tensor: Tensor, report: Reporter) -> bool:
-    """On a GPU a bad index kills the process instead of raising, so the first batch is checked beforehand."""
-    return not torch.compiler.is_compiling() and report.careful and not tensor.is_cpu
+@contextmanager
+def probing() -> Iterator[None]:
+    """Compute something that is no part of the step, unseen by autograd and by dispatch modes.
+
+    The block is abandoned where there are no values to read, as in sparse tensors and inside vmap.
+    """
+    # Both are private. Asking first spares the usual case most of the cost.
+    unseen = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+    with torch.no_grad(), unseen, suppress(RuntimeError):
+        yield

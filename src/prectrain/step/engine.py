@@ -192,6 +192,7 @@ class Engine:
         self.gradients.discard()
         self.settings = replace(settings or self.settings, policy=plan.policy)
         weights, trained = self.weights, _trained(self.settings)
+        plan, remembered = self.scope.rulebook.frozen.amended(plan), self.scope.state_dict()
         precise = weights.values(name for name, param in weights.params.items() if param in weights.extra)
         precise, frozen = _to_be_rounded(plan) | precise, weights.frozen()
         _place(plan, trained, quiet=True)
@@ -208,12 +209,14 @@ class Engine:
         adopt_loss_parameters(self.updates, weights)
         self.step_state.set_scaling(plan.loss_scaling)
         self._follow(plan)
+        self.scope.load_state_dict(remembered)
 
     def _follow(self, plan: Plan) -> None:
         described = {name: how for name, update in self.updates.items() if (how := update.describe())}
         self.plan = self.guard.plan = replace(plan, updates=described)
         self.report.strict, self.report.roots = plan.policy.repair == "strict", plan.roots
         self.scope = Scope(self.plan, self.report, self.weights.modules.get(LOSS))
+        self.guard.on_non_finite = self.scope.after_non_finite
         options = self.settings.compile
         self.runner = (
             CompiledRunner(self.scope, {} if options is True else options) if options else Runner(self.scope)
@@ -227,7 +230,7 @@ class Engine:
     def check_dtypes(self) -> None:
         """Refuse a model that was cast since, as by another Trainer: the plan would no longer be true."""
         params = self.weights.params
-        for name, entry in self.plan.entries.items():
+        for name, entry in self.scope.rulebook.frozen.amended(self.plan).entries.items():
             if name in params and params[name].dtype != entry.stored:
                 raise PrectrainError(
                     f"{name!r} is now {params[name].dtype}, but this Trainer stores it as {entry.stored}. "
@@ -255,6 +258,7 @@ class Engine:
         return {
             "policy": self.plan.policy.to_dict(),
             "device": self.device.type,
+            "rules": self.scope.state_dict(),
             **self.weights.state_dict(trainable_only),
             "optimizers": {name: update.state_dict() for name, update in self.updates.items()},
             "schedulers": self.schedules.state_dict(),
@@ -262,6 +266,7 @@ class Engine:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.scope.load_state_dict(state.get("rules", {}))  # first, since it may widen weights
         self.weights.load_state_dict(state)
         self.gradients.discard()
         self.own_loop = OwnLoop(self.settings.accumulate)

@@ -16,6 +16,7 @@ from prectrain.repair import tracing
 from prectrain.step.gradients import Gradients, PendingNorms
 
 _MOST_SKIPS_IN_A_ROW = 40  # the scale falls from its start to its floor in 24
+_ROUTINE_SKIPS = 16  # in a row, which bring the scale down to 1
 _MOST_BAD_LOSSES = 20  # in 100 steps
 _LONGEST_LAG = 32  # steps that the host may run ahead of a check
 
@@ -37,6 +38,7 @@ class Guard:
         self.replay: Callable[[Any], object] | None = (
             None  # inside `fit`: runs a batch again without an update
         )
+        self.on_non_finite: Callable[[bool], None] = lambda routine: None  # may raise a better error
         self._in_a_row = 0
         self._bad_losses: deque[int] = deque(maxlen=_MOST_BAD_LOSSES)
         self._pending: deque[_PendingStep] = deque()
@@ -75,6 +77,7 @@ class Guard:
             return
         overflowed, gradients.overflowed = gradients.overflowed, []
         bad_loss = loss is not None and not math.isfinite(loss)
+        self.on_non_finite(not bad_loss and self._in_a_row < _ROUTINE_SKIPS)
         if overflowed and not self.state.scaling:
             self._stop(
                 f"The {'loss' if bad_loss else 'gradient'} is not finite at step {step}", batches, overflowed
@@ -127,6 +130,7 @@ class Guard:
             pending.done.synchronize()
         if not math.isfinite(pending.total.item()):
             self._pending.clear()
+            self.on_non_finite(False)
             pairs = [
                 pair for each in pending.norms for pair in zip(each.params, each.norms.tolist(), strict=True)
             ]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from prectrain.base.errors import PrectrainError, did_you_mean
 from prectrain.base.modules import Patch, entry_modules
-from prectrain.repair.compiling import compiled
+from prectrain.repair.compiling import compiled, prepare_tracer
 from prectrain.step.scope import Scope
 
 
@@ -33,7 +33,7 @@ class Runner:
     def forward(self) -> AbstractContextManager[None]:
         """Return a context that runs its block under the policy."""
         training = torch.is_grad_enabled()
-        if training in self._checked:
+        if training in self._checked and not self.scope.needs_eager(training):
             return self.scope.forward(False, self._fast_patches())
         return self.scope.forward(True) if self.scope.depth else self._checked_pass(training)
 
@@ -65,6 +65,8 @@ class CompiledRunner(Runner):
         for key in set(options) - known:
             raise PrectrainError(f"torch.compile has no option {key!r}.{did_you_mean(key, known)}")
         self.options = options
+        prepare_tracer(scope.rulebook)
+        scope.rulebook.bounds.records = True  # a compiled kernel aborts on a bad id on the CPU too
         self._patches: list[Patch] = []
 
     def _fast_patches(self) -> Sequence[Patch]:

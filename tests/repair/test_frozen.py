@@ -1,0 +1,171 @@
+"""A momentum teacher in half precision follows its student, however the update is spelt and wherever it runs."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from toys import Net, assert_same, classes, mlp, trainer_for
+
+from prectrain import Callback, PrecisionPolicy, PrectrainError
+from prectrain.callbacks import EMA, Checkpoint
+
+RATE = 0.001
+
+
+def each(write):
+    def update(teacher, student):
+        for slow, fast in zip(teacher.parameters(), student.parameters(), strict=True):
+            write(slow, fast)
+
+    return update
+
+
+def by_state_dict(teacher, student):
+    for slow, fast in zip(teacher.state_dict().values(), student.state_dict().values(), strict=True):
+        slow.mul_(1 - RATE)
+        slow.add_(RATE * fast)
+
+
+def by_foreach(teacher, student):
+    slow, fast = [p.data for p in teacher.parameters()], list(student.parameters())
+    torch._foreach_mul_(slow, 1 - RATE)
+    torch._foreach_add_(slow, fast, alpha=RATE)
+
+
+def by_loading(teacher, student):
+    fast = student.state_dict()
+    teacher.load_state_dict({k: v * (1 - RATE) + fast[k] * RATE for k, v in teacher.state_dict().items()})
+
+
+UPDATES = {
+    "mul_, add_": each(lambda slow, fast: slow.mul_(1 - RATE).add_(fast, alpha=RATE)),
+    ".data": each(lambda slow, fast: slow.data.mul_(1 - RATE).add_(RATE * fast.data)),
+    ".data =": each(lambda slow, fast: setattr(slow, "data", slow.data * (1 - RATE) + fast.data * RATE)),
+    "lerp_": each(lambda slow, fast: slow.data.lerp_(fast, RATE)),
+    "copy_": each(lambda slow, fast: slow.copy_(slow * (1 - RATE) + fast * RATE)),
+    "[...] =": each(lambda slow, fast: slow.__setitem__(..., torch.lerp(slow, fast, RATE))),
+    "a view": each(lambda slow, fast: slow.view(-1).sub_(RATE * (slow - fast).view(-1))),
+    "out=": each(lambda slow, fast: torch.lerp(slow, fast, RATE, out=slow)),
+    "state_dict": by_state_dict,
+    "foreach": by_foreach,
+    "foreach lerp": lambda slow, fast: torch._foreach_lerp_([*slow.parameters()], [*fast.parameters()], RATE),
+    "load_state_dict": by_loading,
+}
+
+
+class Run:
+    """Trains a student, and keeps beside its teacher what the teacher should be, in float64."""
+
+    def __init__(self, update, where, precision="bf16-pure", callbacks=(), **options):
+        torch.manual_seed(0)
+        self.student, self.teacher = nn.Linear(6, 3), nn.Linear(6, 3).bfloat16().float().requires_grad_(False)
+        self.update, self.where = torch.no_grad()(update), where
+        self.start = self.teacher.weight.double()
+        self.exact = self.start.clone()
+        parts = {} if where == "frozen=" else {"teacher": self.teacher}
+        self.model = Net(self.forward, student=self.student, **parts)
+        callback = Callback()
+        if where in ("callback", "frozen="):
+            callback.on_step_end = lambda trainer, logs: self.follow()
+        frozen = {"teacher": self.teacher} if where == "frozen=" else None
+        self.trainer = trainer_for(
+            self.model, precision, callbacks=[callback, *callbacks], frozen=frozen, **options
+        )
+
+    def forward(self, _, x):
+        if self.where == "forward":
+            self.follow()
+        return self.student(x) + 0.1 * self.teacher(x)
+
+    def follow(self):
+        self.update(self.teacher, self.student)
+        self.exact += RATE * (self.student.weight.detach().double() - self.exact)
+
+    def train(self, steps=100):
+        if self.where != "own loop":
+            self.trainer.fit(classes() * (steps // 4))
+            return self
+        for x, y in classes() * (steps // 4):
+            with self.trainer.autocast():
+                loss = F.cross_entropy(self.model(x), y)
+            self.trainer.backward(loss)
+            self.trainer.step()
+            self.follow()
+        return self
+
+    def share_missed(self):
+        return float((self.teacher.weight - self.exact).norm() / (self.exact - self.start).norm())
+
+
+@pytest.mark.parametrize("where", ["forward", "callback"])
+@pytest.mark.parametrize("name", UPDATES)
+def test_each_spelling_follows_the_student(name, where):
+    run = Run(UPDATES[name], where).train()
+    assert run.share_missed() < 0.04
+    assert run.teacher.weight.dtype == torch.float32 and run.student.weight.dtype == torch.bfloat16
+    assert len(run.trainer.repairs) == 1 and "'teacher'" in run.trainer.repairs[0].what
+    assert run.trainer.plan.entries["teacher.weight"].stored == torch.float32
+    run.train(4)  # the Trainer does not take it for a cast behind its back
+
+
+@pytest.mark.parametrize(
+    ("where", "options"),
+    [
+        ("frozen=", {}),
+        ("own loop", {}),
+        ("callback", {"precision": "fp16-pure"}),
+        ("forward", {"compile": {"backend": "aot_eager"}}),
+        ("callback", {"compile": {"backend": "aot_eager"}}),
+    ],
+)
+def test_wherever_it_runs(where, options):
+    torch.compiler.reset()
+    run = Run(UPDATES["lerp_"], where, **options).train()
+    assert run.share_missed() < 0.04 and run.teacher.weight.dtype == torch.float32
+
+
+def test_none_loses_the_updates_and_strict_raises():
+    assert (
+        Run(UPDATES[".data"], "forward", PrecisionPolicy("bf16-pure", repair="none")).train().share_missed()
+        > 0.5
+    )
+    with pytest.raises(PrectrainError, match=r"layers=\{'teacher': 'fp32'\}"):
+        Run(UPDATES[".data"], "callback", PrecisionPolicy("bf16-pure", repair="strict")).train()
+    fixed = PrecisionPolicy("bf16-pure", layers={"teacher": "fp32"}, repair="strict")
+    assert Run(UPDATES[".data"], "callback", fixed).train().share_missed() < 0.01
+
+
+def test_a_weight_that_backward_still_needs_waits_for_the_next_pass():
+    def forward(m, x):
+        out = m.codes(m.first(x))
+        m.codes.weight.data.mul_(1 - RATE)
+        return out
+
+    model = Net(forward, first=nn.Linear(6, 8), codes=nn.Linear(8, 3).requires_grad_(False))
+    start = model.codes.weight.clone()
+    trainer_for(model, "bf16-pure").fit(classes() * 25)
+    assert float(model.codes.weight.norm() / start.norm()) == pytest.approx((1 - RATE) ** 100, abs=2e-3)
+
+
+@pytest.mark.parametrize("where", ["forward", "callback"])
+@pytest.mark.parametrize("steps", [1, 2, 9])
+def test_a_resumed_run_ends_on_the_same_bits(where, steps, tmp_path):
+    whole, first, second = (Run(UPDATES["lerp_"], where) for _ in range(3))
+    whole.trainer.fit(classes() * 4)
+    first.trainer.fit(classes() * 4, max_steps=steps)
+    first.trainer.save(tmp_path / "a.pt")
+    second.trainer.fit(classes() * 4, epochs=1, resume=tmp_path / "a.pt")
+    assert_same(second.model, whole.model)
+
+
+def test_reading_saving_and_loading_frozen_weights_widens_nothing(tmp_path):
+    model = Net(lambda m, x: m.student(x) + m.base(x), student=mlp(), base=mlp().requires_grad_(False))
+    trainer = trainer_for(model, "bf16-pure", callbacks=[EMA(0.9), Checkpoint(tmp_path, every=1)])
+    trainer.fit(classes(), classes(), epochs=2, val_every=1)
+    model.load_state_dict(copy.deepcopy(model.state_dict()))
+    trainer.fit(classes())
+    trainer.load(tmp_path / "last.pt")
+    trainer.fit(classes())
+    assert {param.dtype for param in model.parameters()} == {torch.bfloat16} and not trainer.repairs
