@@ -16,7 +16,6 @@ from prectrain.base.files import atomic_write
 from prectrain.base.modules import patched
 from prectrain.base.tensors import count_examples, map_tensors, widen
 from prectrain.run.evaluation import eval_mode
-from prectrain.step.objective import split_batch
 from prectrain.trainer import Trainer, engine_of
 
 __all__ = ["export"]
@@ -84,9 +83,10 @@ def _model_arguments(trainer: Trainer, batch: Any) -> tuple[tuple[Any, ...], dic
         return forward(*args, **kwargs)
 
     engine_of(trainer).runner.check_next()
+    moved = trainer.to_device(batch)
     with patched([(trainer.model, "forward", recording)]), trainer.autocast():
-        trainer.forward(trainer.to_device(batch))
-    return calls[0] if calls else ((split_batch(trainer.to_device(batch))[0],), {})
+        trainer.forward(moved)
+    return calls[0] if calls else ((moved[0] if isinstance(moved, tuple | list) else moved,), {})
 
 
 def _trace(trainer: Trainer, batch: Any) -> torch.export.ExportedProgram:

@@ -1,7 +1,7 @@
 """The Trainer: what users call, and what subclasses override."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -24,12 +24,13 @@ from prectrain.run.feed import Feed, check_batches
 from prectrain.run.loop import Limits, Loop
 from prectrain.run.metrics import Metrics, checked_metrics
 from prectrain.run.state import RunState
-from prectrain.run.steps import weigh
+from prectrain.run.steps import own_loop_weight
 from prectrain.step import objective
 from prectrain.step.engine import Engine
 from prectrain.step.settings import Settings
 
 OptimizerSpec = Optimizer | Callable[..., Optimizer]
+Keys = str | int | Sequence[str | int] | None
 
 
 class Trainer:
@@ -51,6 +52,9 @@ class Trainer:
         clip_norm: the largest norm of each optimizer's gradients.
         compile: True, or options for `torch.compile`.
         strategy: auto, ddp or fsdp, for a job with several ranks.
+        inputs: the key or attribute of a batch that the model takes, or a list of them.
+        targets: the same for what the loss and the metrics take after the model's output.
+        param_groups: optimizer options, or {"frozen": True}, by the patterns that a policy's `layers` takes.
     """
 
     _engine: Engine
@@ -88,6 +92,9 @@ class Trainer:
         clip_norm: float | None = None,
         compile: bool | Mapping[str, Any] = False,
         strategy: str = "auto",
+        inputs: Keys = None,
+        targets: Keys = None,
+        param_groups: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None:
         self.model, self.callbacks, self.metrics = (
             model,
@@ -106,6 +113,9 @@ class Trainer:
             clip_norm=clip_norm,
             compile=compile,
             strategy=strategy,
+            inputs=inputs,
+            targets=targets,
+            param_groups=param_groups,
         )
         self.device = local_device(device)
         attach(self, Engine(settings, self.device, join_job(self.device)))
@@ -114,7 +124,7 @@ class Trainer:
 
     def forward(self, batch: Any) -> Any:
         """Call the model."""
-        return objective.call_model(self.model, objective.split_batch(batch)[0])
+        return self._engine.layout.call(self.model, batch, own_loss=self.loss_fn is None)
 
     def compute_loss(self, batch: Any) -> Any:
         """Return the loss: a tensor, or a tuple or dict of terms, which are summed unless one is "loss"."""
@@ -126,11 +136,13 @@ class Trainer:
         if objective.is_stock_loss(loss_fn):
             output = objective.prediction(output)
         with self._engine.scope.computing_in(torch.float32):
-            return objective.call_checked(loss_fn, *self._engine.scored(output, batch))
+            return objective.call_checked(loss_fn, *self._engine.scored(output, batch, loss_fn))
 
     def batch_weight(self, batch: Any) -> float:
         """Return what a batch counts for in accumulation and averages. This one is called before the move."""
-        return count_examples(batch)
+        layout = self._engine.layout
+        is_opaque = layout.is_named and not hasattr(batch, "num_graphs")
+        return count_examples((is_opaque and layout.named_parts(batch)) or batch)
 
     def train_step(self, batch: Any) -> Any:
         """Train on one batch. What this returns is only logged."""
@@ -160,7 +172,7 @@ class Trainer:
         if self.metrics:
             output = objective.prediction(outputs[0] if outputs else forward(batch))
             with self._engine.scope.computing_in(torch.float32):
-                values |= self._metrics.score(self.metrics, self._engine.scored(output, batch))
+                values |= self._metrics.score(self.metrics, self._engine, output, batch)
         return values
 
     # What subclasses call, and people who keep their own loop.
@@ -177,7 +189,7 @@ class Trainer:
         self, loss: Any, optimizer: Optimizer | str | None = None, *, retain_graph: bool = False
     ) -> None:
         """Backpropagate, into the parameters of one optimizer if it is given."""
-        self._engine.backward(loss, optimizer, retain_graph, partial(weigh, self))
+        self._engine.backward(loss, optimizer, retain_graph, partial(own_loop_weight, self, self._engine))
 
     def step(self, optimizer: Optimizer | str | None = None) -> bool:
         """Unscale, clip, step and zero, once every `accumulate` batches. Return whether weights moved."""
@@ -214,7 +226,7 @@ class Trainer:
     def fit(
         self,
         train: Iterable[Any],
-        val: Iterable[Any] | None = None,
+        val: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None,
         epochs: int | None = None,
         *,
         max_steps: int | None = None,
@@ -224,15 +236,14 @@ class Trainer:
         """Train until `epochs` or `max_steps`, which are totals, and return the history.
 
         With neither, train for one more epoch. Validation follows each epoch, or every `val_every` steps.
-        `resume` is a checkpoint's path, or "auto" for the Checkpoint callback's last one, if there is one.
+        `val` may be a dict of named sets. `resume` is a checkpoint's path, or "auto" for the newest whole one
+        of the Checkpoint callback, if there is one.
         """
         self._engine.gradients.names(None)
         self._check_model()
         self._engine.check_trainable(self.model)
         check_batches("train", train)
-        if val is not None:
-            check_batches("val", val)
-        elif val_every is not None:
+        if val is None and val_every is not None:
             raise PrectrainError("val_every was given, but no validation data. Pass val= too.")
         limits = Limits(epochs, max_steps, val_every)
         Loop(self, self._engine, self._state, self._metrics, limits).run(train, val, resume)

@@ -60,3 +60,13 @@ def test_ema_equals_float64_and_is_used_only_for_validation(policy):
 def test_a_monitor_that_is_not_logged_is_explained():
     with pytest.raises(PrectrainError, match="Did you mean 'val/loss'"):
         trainer_for(mlp(), callbacks=[EarlyStopping("val_loss")]).fit(classes(), classes())
+
+
+def test_emas_warmup_forgets_the_initial_weights_sooner():
+    model, ema, snapshots = mlp(), EMA(0.5, warmup=True), Snapshots()
+    average = {key: value.double() for key, value in model.state_dict().items()}
+    trainer_for(model, callbacks=[ema, snapshots]).fit(classes(), epochs=3)
+    for count, weights in enumerate(snapshots.steps, start=1):
+        decay = min(0.5, count / (count + 9))
+        average = {key: decay * value + (1 - decay) * weights[key] for key, value in average.items()}
+    assert_same(ema.weights, {key: value.float() for key, value in average.items()}, rtol=0, atol=1e-6)

@@ -1,6 +1,7 @@
 """Loss scaling, and runs that go non-finite."""
 
 import copy
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -132,3 +133,31 @@ def test_a_good_checkpoint_is_not_replaced_by_a_bad_one(tmp_path):
         trainer.save(tmp_path / "last.pt")
     trainer.load(tmp_path / "last.pt")
     assert_same(model, good)
+
+
+def test_another_optimizers_waiting_gradients_follow_the_scale():
+    sgd = partial(torch.optim.SGD, lr=0.1)
+
+    def moved(policy, spoil):
+        torch.manual_seed(0)
+        trainer = trainer_for(mlp(), policy, optimizer={"0": sgd, "2": sgd})
+        before = trainer.weights()["2.weight"]
+        with trainer.autocast():
+            trainer.backward(trainer.compute_loss(classes()[0]) / 16)
+        trainer.model[0].weight.grad.data *= spoil
+        assert [trainer.step("0"), trainer.step("2")] == [spoil == 1, True]
+        return trainer.weights()["2.weight"] - before
+
+    assert relative_error(moved("fp16-amp", torch.inf), moved("fp32", 1)) < 0.01
+
+
+@pytest.mark.parametrize("period", [5, 6])
+def test_twenty_bad_losses_in_a_hundred_steps_stop_the_run(period):
+    x, y = classes()[0]
+    batches = [(x * torch.nan if step % period == 0 else x, y) for step in range(1, 131)]
+    trainer = trainer_for(mlp(), "fp16-amp")
+    with (
+        pytest.raises(PrectrainError, match="in 20 of the steps up to 100") if period == 5 else nullcontext()
+    ):
+        trainer.fit(batches)
+    assert trainer.global_step == (100 if period == 5 else 130)

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from prectrain.base.errors import PrectrainError, logger, whole_number
 from prectrain.base.randomness import preserved_randomness, random_state, set_random_state
-from prectrain.base.tensors import is_finite, map_tensors, named_tensors, widen
+from prectrain.base.tensors import count_examples, is_finite, map_tensors, named_tensors, widen
 from prectrain.optim.scale import FLOOR
 from prectrain.parallel.world import World
 from prectrain.precision.policy import HALF, PrecisionPolicy
@@ -128,7 +128,10 @@ class Twin:
             with torch.no_grad(), twin.autocast():
                 return twin.forward(twin.to_device(batch))
         self._engine.gradients.discard()
-        return as_numbers(self._engine.run(twin.train_step, twin.to_device(batch), MicroBatch(1.0, step)))
+        return as_numbers(
+            self._engine.run(twin.train_step, twin.to_device(batch), MicroBatch(1.0, step)),
+            count_examples(batch),
+        )
 
     def replay(self, batch: Any, step: bool = False) -> Any:
         """Like `run`, with the random numbers that any other twin draws at its replay of the same number."""
@@ -225,7 +228,13 @@ def _copy(trainer: Trainer) -> tuple[Trainer, Settings]:
     model, loss_fn, frozen = (
         _copied(part, memo) for part in (settings.model, settings.loss_fn, settings.frozen)
     )
-    changes: Any = {"optimizer": optimizers, "scheduler": None, "accumulate": 1, "strategy": "auto"}
+    changes: Any = {
+        "optimizer": optimizers,
+        "scheduler": None,
+        "accumulate": 1,
+        "strategy": "auto",
+        "param_groups": None,
+    }
     return twin, replace(settings, model=model, loss_fn=loss_fn, frozen=frozen, **changes)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -60,12 +61,15 @@ def count_examples(batch: Any) -> int:
     """Return the batch size: the length of the first tensor, or of a list with one item per example."""
     if type(batch) in (tuple, list) and batch and isinstance(batch[0], Tensor) and batch[0].ndim:
         return batch[0].shape[0]  # the usual case, which should cost a small model nothing
-    return _count(batch, top=True) or 1
+    count = _count(batch, top=True)
+    return 1 if count is None else count
 
 
 def _count(value: Any, top: bool = False) -> int | None:
-    if isinstance(value, Tensor):
-        return value.shape[0] if value.dim() else None
+    if isinstance(value, Tensor | np.ndarray):
+        return value.shape[0] if value.ndim else None
+    if isinstance(graphs := getattr(value, "num_graphs", None), int):
+        return graphs
     if isinstance(value, PackedSequence):
         return int(value.batch_sizes[0])
     parts = list((_parts(value) or {}).values())

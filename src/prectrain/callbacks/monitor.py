@@ -1,8 +1,10 @@
 """Following one value of the history, for callbacks that care when it improves."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NoReturn
+
+from torch import nn
 
 from prectrain.base.errors import PrectrainError, did_you_mean, one_of
 from prectrain.run.callback import Callback, Change, Stage
@@ -15,19 +17,26 @@ _WORDS = {  # in this order, so that "top1_error" and "brier_score" are minimise
         recall ap map score top topk bleu sacrebleu bertscore rouge meteor r2 mcc kappa psnr ssim ndcg mrr
         pearson spearman reward""",
 }
+_COUNTERS = ("epoch", "step", "lr", "loss_scale", "skipped_steps", "grad_norm")
 _WORD_PATTERNS = (r"[A-Za-z]+", r"[A-Za-z]+\d+", r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")  # top5, f1, valLoss
 
 
 def direction(name: str, metrics: Mapping[str, Any] | None = None) -> str | None:
     """Return "min" or "max" for a logged value: from its metric's `higher_is_better`, or from its name's words."""
-    for part in reversed(name.split("/")):
-        if (higher := getattr((metrics or {}).get(part), "higher_is_better", None)) is not None:
+    for key, metric in _flattened(metrics or {}):
+        if f"/{key}/" in f"/{name}/" and (higher := getattr(metric, "higher_is_better", None)) is not None:
             return "max" if higher else "min"
+    for part in reversed(name.split("/")):
         words = {word.lower() for pattern in _WORD_PATTERNS for word in re.findall(pattern, part)}
         for mode, known in _WORDS.items():
             if not words.isdisjoint(known.split()):
                 return mode
     return None
+
+
+def _flattened(metrics: Any) -> Iterator[tuple[str, Any]]:
+    for name, metric in metrics.items():
+        yield from _flattened(metric) if isinstance(metric, nn.ModuleDict) else [(name, metric)]
 
 
 class Remembering(Callback):
@@ -83,19 +92,24 @@ class Monitor(Remembering):
 
     def on_fit_start(self, trainer: Trainer) -> None:
         super().on_fit_start(trainer)
+        if not self.monitor.startswith(("val/", "train/", *_COUNTERS)):  # said now, and not after an epoch
+            self._refuse(["val/loss", "train/loss", *(f"val/{name}" for name in trainer.metrics)])
         self.mode = self.direction(trainer)
 
     def on_run_changed(self, trainer: Trainer, change: Change) -> None:
         if change == "weights" or (change == "validation" and not self.monitor.startswith("train/")):
             self.forget()
 
+    def _refuse(self, logged: Collection[str]) -> NoReturn:
+        hint = did_you_mean(self.monitor, logged)
+        raise PrectrainError(
+            f"{type(self).__name__} monitors {self.monitor!r}, which is not logged.{hint} "
+            f"Set monitor= to one of {', '.join(logged)}."
+        )
+
     def improved(self, logs: Mapping[str, float]) -> bool:
         if self.monitor not in logs:
-            hint = did_you_mean(self.monitor, logs)
-            raise PrectrainError(
-                f"{type(self).__name__} monitors {self.monitor!r}, which is not logged.{hint} "
-                f"Set monitor= to one of {', '.join(logs)}."
-            )
+            self._refuse(logs)
         value, sign = logs[self.monitor], 1 if self.mode == "min" else -1
         best = float("inf") if self.best is None else sign * self.best - self.min_delta
         if not sign * value < best:  # NaN never improves

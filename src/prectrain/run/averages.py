@@ -3,18 +3,48 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from prectrain.base.errors import PrectrainError
 from prectrain.parallel.world import World
+from prectrain.run.steps import Weight
+
+_MOST_ELEMENTS = 1000  # of one value that are logged, each under a name of its own
 
 
-def as_number(name: str, value: Any) -> Any:
-    """Return a float, or a scalar tensor if reading `value` would make the host wait."""
-    if isinstance(value, Tensor):
-        if value.numel() != 1:
-            value = value.detach().float().mean()
-        return float(value.item()) if value.is_cpu else value.detach().float().reshape(())
+def as_numbers(values: Mapping[str, Any], examples: float | None = None) -> dict[str, Any]:
+    """Return floats, or scalar tensors where reading a value would make the host wait.
+
+    A tensor with a value for each of the `examples` gives their mean. Any other is logged by element.
+    """
+    numbers = {}
+    for name, value in values.items():
+        if isinstance(value, list | tuple | np.ndarray) and np.size(value) != 1:
+            value = torch.as_tensor(value)
+        if not isinstance(value, Tensor):
+            numbers[name] = _as_float(name, value)
+        elif value.numel() == 1:
+            numbers[name] = float(value.item()) if value.is_cpu else value.detach().float().reshape(())
+        elif examples is not None and (examples in value.shape or value.numel() > _MOST_ELEMENTS):
+            numbers |= as_numbers({name: value.detach().float().mean()})
+        else:
+            numbers |= as_numbers(_by_element(name, value))
+    return numbers
+
+
+def _by_element(name: str, value: Tensor) -> dict[str, Tensor]:
+    if value.numel() > _MOST_ELEMENTS:
+        raise PrectrainError(
+            f"{name!r} has shape {tuple(value.shape)}, which is too many values to log. Reduce it to at most "
+            f"{_MOST_ELEMENTS}, or read the metric in a callback."
+        )
+    keys = ("/".join(map(str, (name, *index))) for index in np.ndindex(*value.shape))
+    return dict(zip(keys, value.detach().flatten(), strict=True))
+
+
+def _as_float(name: str, value: Any) -> float:
     try:
         return float(value)
     except (TypeError, ValueError):
@@ -23,18 +53,18 @@ def as_number(name: str, value: Any) -> Any:
         ) from None
 
 
-def as_numbers(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: as_number(name, value) for name, value in values.items()}
-
-
 class Averages:
     def __init__(self, sums: Mapping[str, Any] | None = None) -> None:
         self.sums: dict[str, tuple[Any, float]] = dict(sums or {})  # by name: weighted sum, and weight
 
-    def add(self, values: Mapping[str, Any], weight: float) -> None:
+    def add(self, values: Mapping[str, Any], weight: Weight, part: float = 1.0) -> None:
+        """Add a batch's values. Of a loss that is a sum, they are the given `part` of one total."""
         for name, value in values.items():
-            total, count = self.sums.get(name, (0.0, 0.0))
-            self.sums[name] = total + value * weight, count + weight
+            factor = weight.loss if name == "loss" else weight.examples
+            factor, more = (1.0, part) if name == "loss" and weight.is_sum else (factor, factor)
+            if factor:
+                total, count = self.sums.get(name, (0.0, 0.0))
+                self.sums[name] = total + value * factor, count + more
 
     def merge(self, other: "Averages") -> None:
         for name, (more, weight) in other.sums.items():

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from prectrain.base.errors import PrectrainError, user_line
-from prectrain.base.tensors import map_tensors, named_tensors, widen
+from prectrain.base.tensors import count_examples, map_tensors, named_tensors, widen
 from prectrain.parallel.world import World
 from prectrain.repair import tracing
 from prectrain.run.averages import Averages, as_numbers
 from prectrain.run.metrics import Metrics
-from prectrain.run.steps import Steps, weigh
+from prectrain.run.steps import Steps, Weight, weigh
 from prectrain.step.engine import Engine
 
 NO_BATCH = object()  # stands in on a rank whose data has ended
@@ -44,25 +44,42 @@ def evaluate(
     first: Callable[[Any], None] | None = None,
 ) -> dict[str, float]:
     """Return the averages over this rank's `batches` and the other ranks'. `first` is shown the first batch."""
-    averages, count = Averages(), 0
-    metrics.reset(steps.metrics, engine.device)
-    with eval_mode(engine):
-        for count, (batch, is_own) in enumerate(_in_step(batches, engine.world), start=1):
-            if first and count == 1:
-                first(batch)
-            weight = weigh(steps, batch) if is_own else 0.0
-            values = as_numbers(_eval_step(steps, engine, metrics, batch))
-            if isinstance(loss := values.get("loss"), float) and weight and not math.isfinite(loss):
-                _refuse_overflow(steps, engine, steps.eval_step, batch)
-            if weight:
-                averages.add(values, weight)
-            metrics.update(engine, is_own)
+    averages, count = _summed(steps, engine, metrics, batches, first)
     if not count:
         raise PrectrainError(
             f"The data to evaluate at {user_line()} is empty: it gave no batches. If it is a generator, "
             "which can be read only once, pass a list or a DataLoader."
         )
     return averages.over_ranks(engine.world).means() | metrics.compute()
+
+
+def try_batches(steps: Steps, engine: Engine, metrics: Metrics, batches: Iterable[Any]) -> None:
+    """Like `evaluate`, but with no result, which a metric may be unable to give for so few examples."""
+    _summed(steps, engine, metrics, batches, None)
+    metrics.reset(steps.metrics, engine.device)
+
+
+def _summed(
+    steps: Steps,
+    engine: Engine,
+    metrics: Metrics,
+    batches: Iterable[Any],
+    first: Callable[[Any], None] | None,
+) -> tuple[Averages, int]:
+    averages, count = Averages(), 0
+    metrics.reset(steps.metrics, engine.device)
+    with eval_mode(engine):
+        for count, (batch, is_own) in enumerate(_in_step(batches, engine.world), start=1):
+            if first and count == 1:
+                first(batch)
+            weight = weigh(steps, engine, batch) if is_own else Weight(0.0, 0.0)
+            values = as_numbers(_eval_step(steps, engine, metrics, batch), count_examples(batch))
+            if isinstance(loss := values.get("loss"), float) and weight.loss and not math.isfinite(loss):
+                _refuse_overflow(steps, engine, steps.eval_step, batch)
+            if weight.examples:
+                averages.add(values, weight, part=count == 1 and engine.world.is_main)
+            metrics.update(engine, is_own)
+    return averages, count
 
 
 def _eval_step(steps: Steps, engine: Engine, metrics: Metrics, batch: Any) -> dict[str, Any]:
@@ -94,7 +111,7 @@ def predict(steps: Steps, engine: Engine, batches: Iterable[Any]) -> list[Any]:
     outputs = []
     with eval_mode(engine):
         for batch in batches:
-            output = engine.runner.run(steps.forward, steps.to_device(batch))
+            output = engine.call(steps.forward, steps.to_device(batch))
             outputs.append(map_tensors(lambda tensor: widen(tensor.detach().cpu()), output))
             if engine.plan.loss_scaling and any(
                 t.isnan().any() or t.isposinf().any() for _, t in named_tensors(outputs[-1])

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice, repeat
 from typing import Any
 
@@ -22,7 +22,9 @@ _MOST_STARTS = 40  # epochs whose order is kept for that, of 14 kB each
 
 
 def check_batches(name: str, source: object) -> None:
-    is_dataset = isinstance(source, Dataset) and not isinstance(source, IterableDataset)
+    is_dataset = (isinstance(source, Dataset) and not isinstance(source, IterableDataset)) or _holds_rows(
+        source
+    )
     if (
         is_dataset
         or isinstance(source, str)
@@ -32,6 +34,20 @@ def check_batches(name: str, source: object) -> None:
             f"{name} must be an iterable of batches, such as a DataLoader or a list, but is a "
             f"{type(source).__name__}.{' Wrap it: DataLoader(dataset, batch_size=64).' * is_dataset}"
         )
+
+
+def _holds_rows(source: Any) -> bool:
+    """Whether this is a Hugging Face data set of examples, and not of the batches that its `batch` method makes."""
+    if not hasattr(source, "column_names") or not hasattr(source, "with_format"):
+        return False
+    if isinstance(source, Mapping):
+        raise PrectrainError(
+            f"This {type(source).__name__} holds the splits {', '.join(source)}. Wrap one in a DataLoader."
+        )
+    ranks = [
+        getattr(value, "ndim", 0) for row in islice(source.with_format("numpy"), 1) for value in row.values()
+    ]
+    return bool(ranks) and (min(ranks) == 0 or max(ranks) < 2)
 
 
 class Feed:
@@ -133,9 +149,7 @@ class Feed:
         if position.taken and self._on_any_rank(position.data.has_other_size(self.source)):
             return False
         if self.persistent and resumed:
-            self.source._iterator = (
-                None  # private, and the only way to end workers that have drawn numbers already
-            )
+            self.end_workers()
             with preserved_randomness(device):
                 self._restore_workers(epoch, position)
         if resumed and (position.exhausted or not position.taken):
@@ -160,6 +174,11 @@ class Feed:
         position.generators = position.loader = None
         self.in_place = False
         return True
+
+    def end_workers(self) -> None:
+        """Have persistent workers start again, as they have drawn random numbers. torch has no public way."""
+        if self.persistent:
+            self.source._iterator = self.loader._iterator = None
 
     def _on_any_rank(self, holds: bool) -> bool:
         return any(flag for (flag,) in self.world.exchange([holds]))

@@ -7,6 +7,7 @@ from typing import Any
 
 from prectrain.base.errors import PrectrainError, notice, whole_number
 from prectrain.base.randomness import preserved_randomness
+from prectrain.base.tensors import count_examples
 from prectrain.run import snapshot
 from prectrain.run.averages import Averages, LazyLogs, as_numbers
 from prectrain.run.callback import Stage
@@ -99,7 +100,7 @@ class Loop:
         self.feed = Feed(train, engine.world)
         self.feed.follow(state.feed, state.position, resumed)
         state.feed = self.feed
-        self.windows = Windows(self.trainer, self.feed, state, self.interrupts)
+        self.windows = Windows(self.trainer, engine, self.feed, state, self.interrupts)
         self.validation = Validation(sets, engine, self.metrics, self.hooks, resumed) if sets else None
         self.length = self.feed.length()
         self._plan_length()
@@ -122,6 +123,8 @@ class Loop:
         self.engine.train_mode(self.trainer.model)
         if self.validation:
             self.validation.restore()
+            if not self.state.global_step:
+                self.validation.try_out()
         if not self._goes_on() and self.state.global_step:
             reached = (
                 "a callback has stopped it" if self.state.should_stop else "epochs and max_steps are totals"
@@ -221,12 +224,12 @@ class Loop:
         engine.weights.swap_back()
         engine.guard.before_step()
         try:
-            for index, (batch, weight, share) in enumerate(window, start=1):
+            for index, (batch, weight, share, part) in enumerate(window, start=1):
                 values = engine.run(
                     trainer.train_step, trainer.to_device(batch), MicroBatch(share, index == len(window))
                 )
-                if weight:
-                    averages.add(as_numbers(values), weight)
+                if weight.loss:
+                    averages.add(as_numbers(values, count_examples(batch)), weight, part)
         finally:
             engine.strategy.release()
         logs = averages.means("train/")

@@ -1,18 +1,21 @@
 """Validation inside `fit`, which a signal can cut short without a trace."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
+
+import torch
 
 from prectrain.base.errors import PrectrainError
 from prectrain.base.randomness import preserved_randomness, random_state, set_random_state
 from prectrain.run.callback import Stage
-from prectrain.run.evaluation import NO_BATCH, evaluate
+from prectrain.run.evaluation import NO_BATCH, evaluate, try_batches
 from prectrain.run.feed import Feed, check_batches
 from prectrain.run.hooks import Hooks
 from prectrain.run.metrics import Metrics
 from prectrain.run.position import Fingerprint
+from prectrain.run.steps import is_default
 from prectrain.step.engine import Engine
 
 _OUTER, _INNER = (Stage.SAVE, Stage.AVERAGE), (Stage.USER, Stage.MONITOR)
@@ -51,6 +54,22 @@ class Validation:
                 ):  # only the first pass draws a seed for the workers
                     iter(feed)
         self._set_generators(self.state.val_generators or [])
+
+    def try_out(self) -> None:
+        """Score one batch and leave no trace, so that a metric that cannot work fails now and not after an epoch."""
+        steps, engine = self.hooks.trainer, self.engine
+        if not (steps.metrics or engine.layout.is_named) or not is_default(steps, "eval_step"):
+            return  # a subclass's eval_step may keep what it sees
+        if any(map(torch.nn.parameter.is_lazy, engine.weights.params.values())):
+            return
+        generators = self.generators()
+        for feed in self.feeds.values():
+            if isinstance(feed.source, Sized) and not feed.stateful:
+                with preserved_randomness(engine.device):
+                    try_batches(steps, engine, self.metrics, islice(self._until_stopped(feed), 1))
+                feed.end_workers()
+        self._set_generators(generators)
+        engine.runner.check_next()
 
     def generators(self) -> list[Any]:
         return list(chain(*(feed.generator_states() for feed in self.feeds.values())))

@@ -9,15 +9,17 @@ from prectrain.run.feed import Feed
 from prectrain.run.position import Fingerprint
 from prectrain.run.signals import Interrupts
 from prectrain.run.state import RunState
-from prectrain.run.steps import Steps, weigh
+from prectrain.run.steps import Steps, Weight, weigh
+from prectrain.step.engine import Engine
 
 _MOST_WEIGHTLESS = 10_000  # batches in a row, for data that never ends
 
 
 class Weighted(NamedTuple):
     batch: Any
-    weight: float
+    weight: Weight
     share: float  # of the step's gradient
+    part: float = 0.0  # of the step's batches, on all ranks
 
 
 class _Fetched(NamedTuple):
@@ -31,9 +33,11 @@ class _Fetched(NamedTuple):
 
 
 class Windows:
-    def __init__(self, steps: Steps, feed: Feed, state: RunState, interrupts: Interrupts) -> None:
+    def __init__(
+        self, steps: Steps, engine: Engine, feed: Feed, state: RunState, interrupts: Interrupts
+    ) -> None:
         self.steps, self.feed, self.state, self.interrupts = steps, feed, state, interrupts
-        self.world = feed.world
+        self.engine, self.world = engine, feed.world
         self._weightless = 0
         self._filler: Any = None
 
@@ -45,7 +49,8 @@ class Windows:
         except BaseException as error:
             self.interrupts.put_off(error)  # a signal to the whole job kills the loader's workers too
             batches, stopped_by = [], self.interrupts.number
-        weights = [weigh(self.steps, batch) for batch in batches]
+        weighed = [weigh(self.steps, self.engine, batch) for batch in batches]
+        weights = [weight.loss for weight in weighed]
         own = (
             len(batches),
             sum(map(bool, weights)),
@@ -73,7 +78,11 @@ class Windows:
         if not count:
             return None
         # A batch that counts for nothing, such as one with every label masked, would have a NaN mean.
-        window = [Weighted(batch, w, w / total) for batch, w in zip(batches, weights, strict=True) if w]
+        window = [
+            Weighted(batch, w, self.world.size if w.is_sum else w.loss / total, 1 / sum(ranks.counting))
+            for batch, w in zip(batches, weighed, strict=True)
+            if w.loss
+        ]
         return (
             window if self.world.size == 1 else window + self._padding(window, list(map(int, ranks.counting)))
         )
@@ -125,4 +134,4 @@ class Windows:
         if min(counts) == 0 < max(counts):
             donor = counts.index(max(counts))
             self._filler = self.world.gather(self._filler if self.world.rank == donor else None)[donor]
-        return [Weighted(self._filler, 0.0, 0.0)] * (max(counts) - len(window))
+        return [Weighted(self._filler, Weight(0.0, 0.0), 0.0)] * (max(counts) - len(window))

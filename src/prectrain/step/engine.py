@@ -19,19 +19,22 @@ from prectrain.parallel.replicated import Replicated
 from prectrain.parallel.strategy import Strategy
 from prectrain.parallel.world import World
 from prectrain.precision.placement import place
-from prectrain.precision.plan import Plan
+from prectrain.precision.plan import STATISTICS_NORM, Plan
 from prectrain.precision.policy import HALF
 from prectrain.repair.mode import Lifted
 from prectrain.repair.reporter import Reporter
 from prectrain.step import objective
 from prectrain.step.batches import Mover
 from prectrain.step.gradients import Gradients
+from prectrain.step.groups import Groups
 from prectrain.step.guard import Guard
+from prectrain.step.layout import Layout
 from prectrain.step.optimizers import adopt_loss_parameters, make_updates, optimizers_by_name
 from prectrain.step.own_loop import OwnLoop
 from prectrain.step.runner import CompiledRunner, Runner
 from prectrain.step.scope import Scope
 from prectrain.step.settings import Settings
+from prectrain.step.weighting import Weighting
 
 
 class MicroBatch(NamedTuple):
@@ -57,6 +60,10 @@ class Engine:
         self.settings, self.device, self.world = settings, device, world
         trained = _trained(settings)
         trains = bool(optimizers_by_name(settings.optimizer, trained))
+        self.mover = Mover(device)
+        self.layout = Layout(settings.inputs, settings.targets, self.mover.move)
+        groups = Groups(settings.param_groups, trained)
+        groups.freeze()
         _freeze(settings)
         plan = Plan.of(settings.policy, {"": settings.model, **settings.frozen}, device)
         old_names = {param: name for name, param in named_parameters(trained).items()}
@@ -68,16 +75,18 @@ class Engine:
             world.copy_from_main([*unrounded.values(), *named_parameters(trained).values(), *buffers])
         self.strategy = _strategy(settings.strategy, plan, world)
         self.weights = Weights(trained, plan.policy.update, self.strategy)
-        self.updates = make_updates(settings.optimizer, self.weights, old_names)
+        self.updates = make_updates(settings.optimizer, self.weights, old_names, groups)
         self.optimizers = {name: update.optimizer for name, update in self.updates.items()}
         self.weights.assign(unrounded)
         self.weights.note_frozen(self.weights.params)
-        self.schedules = Schedules(settings.scheduler, settings.scheduler_interval, self.updates)
+        self.schedules = Schedules(
+            groups.scheduler_for(settings.scheduler), settings.scheduler_interval, self.updates
+        )
         self.step_state = StepState(plan.loss_scaling)
         self.gradients = Gradients(self.weights, self.schedules, self.step_state)
         self.guard = Guard(self.gradients, plan)
         self.report = Reporter(plan.policy.repair == "strict", plan.roots)
-        self.mover, self.own_loop = Mover(device), OwnLoop(settings.accumulate)
+        self.own_loop = OwnLoop(settings.accumulate)
         self.micro_batch: MicroBatch | None = None
         self.logged: dict[str, Any] = {}
         self._follow(plan)
@@ -89,9 +98,9 @@ class Engine:
             self.own_loop.batch = batch
         return self.mover.move(batch)
 
-    def scored(self, output: Any, batch: Any) -> tuple[Any, ...]:
-        """Return the arguments of a loss or a metric."""
-        scored = (output, *objective.split_batch(batch)[1])
+    def scored(self, output: Any, batch: Any, taker: Any) -> tuple[Any, ...]:
+        """Return the arguments of `taker`, which is a loss or a metric."""
+        scored = (output, *self.layout.targets(batch, taker))
         return map_tensors(widen, scored) if self.plan.halves else scored
 
     def run(
@@ -100,7 +109,7 @@ class Engine:
         """Call a step method under the policy on a batch on the device. Return what it logged and returned."""
         self.micro_batch, self.logged = micro_batch, {}
         try:
-            result = self.runner.run(method, batch)
+            result = self.call(method, batch)
         finally:
             self.micro_batch = None
         if isinstance(result, (Tensor, float, int)):
@@ -110,6 +119,15 @@ class Engine:
         elif result is not None:
             self.logged.update(objective.loss_terms(result)[1])
         return self.logged
+
+    def call(self, method: Callable[[Any], Any], batch: Any) -> Any:
+        try:
+            return self.runner.run(method, batch)
+        except (TypeError, AttributeError) as error:
+            # Code that converts NumPy arrays by itself, as with torch.from_numpy or astype, gets them.
+            if "Tensor" not in str(error) or (batch := self.mover.with_arrays(batch)) is None:
+                raise
+        return self.runner.run(method, batch)
 
     def dry_run(self, train_step: Callable[[Any], Any], batch: Any) -> None:
         """Run a checked training pass that changes nothing, so that hooks can watch it."""
@@ -123,7 +141,7 @@ class Engine:
                 buffer.copy_(saved)
 
     def backward(
-        self, loss: Any, optimizer: Optimizer | str | None, retain: bool, weigh: Callable[[Any], float]
+        self, loss: Any, optimizer: Optimizer | str | None, retain: bool, weigh: Callable[[Any], float | None]
     ) -> None:
         with Lifted(self.scope.mode):
             name = self.gradients.names(optimizer)[0]
@@ -147,7 +165,7 @@ class Engine:
             self.guard.before_step()
             return moved
 
-    def _own_micro_batch(self, name: str, weigh: Callable[[Any], float]) -> tuple[float, bool]:
+    def _own_micro_batch(self, name: str, weigh: Callable[[Any], float | None]) -> tuple[float, bool]:
         batch = self.own_loop.batch
         return self.own_loop.share(name, 1.0 if batch is None else weigh(batch))
 
@@ -157,17 +175,29 @@ class Engine:
 
     def train_mode(self, model: nn.Module) -> None:
         if not model.training:  # otherwise, modules that the user has put in eval mode stay so
+            frozen = [module for module in model.modules() if _is_frozen_norm(module)]
             model.train()
+            for module in frozen:
+                module.eval()
+            if frozen:
+                notice(
+                    f"{len(frozen)} frozen BatchNorm layers stay in eval mode, so that their statistics stand still. "
+                    "To update those, call model.train() before fit."
+                )
         for module in self.settings.frozen.values():
             module.eval()
 
     def rates(self) -> dict[str, float]:
         """Return the learning rates, under the names that they are logged by."""
-        return {
-            "lr" if len(self.optimizers) == 1 else f"lr/{name}": float(rate)
-            for name, optimizer in self.optimizers.items()
-            if (rate := optimizer.param_groups[0].get("lr")) is not None
-        }
+        rates: dict[str, float] = {}
+        for name, optimizer in self.optimizers.items():
+            key = "lr" if len(self.optimizers) == 1 else f"lr/{name}"
+            for index, group in enumerate(optimizer.param_groups):
+                if (rate := group.get("lr")) is not None:
+                    rates.setdefault(key, float(rate))
+                    if index or "name" in group:
+                        rates[f"{key}/{group.get('name', index)}"] = float(rate)
+        return rates
 
     # Changes in mid-run.
 
@@ -225,6 +255,7 @@ class Engine:
 
     def _follow_settings(self) -> None:
         self.own_loop.accumulate, self.gradients.clip_norm = self.settings.accumulate, self.settings.clip_norm
+        self.weighting = Weighting(self.settings.model, self.settings.loss_fn, self.layout)
         self.gradients.sum_in_fp32 = self.settings.accumulate > 1 and bool(self.plan.updates)
 
     def check_dtypes(self) -> None:
@@ -293,6 +324,11 @@ def _freeze(settings: Settings) -> None:
         if set(module.parameters()) & set(settings.model.parameters()):
             raise PrectrainError("A frozen module shares parameters with the model. Freeze a copy.deepcopy.")
         module.requires_grad_(False).eval()
+
+
+def _is_frozen_norm(module: nn.Module) -> bool:
+    is_frozen = isinstance(module, STATISTICS_NORM) and module.affine and not module.weight.requires_grad
+    return is_frozen and not module.training
 
 
 def _to_be_rounded(plan: Plan) -> dict[str, Tensor]:

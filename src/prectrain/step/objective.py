@@ -1,4 +1,4 @@
-"""The default reading of a batch, a model's output and a loss."""
+"""Calling a model, and the default reading of its output and of a loss."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -14,14 +14,9 @@ from prectrain.base.tensors import describe, widen
 
 _LAYOUT = (
     "By default a batch is (inputs, *targets), a mapping of inputs is passed as keywords, and the loss is "
-    "loss_fn(output, *targets). Change the batch, or override Trainer.forward(batch) or compute_loss(batch)."
+    "loss_fn(output, *targets). Name the parts with inputs= and targets=, or override "
+    "Trainer.forward(batch) or compute_loss(batch)."
 )
-
-
-def split_batch(batch: Any) -> tuple[Any, tuple[Any, ...]]:
-    if isinstance(batch, (tuple, list)) and batch and not isinstance(batch, PackedSequence):
-        return batch[0], tuple(batch[1:])
-    return batch, ()
 
 
 def call_model(model: nn.Module, inputs: Any) -> Any:
@@ -44,7 +39,9 @@ def call_checked(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not (mismatch := _mismatch(fn, args, kwargs)):
             raise
         name = (
-            f"{type(fn).__name__}.forward" if isinstance(fn, nn.Module) else getattr(fn, "__name__", repr(fn))
+            f"{type(fn).__name__}.forward"
+            if isinstance(fn, nn.Module)
+            else getattr(fn, "__qualname__", repr(fn))
         )
         given = (
             f"the keywords {', '.join(kwargs)}"
@@ -56,10 +53,15 @@ def call_checked(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         ) from error
 
 
-def _mismatch(fn: Callable[..., Any], args: Any, kwargs: Any) -> str | None:
+def signature_of(fn: Callable[..., Any]) -> inspect.Signature | None:
     try:
-        signature = inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn)
+        return inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn)
     except (TypeError, ValueError):
+        return None
+
+
+def _mismatch(fn: Callable[..., Any], args: Any, kwargs: Any) -> str | None:
+    if (signature := signature_of(fn)) is None:
         return None
     try:
         signature.bind(*args, **kwargs)

@@ -13,6 +13,7 @@ from prectrain.optim.chunked import ELEMENTWISE, TENSORWISE, ChunkedUpdate
 from prectrain.optim.update import Update, options_of
 from prectrain.optim.weights import LOSS, Weights
 from prectrain.optim.whole import WholeUpdate
+from prectrain.step.groups import Groups, names_by_parameter
 
 SOLE = "model"  # the name of an optimizer that was given alone
 
@@ -37,7 +38,9 @@ def optimizers_by_name(optimizer: Any, trained: Mapping[str, nn.Module]) -> dict
     return given
 
 
-def make_updates(optimizer: Any, weights: Weights, old_names: Mapping[Tensor, str]) -> dict[str, Update]:
+def make_updates(
+    optimizer: Any, weights: Weights, old_names: Mapping[Tensor, str], groups: Groups
+) -> dict[str, Update]:
     """`old_names` are the parameters as they were before they were placed, which a built optimizer holds."""
     replaced = {param: weights.params[name] for param, name in old_names.items()}
     # A factory may ignore its argument, and make groups from the sharded model.
@@ -48,6 +51,10 @@ def make_updates(optimizer: Any, weights: Weights, old_names: Mapping[Tensor, st
         else _built(spec, name, isinstance(optimizer, Mapping), weights)
         for name, spec in optimizers_by_name(optimizer, weights.modules).items()
     }
+    names = names_by_parameter(weights.params)
+    names |= {old: names[new] for old, new in replaced.items()}
+    for built in optimizers.values():
+        groups.split(built, names)
     weights.optimizers = list(optimizers.values())
     seed = weights.strategy.world.broadcast(torch.initial_seed())
     updates = {name: _update_for(built)(built, weights, seed) for name, built in optimizers.items()}

@@ -15,8 +15,10 @@ class OwnLoop:
         self._correction = 1.0
         self.batch: Any = None  # the last one moved, whose weight the next backward has
 
-    def share(self, name: str, weight: float) -> tuple[float, bool]:
-        """Return a batch's share of the gradient, and whether it ends its window."""
+    def share(self, name: str, weight: float | None) -> tuple[float, bool]:
+        """Return a batch's share of the gradient, and whether it ends its window. A sum has no `weight`."""
+        if weight is None:
+            return 1.0, self._calls[name] + 1 == self.accumulate
         weights = self._weights.setdefault(name, [])
         if len(weights) <= self._calls[name]:  # a second backward on the same batch adds no weight
             weights.append(weight)

@@ -25,6 +25,9 @@ class Settings:
     clip_norm: float | None = None
     compile: bool | Mapping[str, Any] = False
     strategy: str = "auto"
+    inputs: Any = None
+    targets: Any = None
+    param_groups: Any = None
 
     def __post_init__(self) -> None:
         loss_fn, clip = self.loss_fn, self.clip_norm

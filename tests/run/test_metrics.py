@@ -1,0 +1,94 @@
+import pytest
+import torch
+import torchmetrics
+from torch.utils.data import DataLoader, TensorDataset
+from toys import assert_same, classes, mlp, trainer_for
+
+from prectrain import PrectrainError
+from prectrain.callbacks import BestWeights, EarlyStopping
+from prectrain.callbacks.monitor import direction
+from prectrain.models import accuracy
+
+
+def test_a_collection_and_vectors_by_element():
+    model, batches = mlp(), classes([9, 4])
+    x, y = map(torch.cat, zip(*batches, strict=True))
+    collection = torchmetrics.MetricCollection(
+        {"cm": torchmetrics.ConfusionMatrix("multiclass", num_classes=3)}
+    )
+    scores = trainer_for(model, metrics=collection).evaluate(batches)
+    chosen = model(x).argmax(1)
+    counts = {f"cm/{i}/{j}": ((y == i) & (chosen == j)).sum().item() for i in range(3) for j in range(3)}
+    assert scores == {"loss": scores["loss"], **counts}
+
+
+def test_a_function_gives_a_value_for_each_class_or_for_each_example():
+    model, batches = mlp(), classes([9, 3])
+    x, y = map(torch.cat, zip(*batches, strict=True))
+    metrics = {"logit": lambda out, y: out.mean(0), "right": lambda out, y: out.argmax(1) == y}
+    scores = trainer_for(model, metrics=metrics).evaluate(batches)
+    assert [scores[f"logit/{n}"] for n in range(3)] == pytest.approx(model(x).mean(0).tolist(), abs=1e-6)
+    assert scores["right"] == pytest.approx(accuracy(model(x), y).item())
+
+
+def test_a_metric_that_cannot_work_fails_before_training():
+    trainer = trainer_for(mlp(), metrics={"odd": lambda out, y, z: 0})
+    with pytest.raises(PrectrainError, match="does not fit"):
+        trainer.fit(classes(), classes())
+    assert trainer.global_step == 0
+
+
+def test_trying_the_metrics_leaves_no_trace():
+    def run(**options):
+        torch.manual_seed(0)
+        data = DataLoader(
+            TensorDataset(*classes()[0]), 4, shuffle=True, generator=torch.Generator().manual_seed(0)
+        )
+        trainer = trainer_for(mlp(3, torch.nn.Dropout()), **options)
+        trainer.fit(data, data, epochs=2)
+        return trainer.model
+
+    assert_same(run(metrics={"accuracy": accuracy}), run())
+
+
+def test_named_validation_sets():
+    trainer, sets = (
+        trainer_for(mlp(), metrics={"accuracy": accuracy}),
+        {"a": classes(), "b": classes([5], seed=7)},
+    )
+    row = trainer.fit(classes(), sets)[-1]
+    for name, batches in sets.items():
+        assert {key: row[f"val/{name}/{key}"] for key in ("loss", "accuracy")} == trainer.evaluate(batches)
+    assert row["val/loss"] == (row["val/a/loss"] + row["val/b/loss"]) / 2
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        *(
+            (name, "min")
+            for name in ("val/mape", "val/top1_error", "val/RMSE", "val/valLoss", "val/score/loss")
+        ),
+        *(
+            (name, "max")
+            for name in ("val/mAP", "val/top5", "val/macro_f1", "val/lower_set/accuracy", "val/r2")
+        ),
+        *((name, None) for name in ("val/vaccine", "val/stop", "val/certainty")),
+    ],
+)
+def test_the_direction_comes_from_whole_words(name, mode):
+    assert direction(name) == mode
+
+
+def test_a_metrics_own_direction_beats_its_name():
+    metric = torchmetrics.HammingDistance("multiclass", num_classes=3)
+    trainer = trainer_for(mlp(), metrics={"score": metric}, callbacks=[BestWeights("val/score")])
+    scores = [row["val/score"] for row in trainer.fit(classes(), classes(), epochs=4)]
+    assert trainer.evaluate(classes())["score"] == min(scores) < max(scores)
+
+
+@pytest.mark.parametrize(("mode", "epochs", "kept"), [("max", 3, 0), ("min", 5, 4)])
+def test_a_mode_that_is_given_is_followed(mode, epochs, kept):
+    trainer = trainer_for(mlp(), callbacks=[BestWeights(mode=mode), EarlyStopping(patience=2, mode=mode)])
+    history = trainer.fit(classes(), classes(), epochs=5)  # the loss falls in each epoch
+    assert len(history) == epochs and trainer.evaluate(classes())["loss"] == history[kept]["val/loss"]
