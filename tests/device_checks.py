@@ -102,6 +102,5 @@ if __name__ == "__main__":
             check("sim", name)
         counts = []
         Trainer(mlp(), F.cross_entropy, ADAM, name, "sim", [CountReads()], clip_norm=1.0).fit(classes() * 5)
-        # Only loss scaling has to know, once a step, whether to skip.
-        assert counts[-1] - counts[9] == (10 if name.startswith("fp16") else 0), (name, counts)
+        assert counts[-1] == counts[9], (name, counts)
         print(name, "holds")

@@ -143,7 +143,7 @@ def test_loss_terms(terms, keys, optimised):
     model = mlp()
     expected = plain_loop(model, classes(), loss=loss(optimised))
     row = trainer_for(model, loss=loss(terms)).fit(classes(), classes())[0]
-    assert set(row) == {"epoch", "step", "lr"} | {
+    assert set(row) == {"epoch", "step", "lr", "grad_norm"} | {
         f"{s}/{key}" for s in ("train", "val") for key in {"loss", *keys}
     }
     assert_same(model, expected)

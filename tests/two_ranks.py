@@ -45,7 +45,7 @@ def global_batch(policy, strategy, size, rank=0):
     )
     start = weights(trainer)
     if trainer.plan.loss_scaling:  # low enough that neither run skips a step that the other takes
-        engine_of(trainer).step_state.scale.value = 256.0
+        engine_of(trainer).step_state.set_scale(256.0)
     history = trainer.fit(DataLoader(DATA, size, shuffle=True), DataLoader(DATA, size), epochs=2)
     return history, {key: value - start[key] for key, value in weights(trainer).items()}
 

@@ -191,9 +191,15 @@ class Trainer:
         """Backpropagate, into the parameters of one optimizer if it is given."""
         self._engine.backward(loss, optimizer, retain_graph, partial(own_loop_weight, self, self._engine))
 
-    def step(self, optimizer: Optimizer | str | None = None) -> bool:
-        """Unscale, clip, step and zero, once every `accumulate` batches. Return whether weights moved."""
-        return self._engine.step(optimizer, self._state.count_step)
+    def step(
+        self, optimizer: Optimizer | str | None = None, *, closure: Callable[[], Any] | None = None
+    ) -> Any:
+        """Unscale, clip, step and zero, once every `accumulate` batches. Return whether weights moved.
+
+        Under loss scaling off the CPU, that is a flag on the device, and testing it waits for the device.
+        `closure` returns the loss, for an optimizer that evaluates it again. `fit` needs none: it repeats `train_step`.
+        """
+        return self._engine.step(optimizer, self._state.count_step, closure)
 
     def log(self, name: str, value: Any) -> None:
         """Record a value, to be averaged under train/`name` or val/`name`."""
@@ -216,6 +222,17 @@ class Trainer:
             )
         frozen = weights.frozen() if trainable_only else ()
         return weights.copies(name for name in weights.params if name not in frozen)
+
+    def gradients(self) -> dict[str, Tensor]:
+        """Return a copy of each gradient by name, as fp32 would hold it before clipping. Call it on every rank.
+
+        They are unscaled, and summed over the window and the ranks, from `backward` until `step`.
+        """
+        return self._engine.true_gradients()
+
+    def step_applied(self) -> bool | Tensor:
+        """Return whether the last step of `fit` skipped no update: off the CPU, as a flag that is not waited for."""
+        return self._engine.step_state.applied
 
     def swap_weights(self, weights: Mapping[str, Any]) -> None:
         """Put other weights or buffers in the model, by name, until validation ends or training goes on."""
@@ -289,6 +306,7 @@ class Trainer:
 
     @property
     def skipped_steps(self) -> int:
+        self._engine.outcomes.readback.wait()
         return self._engine.step_state.skipped
 
     @property

@@ -207,6 +207,8 @@ def test_format_1_still_opens_and_resumes():
     assert (saved["version"], trainer.epoch, trainer.global_step) == (1, 1, 6)
     resumed = trainer.fit(classes([4] * 7), classes(), epochs=3)
     whole = fresh("bf16-pure", 0).fit(classes([4] * 7), classes(), epochs=3)
+    for row in resumed + whole:
+        row.pop("grad_norm", None)  # which format 1 does not hold
     assert resumed == [pytest.approx(row, rel=0.02) for row in whole]
 
 

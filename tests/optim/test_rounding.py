@@ -19,7 +19,7 @@ def test_split_rounds_to_nearest_and_loses_at_most_the_last_bit(numbers, dtype):
     wide = torch.tensor(numbers)
     narrow, residual = torch.empty_like(wide, dtype=dtype), torch.empty_like(wide, dtype=torch.int16)
     rounding.split(wide, narrow, residual)
-    joined = rounding.add_residual(narrow.float(), residual)
+    joined = rounding.join(narrow, residual)
     assert torch.equal(narrow, wide.to(dtype)) and torch.equal(narrow, joined.to(dtype))
     assert (joined.view(torch.int32) - wide.view(torch.int32)).abs().max() <= 1
 

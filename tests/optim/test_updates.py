@@ -6,7 +6,7 @@ import torch
 from torch import nn, optim
 from toys import assert_same, classes, mlp, precise_state, relative_error, trainer_for
 
-from prectrain import PrecisionPolicy, PrectrainError, Trainer
+from prectrain import PrecisionPolicy, Trainer
 from prectrain.optim import chunked, layout
 from prectrain.trainer import engine_of
 
@@ -185,12 +185,10 @@ def test_accumulation_keeps_small_batches_beside_a_large_one():
     assert model.weight.item() == pytest.approx(-(256 + 255 / 4) / 256, rel=0.005)
 
 
-def test_the_plan_names_the_path_and_lbfgs_is_refused():
+def test_the_plan_names_the_path():
     assert "Normalised steps on whole fp32 copies" in str(
         trainer_for(mlp(), "bf16-pure", None, OPTIMIZERS["Normalised"]).plan
     )
-    with pytest.raises(PrectrainError, match="LBFGS"):
-        trainer_for(mlp(), optimizer=optim.LBFGS)
 
 
 @pytest.mark.parametrize("policy", ["bf16-amp", "fp16-amp"])

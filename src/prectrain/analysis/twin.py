@@ -118,8 +118,7 @@ class Twin:
 
     @scale.setter
     def scale(self, value: float) -> None:
-        if self._engine.step_state.scaling:
-            self._engine.step_state.scale.value = value
+        self._engine.step_state.set_scale(value)
 
     def run(self, batch: Any, step: bool = False) -> Any:
         """Return the logged values of a training step, or, with no optimizer, the model's output."""
@@ -140,6 +139,7 @@ class Twin:
             set_random_state(self._random, device)
             result = self.run(cloned(batch), step)
             self._random = random_state(device)
+        self._engine.outcomes.reset()  # no guard stops a twin, so one bad step must not mask the others
         return result
 
     def gradients(self) -> dict[str, Tensor]:

@@ -29,7 +29,7 @@ class EMA(Remembering):
         require(isinstance(warmup, bool), "EMA's warmup", warmup, "true or false")
         self.decay, self.warmup = decay, warmup
         self._averages: dict[str, Tensor] = {}  # inside `fit`, laid out like the parameters
-        self._updates = self._skipped = 0
+        self._updates: int | Tensor = 0  # counted on the device, where that decides what is skipped
         self._trainer: Trainer | None = None  # inside `fit`
 
     @property
@@ -51,7 +51,7 @@ class EMA(Remembering):
             self._follow(trainer)
 
     def _follow(self, trainer: Trainer) -> None:
-        self._trainer, self._step, self._skipped = trainer, trainer.global_step, trainer.skipped_steps
+        self._trainer, self._step = trainer, trainer.global_step
         current = Trainer.weights(
             trainer, trainable_only=True, live=True
         )  # a subclass may have its own `weights`
@@ -72,16 +72,22 @@ class EMA(Remembering):
         trainer = self._trainer
         if trainer is None or trainer.global_step == self._step:
             return
-        if trainer.skipped_steps == self._skipped:
-            current = Trainer.weights(trainer, trainable_only=True, live=True)
-            self._add_new(current)
-            self._updates += 1
-            decay = min(self.decay, self._updates / (self._updates + 9)) if self.warmup else self.decay
-            averages = [local_part(self._averages[name]) for name in current]
-            torch._foreach_lerp_(
-                averages, [widen(local_part(value)) for value in current.values()], 1 - decay
-            )
-        self._step, self._skipped = trainer.global_step, trainer.skipped_steps
+        self._step, applied = trainer.global_step, Trainer.step_applied(trainer)
+        if applied is False:
+            return
+        current = Trainer.weights(trainer, trainable_only=True, live=True)
+        self._add_new(current)
+        count = self._updates = self._updates + applied
+        averages = [local_part(self._averages[name]) for name in current]
+        values = [widen(local_part(value)) for value in current.values()]
+        if not isinstance(count, Tensor):
+            decay = min(self.decay, count / (count + 9)) if self.warmup else self.decay
+            torch._foreach_lerp_(averages, values, 1 - decay)
+            return
+        share = (9 / (count + 9)).clamp(min=1 - self.decay) if self.warmup else 1 - self.decay
+        changes = torch._foreach_sub(values, averages)  # lerp has no single kernel for a share on the device
+        torch._foreach_mul_(changes, share * applied)
+        torch._foreach_add_(averages, changes)
 
     def on_validation_start(self, trainer: Trainer) -> None:
         Trainer.swap_weights(trainer, self._averages)
@@ -96,7 +102,7 @@ class EMA(Remembering):
     def state_dict(self) -> dict[str, Any]:
         self._update()
         averages = {name: whole(value) for name, value in self._averages.items()}
-        return {"weights": averages, "updates": self._updates}
+        return {"weights": averages, "updates": int(self._updates)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)

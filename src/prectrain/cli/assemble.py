@@ -13,7 +13,7 @@ from prectrain import Callback, PrecisionPolicy, Trainer
 from prectrain.base.errors import PrectrainError, did_you_mean, notice
 from prectrain.cli.targets import build, locate, missing, require, takes
 from prectrain.data.batches import Batches
-from prectrain.optim.schedules import TOTAL_KEYWORDS
+from prectrain.optim.warmup import TOTAL_KEYWORDS
 
 Data = dict[str, Any]  # by split: batches, or for val also batches by name
 

@@ -50,6 +50,20 @@ def chunks(params: Sequence[Tensor]) -> Iterator[list[Piece]]:
         yield gathered
 
 
+def batches(params: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Gather whole weights into lists that are about as large as a chunk."""
+    gathered: list[Tensor] = []
+    size = 0
+    for param in params:
+        gathered.append(param)
+        size += param.numel()
+        if size >= DEVICE_CHUNK:
+            yield gathered
+            gathered, size = [], 0
+    if gathered:
+        yield gathered
+
+
 def _in_memory_order(tensor: Tensor, param: Tensor) -> Tensor:
     if param.is_contiguous():
         return tensor
@@ -57,11 +71,15 @@ def _in_memory_order(tensor: Tensor, param: Tensor) -> Tensor:
 
 
 def is_dense(param: Tensor) -> bool:
-    return _in_memory_order(param, param).is_contiguous()
+    return param.is_contiguous() or _in_memory_order(param, param).is_contiguous()
 
 
 def laid_out_like(tensor: Tensor, param: Tensor, dtype: torch.dtype) -> Tensor:
     """Return `tensor` in `dtype`, with its elements in the same order in memory as the parameter's."""
-    if tensor.dtype == dtype and (_in_memory_order(tensor, param).is_contiguous() or not is_dense(param)):
+    if tensor.dtype == dtype and (
+        tensor.stride() == param.stride()
+        or _in_memory_order(tensor, param).is_contiguous()
+        or not is_dense(param)
+    ):
         return tensor
     return torch.empty_like(param, dtype=dtype).copy_(tensor)

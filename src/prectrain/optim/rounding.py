@@ -3,11 +3,14 @@
 They work on bit patterns: among floats of one sign, the order of the values is the order of their bits.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
 _LOW_BITS = 0xFFFF
 _GOLDEN = 40503  # 65536 / the golden ratio: its multiples spread evenly over 16 bits
+_ROW = 512
 
 
 def split(wide: Tensor, narrow: Tensor, residual: Tensor) -> None:
@@ -16,16 +19,31 @@ def split(wide: Tensor, narrow: Tensor, residual: Tensor) -> None:
     A half-precision compensation would itself round away updates below 1/256 of a unit. This one is exact.
     """
     narrow.copy_(wide)
+    rows, rest = divmod(wide.numel(), _ROW)
+    if not (wide.is_cpu and narrow.dtype == torch.bfloat16 and wide.dim() == 1 and rows >= 64 and not rest):
+        residual.copy_(_error(wide, narrow))
+        return
+    # bf16's error is the low half of the bits, except at a tie that was rounded down. Ties are rare, so
+    # finding their rows moves a quarter of the bytes that subtracting everywhere does.
+    low = residual.copy_(wide.view(torch.int32)).view(rows, _ROW)
+    tied = (low.amin(1) == -32768).nonzero().view(-1)
+    if len(tied):
+        low[tied] = _error(wide.view(rows, _ROW)[tied], narrow.view(rows, _ROW)[tied]).short()
+
+
+def _error(wide: Tensor, narrow: Tensor) -> Tensor:
     error = narrow.float().view(torch.int32)
-    torch.sub(wide.view(torch.int32), error, out=error)
-    residual.copy_(error.clamp_(-32768, 32767))
+    return torch.sub(wide.view(torch.int32), error, out=error).clamp_(-32768, 32767)
 
 
-def add_residual(wide: Tensor, residual: Tensor) -> Tensor:
-    """Undo `split`, in place on the widened weights."""
+def join(narrow: Tensor, residual: Tensor) -> Tensor:
+    """Undo `split`. A weight that the user has since set to zero, an infinity or NaN is what it says it is."""
+    wide = narrow.float()
     wide.view(torch.int32).add_(residual)
-    # A weight that the user has set to zero, as pruning does, wraps round to NaN under a negative residual.
-    return wide.nan_to_num_(0.0, float("inf"), float("-inf"))
+    # Under a residual, a zero can wrap round to NaN, and an infinity can come down to the largest floats.
+    if wide.is_cpu and math.isfinite(torch.linalg.vector_norm(wide)):  # `where` is slow on a CPU
+        return wide
+    return torch.where(wide.abs() <= torch.finfo(torch.bfloat16).max, wide, narrow)
 
 
 def current_master(narrow: Tensor, master: Tensor) -> Tensor:
@@ -36,7 +54,7 @@ def current_master(narrow: Tensor, master: Tensor) -> Tensor:
     return torch.where(changed == 0, master, narrow.float())
 
 
-def round_stochastic(wide: Tensor, narrow: Tensor, offset: int) -> None:
+def round_stochastic(wide: Tensor, narrow: Tensor, offset: int | Tensor) -> None:
     """Round up with a probability equal to the distance from below. Overwrites `wide`.
 
     Each element's noise is uniform if `offset` is, so one random number serves a whole tensor.
@@ -51,7 +69,13 @@ def round_stochastic(wide: Tensor, narrow: Tensor, offset: int) -> None:
     narrow.copy_(wide.div_(unit).add_(noise, alpha=2.0**-16).floor_().mul_(unit))
 
 
-def round_dithered(wide: Tensor, narrow: Tensor, step: int) -> None:
+def scrambled(count: Tensor, salt: int) -> Tensor:
+    """Return an `offset` for `round_stochastic` that an int32 count on the device decides."""
+    mixed = (count + salt) * 0x2C1B3C6D
+    return ((mixed ^ (mixed >> 15)) * 0x297A2D39 >> 15) & _LOW_BITS
+
+
+def round_dithered(wide: Tensor, narrow: Tensor, step: int | Tensor) -> None:
     """Round optimizer state to bf16, without bias over successive steps. Overwrites `wide`.
 
     Rounded to nearest, a second moment could never decay by 0.999, which is less than half a unit.

@@ -1,17 +1,17 @@
 """Learning-rate schedulers: built once the length of the run is known, and stepped only after real updates."""
 
 import copy
-import inspect
-import warnings
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from prectrain.base.errors import PrectrainError, did_you_mean, notice, one_of
+from prectrain.optim.ahead import SteppedAhead, quietly
 from prectrain.optim.update import Update
+from prectrain.optim.warmup import total_keyword
 
-TOTAL_KEYWORDS = ("total_steps", "T_max", "num_training_steps")
 _SCHEDULED = ("lr", "initial_lr", "momentum", "betas")  # the options that torch's schedulers write
 
 
@@ -30,6 +30,7 @@ class Schedules:
             str, dict[str, Any]
         ] = {}  # each one's state as it was built, which shows its settings
         self._saved: dict[str, dict[str, Any]] = {}  # loaded before its scheduler could be built
+        self._ahead: dict[str, SteppedAhead] = {}  # those stepped for updates whose outcome is unread
         for name, factory in self._factories.items():
             if name not in optimizers:
                 hint = did_you_mean(name, optimizers)
@@ -41,8 +42,10 @@ class Schedules:
                     f"scheduler must be a function of the optimizer, such as partial(StepLR, step_size=10), "
                     f"or a scheduler built on the same optimizer, but is a {type(factory).__name__}."
                 )
-            elif not _total_keyword(factory):
+            elif not total_keyword(factory):
                 self._adopt(name, factory(optimizers[name]))
+            follows_validation = isinstance(self.schedulers.get(name), ReduceLROnPlateau)
+            updates[name].scheduled = self.interval == "step" and not follows_validation
 
     def _adopt(self, name: str, scheduler: Any) -> None:
         self.schedulers[name], self._fresh[name] = scheduler, copy.deepcopy(scheduler.state_dict())
@@ -51,7 +54,7 @@ class Schedules:
         """Build the schedulers that need the length of the run, or stretch them to a new one."""
         total = steps if self.interval == "step" else epochs
         for name, factory in self._factories.items():
-            keyword = _total_keyword(factory)
+            keyword = total_keyword(factory)
             if not keyword or (name in self.schedulers and self._totals[name] == total):
                 continue
             if total is None:
@@ -115,18 +118,44 @@ class Schedules:
 
     def _advance(self, name: str, steps: int) -> None:
         for _ in range(0 if isinstance(self.schedulers[name], ReduceLROnPlateau) else steps):
-            _step_quietly(self.schedulers[name])
+            quietly(self.schedulers[name].step)
 
-    def after_update(self, name: str) -> None:
-        if self.interval == "step" and name in self._factories:
-            if name not in self.schedulers:
-                self.start(None, None)
-            scheduler, total = self.schedulers[name], self._totals.get(name)
-            # The length of the data is an estimate, and past its total a schedule rises again, or raises.
-            if not isinstance(scheduler, ReduceLROnPlateau) and (
-                total is None or scheduler.last_epoch < total
-            ):
-                scheduler.step()
+    def after_update(self, name: str, ahead: bool = False) -> None:
+        """With `ahead`, the device may have skipped the update, and `confirm` or `take_back` will say."""
+        if not self.updates[name].scheduled:
+            return
+        if name not in self.schedulers:
+            self.start(None, None)
+        step = partial(_step, self.schedulers[name], self._totals.get(name))
+        if ahead and name not in self._ahead:
+            self._ahead[name] = SteppedAhead(
+                self.schedulers[name], step, self.updates[name].optimizer.param_groups
+            )
+        (self._ahead[name].step if ahead else step)()
+
+    def confirm(self, name: str) -> None:
+        if name in self._ahead:
+            self._ahead[name].confirm()
+            self._let_go(name)
+
+    def take_back(self, name: str, steps: int) -> None:
+        if name in self._ahead:
+            self._ahead[name].take_back(steps)
+            self._let_go(name)
+
+    def _let_go(self, name: str) -> None:
+        if not self._ahead[name].pending:
+            del self._ahead[name]
+
+    def edited(self, name: str) -> bool:
+        """Whether the user has changed an option while the scheduler is ahead."""
+        return name in self._ahead and self._ahead[name].edited
+
+    def groups(self, name: str) -> list[dict[str, Any]]:
+        """Return an optimizer's groups as of the last update known to be applied."""
+        groups = self.updates[name].optimizer.param_groups
+        known = self._ahead[name].options[0] if name in self._ahead else []
+        return [group | options for group, options in zip(groups, known, strict=False)] + groups[len(known) :]
 
     def after_validation(self, row: Mapping[str, float]) -> None:
         for scheduler in self.plateaus:
@@ -137,7 +166,7 @@ class Schedules:
     def after_epoch(self) -> None:
         for scheduler in self.schedulers.values() if self.interval == "epoch" else ():
             if not isinstance(scheduler, ReduceLROnPlateau):
-                _step_quietly(scheduler)
+                quietly(scheduler.step)
 
     @property
     def plateaus(self) -> list[ReduceLROnPlateau]:
@@ -177,7 +206,7 @@ class Schedules:
                 )
             if saved is None or name in reconfigured:
                 saved = {"class": None, "total": None}
-            if _total_keyword(factory):
+            if total_keyword(factory):
                 self.schedulers.pop(name, None)
                 self._saved[name] = {**saved, "done": done}
             elif self._continues(name, saved):
@@ -187,16 +216,7 @@ class Schedules:
                 self._advance(name, done)
 
 
-def _total_keyword(factory: Any) -> str | None:
-    """Return the name under which `factory` still wants the length of the run."""
-    parameters = inspect.signature(factory).parameters if callable(factory) else {}
-    unset = {name for name, spec in parameters.items() if spec.default in (None, inspect.Parameter.empty)}
-    if "steps_per_epoch" in parameters and "steps_per_epoch" not in unset:  # OneCycleLR's other way to say it
-        return None
-    return next((name for name in TOTAL_KEYWORDS if name in unset), None)
-
-
-def _step_quietly(scheduler: Any) -> None:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*before `optimizer.step")
+def _step(scheduler: Any, total: int | None) -> None:
+    # The length of the data is an estimate, and past its total a schedule rises again, or raises.
+    if not isinstance(scheduler, ReduceLROnPlateau) and (total is None or scheduler.last_epoch < total):
         scheduler.step()

@@ -1,10 +1,11 @@
-"""One optimizer's step and state. Subclasses differ in how they step half-precision weights."""
+"""One optimizer's step and state. Subclasses differ in how they step half-precision weights, and skip a step."""
 
 import copy
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +13,13 @@ from torch.optim import Optimizer
 
 from prectrain.base.errors import notice
 from prectrain.base.tensors import map_tensors, whole
+from prectrain.optim import rounding
+from prectrain.optim.modes import Modes
+from prectrain.optim.rates import Rates, RateTable, rates_of, rule_of
+from prectrain.optim.subclasses import packed, unpacked, wraps_tensors
+from prectrain.optim.undo import Snapshot
 from prectrain.optim.weights import Weights
+from prectrain.precision.plan import Plan
 from prectrain.precision.policy import HALF, dtype_name
 
 SCALAR_STATE = ("step", "mu_product", "eta", "mu")
@@ -20,51 +27,150 @@ _KERNEL_CHOICES = ("fused", "foreach", "capturable")  # these go with the machin
 _NOT_OPTIONS = ("params", "param_names", *_KERNEL_CHOICES)
 
 
+class NotFinite(Exception):
+    """Ends an optimizer's step from within its closure."""
+
+
+class Closure(NamedTuple):
+    """The loss of the gradients in hand, and a function for a new loss, with its gradients and their factor."""
+
+    loss: Tensor | None
+    evaluate: Callable[[], tuple[Any, Mapping[Tensor, Tensor], Tensor | float]]
+
+
+class Step(NamedTuple):
+    """What one step of an optimizer is made from."""
+
+    grads: Mapping[Tensor, Tensor]
+    factor: Tensor | float  # that the gradients of half-precision weights have still to be multiplied by
+    finite: Tensor | None  # the flag on the device that masks the step, unless the host knows it to be true
+    number: int | Tensor  # among the applied updates
+    noise: Callable[[], int | Tensor]  # a new offset for stochastic rounding
+    rates: Callable[[], Tensor]  # each group's `Rates`, on the device
+    closure: Closure | None
+
+
 class Update(ABC):
     """Steps `optimizer` as if all its weights were fp32.
 
     Attributes:
-        steps: updates of half-precision weights so far. With `seed`, it decides the noise of their rounding.
+        steps: updates so far that were more than a call of the optimizer's own `step`, counting those whose outcome
+            is unread. With `seed`, it decides the noise of rounding.
         configured: each group's options as the user gave them, before any scheduler or checkpoint.
+        scheduled: whether a scheduler steps after each applied update.
+        evaluates_again: whether `step` calls its closure at other weights. None until that has shown.
     """
 
-    def __init__(self, optimizer: Optimizer, weights: Weights, seed: int) -> None:
-        self.optimizer, self.weights, self.seed = optimizer, weights, seed
+    takes_closure = needs_closure = False
+    evaluates_again: bool | None = False
+    modes: Modes | None = None
+
+    def __init__(self, optimizer: Optimizer, weights: Weights, seed: int, plan: Plan) -> None:
+        self.optimizer, self.weights, self.seed, self.plan = optimizer, weights, seed, plan
         self.steps = 0
         self.configured = [options_of(group) for group in optimizer.param_groups]
+        self.scheduled = False
+        self._applied: Tensor | None = None  # under loss scaling, what `steps` will be once all is read
+        self._rates = RateTable(plan.device)
+        self._snapshot: Snapshot | None = None
+        self._half_keys: set[Any] = (
+            set()
+        )  # of the state that the optimizer itself chooses to keep in half precision
 
-    @property
     @abstractmethod
-    def path(self) -> str:
+    def _path(self) -> str:
         """How half-precision weights are stepped, for the plan."""
 
     @abstractmethod
-    def _step_half(self, grads: Mapping[Tensor, Tensor], factor: Tensor | float) -> None:
-        """Step all weights, of which some are half. Only their gradients have still to be multiplied by `factor`."""
+    def why_wait(self) -> str | None:
+        """Why, off the CPU, the host has to know before each step whether the gradients are finite."""
+
+    @abstractmethod
+    def _steps_by_itself(self, grads: Mapping[Tensor, Tensor]) -> bool:
+        """Whether a step that is known to be finite is just a call of the optimizer's own."""
+
+    @abstractmethod
+    def _step(self, step: Step) -> None: ...
 
     @property
     def params(self) -> list[Tensor]:
         return [param for group in self.optimizer.param_groups for param in group["params"]]
 
     def describe(self) -> str | None:
-        """How this optimizer is stepped, or None if it has no half-precision weights."""
-        dtypes = {param.dtype for param in self.params if param.requires_grad}
+        """How this optimizer is stepped, or None if just as in a plain loop."""
+        kind, dtypes = (
+            type(self.optimizer).__name__,
+            {param.dtype for param in self.params if param.requires_grad},
+        )
         modes = [
             f"{self.weights.mode(dtype)} for {dtype_name(dtype)} weights" for dtype in HALF if dtype in dtypes
         ]
-        return f"{', '.join(modes)}; {type(self.optimizer).__name__} steps {self.path}" if modes else None
+        parts = [", ".join(modes), f"{kind} steps {self._path()}"] if modes else []
+        if self.plan.device.type != "cpu" and (reason := self.why_wait()):
+            parts.append(f"{kind} waits for the device once a step, as {reason}")
+        return "; ".join(parts) or None
 
-    def step(self, grads: Mapping[Tensor, Tensor], factor: Tensor | float) -> None:
-        """Apply `grads` times `factor`. Half gradients are multiplied only once widened, or they underflow."""
-        plain = [grad for param, grad in grads.items() if param.dtype not in HALF]
-        if plain and (isinstance(factor, Tensor) or factor != 1):
-            torch._foreach_mul_(plain, factor)
-        if len(plain) == len(grads):
+    def waits(self, grads: Mapping[Tensor, Tensor]) -> bool:
+        """Whether a step with `grads` cannot be masked on the device."""
+        return self.why_wait() is not None or any(grad.is_sparse for grad in grads.values())
+
+    def step(
+        self,
+        grads: Mapping[Tensor, Tensor],
+        factor: Tensor | float,
+        finite: Tensor | None = None,
+        closure: Closure | None = None,
+    ) -> Snapshot | None:
+        """Apply `grads` times `factor`, unless `finite` turns out false. Return what `take_back` will then need."""
+        multiply_plain(grads, factor)
+        if finite is None and self._steps_by_itself(grads):
+            self._applied = None
             self.optimizer.step()
-            return
+            return None
+        number = self._count(finite)
+        generator = cache(
+            partial(random.Random, f"{self.seed}/{self.steps if isinstance(number, int) else ''}")
+        )
+
+        def noise() -> int | Tensor:
+            offset = generator().getrandbits(16)
+            return offset if isinstance(number, int) else rounding.scrambled(number, offset)
+
+        self._snapshot = None
+        try:
+            self._step(
+                Step(grads, factor, finite, number, noise, cache(partial(self._rates_for, number)), closure)
+            )
+        except NotFinite:
+            self.steps -= 1
+            raise
+        return self._snapshot
+
+    def _count(self, finite: Tensor | None) -> int | Tensor:
+        """Return this update's number. Only under loss scaling can it depend on what the host has not read."""
         self.steps += 1
-        self._noise = random.Random(f"{self.seed}/{self.steps}")
-        self._step_half(grads, factor)
+        if finite is None or not self.plan.loss_scaling:
+            self._applied = None
+            return self.steps
+        if self._applied is None:
+            self._applied = torch.full((), self.steps - 1, dtype=torch.int32, device=finite.device)
+        return self._applied.add_(finite)
+
+    def _rates_for(self, number: int | Tensor) -> Tensor:
+        optimizer, unused = self.optimizer, Rates(*[0.0] * 6)
+        rows = [
+            rates_of(optimizer, each) if rule_of(optimizer, each) else unused
+            for each in optimizer.param_groups
+        ]
+        if self.scheduled and isinstance(number, Tensor):
+            return self._rates.pick(rows, self.steps, number)
+        return self._rates.current(rows)
+
+    def take_back(self, snapshot: Snapshot | None) -> None:
+        """Undo on the host a step that the device has masked."""
+        self.steps -= 1
+        if snapshot:
+            snapshot.restore()
 
     def rebind(self, new: Mapping[Tensor, Tensor]) -> None:
         """Point the optimizer at the parameters as they now are, and bring its state along."""
@@ -78,30 +184,37 @@ class Update(ABC):
     def _placed(self, state: Mapping[str, Any], param: Tensor, group: Mapping[str, Any]) -> dict[str, Any]:
         """Return one parameter's optimizer state where it belongs. A step narrows what it narrows."""
 
-        def placed(tensor: Tensor) -> Tensor:
+        def placed(key: Any, tensor: Tensor) -> Tensor:
+            if wraps_tensors(tensor, type(param)):
+                return unpacked(packed(tensor, type(param)), param.device)
+            if key in SCALAR_STATE and not tensor.dim():
+                on_device = group.get("fused") or group.get("capturable")
+                return tensor.to(
+                    tensor.device if key != "step" else param.device if on_device else "cpu", copy=True
+                )
             tensor = self.weights.strategy.local(tensor, param)
             follows = tensor.is_floating_point() and param.is_floating_point() and param.dtype not in HALF
-            dtype = param.dtype if follows else tensor.dtype
+            dtype = (
+                param.dtype
+                if follows and not (tensor.dtype in HALF and key in self._half_keys)
+                else tensor.dtype
+            )
             if (
                 tensor.shape == param.shape and not tensor.is_sparse
             ):  # fused kernels need the parameter's layout
                 return torch.empty_like(param, dtype=dtype).copy_(tensor)
             return tensor.to(param.device, dtype, copy=True)
 
-        counts_on = param.device if group.get("fused") or group.get("capturable") else "cpu"
-        return {
-            key: value.to(counts_on if key == "step" else value.device, copy=True)
-            if key in SCALAR_STATE and isinstance(value, Tensor) and not value.dim()
-            else map_tensors(placed, value)
-            for key, value in state.items()
-        }
+        return {key: map_tensors(partial(placed, key), value) for key, value in state.items()}
 
     def state_dict(self) -> dict[str, Any]:
         params, strategy, state = self.params, self.weights.strategy, dict(self.optimizer.state_dict())
 
         def gathered(key: Any, values: Any) -> Any:
-            if not isinstance(key, int) or key >= len(params) or params[key] not in strategy.global_of:
+            if not isinstance(key, int) or key >= len(params):
                 return values
+            if params[key] not in strategy.global_of:
+                return map_tensors(partial(packed, plain=type(params[key])), values)
             return map_tensors(lambda tensor: whole(strategy.spread(tensor, params[key])).cpu(), values)
 
         if "state" in state:  # sorted, as every rank must gather in the same order
@@ -134,20 +247,40 @@ class Update(ABC):
             changed = {key: now[key] for key in now if key in before and _differ(before[key], now[key])}
             changes += [f"{key}={value} (it was {before[key]})" for key, value in changed.items()]
             options.update(copy.deepcopy(changed))
-        state = saved["state_dict"]
-        sharded = bool(self.weights.strategy.shards)
-        optimizer.load_state_dict(map_tensors(Tensor.clone, {**state, "state": {}} if sharded else state))
+        self._load(saved)
         for group, options in zip(optimizer.param_groups, kept, strict=True):
             group.update(options)
-        # load_state_dict has cast the state to each weight's dtype, which would round a master's fp32 state.
-        places = [(param, group) for group in optimizer.param_groups for param in group["params"]]
-        for index, (param, group) in enumerate(places):
-            if index in state.get("state", ()):
-                optimizer.state[param] = self._placed(state["state"][index], param, group)
-        self.steps, self.seed = saved["steps"], saved["seed"]
+        self.rebind({})
         if changes:
             notice(f"{kind} goes on from the checkpoint with {', '.join(dict.fromkeys(changes))}.")
         return bool(changes)
+
+    def _load(self, saved: Mapping[str, Any]) -> None:
+        optimizer, state, params = self.optimizer, dict(saved["state_dict"]), self.params
+        own = {
+            index: {key: unpacked(value, param.device) for key, value in state["state"][index].items()}
+            for index, param in enumerate(params)
+            if index in state.get("state", ())
+        }
+        if own:
+            state["state"] = {} if self.weights.strategy.shards else state["state"] | own
+        optimizer.load_state_dict(map_tensors(lambda t: t if wraps_tensors(t, Tensor) else t.clone(), state))
+        # load_state_dict has cast the state to each weight's dtype, which would round a master's fp32 state.
+        for index, values in own.items():
+            loaded = optimizer.state[params[index]]
+            loaded.update({key: value for key, value in values.items() if key in loaded or not loaded})
+        self.steps, self.seed, self._applied = saved["steps"], saved["seed"], None
+
+
+def multiply_plain(grads: Mapping[Tensor, Tensor], factor: Tensor | float) -> None:
+    """Leave out the gradients of half-precision weights, which would underflow until they are widened."""
+    if not is_one(factor) and (plain := [grad for param, grad in grads.items() if param.dtype not in HALF]):
+        torch._foreach_mul_(plain, factor)
+
+
+def is_one(factor: Tensor | float) -> bool:
+    """Whether the host knows that multiplying by `factor` can be left out."""
+    return not isinstance(factor, Tensor) and factor == 1
 
 
 def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -158,10 +291,3 @@ def _differ(first: Any, second: Any) -> bool:
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):
         return len(first) != len(second) or any(map(_differ, first, second))
     return bool(first != second)
-
-
-def widen_state(state: dict[str, Any]) -> dict[str, Any]:
-    for key, value in state.items():
-        if isinstance(value, Tensor) and value.dtype in HALF:
-            state[key] = value.float()
-    return state

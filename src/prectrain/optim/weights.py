@@ -1,7 +1,6 @@
 """The trained modules' parameters, each with what its half-precision dtype cannot hold of it."""
 
-import random
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -66,17 +65,21 @@ class Weights:
         if extra is None:
             return narrow.float()
         if extra.dtype == torch.int16:
-            return rounding.add_residual(narrow.float(), extra)
+            return rounding.join(narrow, extra)
         return rounding.current_master(narrow, extra)
 
     def round(
-        self, wide: Tensor, narrow: Tensor, extra: Tensor | None, noise: random.Random | None = None
+        self,
+        wide: Tensor,
+        narrow: Tensor,
+        extra: Tensor | None,
+        noise: Callable[[], int | Tensor] | None = None,
     ) -> None:
         mode = self.mode(narrow.dtype)
         if mode == "kahan" and extra is not None:
             rounding.split(wide, narrow, extra)
         elif mode == "stochastic" and noise:
-            rounding.round_stochastic(wide, narrow, noise.getrandbits(16))
+            rounding.round_stochastic(wide, narrow, noise())
         else:
             narrow.copy_(wide)
             if extra is not None:

@@ -81,7 +81,9 @@ class Averages:
         return merged
 
     def means(self, prefix: str = "") -> dict[str, Any]:
-        return {prefix + name: total / count for name, (total, count) in self.sums.items() if count}
+        """A name that starts with a slash takes no prefix."""
+        means = {name: total / count for name, (total, count) in self.sums.items() if count}
+        return {name[1:] if name.startswith("/") else prefix + name: mean for name, mean in means.items()}
 
 
 class LazyLogs(Mapping[str, float]):
@@ -92,7 +94,7 @@ class LazyLogs(Mapping[str, float]):
 
     def __getitem__(self, name: str) -> float:
         value = self._values[name]
-        return value.item() if isinstance(value, Tensor) else value
+        return value.item() if isinstance(value, Tensor) else value() if callable(value) else value
 
     def __contains__(self, name: object) -> bool:
         return name in self._values

@@ -28,7 +28,10 @@ class Callback:
         """Called after a checkpoint, if any, has been loaded."""
 
     def on_before_step(self, trainer: Any) -> None:
-        """Called when the gradients are final, and the weights not yet updated."""
+        """Called before each update, even one that will be skipped, with unscaled and unclipped gradients in `.grad`.
+
+        Changes to them take effect. `trainer.gradients()` gives them in fp32.
+        """
 
     def on_step_end(self, trainer: Any, logs: Mapping[str, float]) -> None:
         """`logs` are this rank's. On a GPU, looking up a value waits for the device."""

@@ -23,12 +23,16 @@ NO_BATCH = object()  # stands in on a rank whose data has ended
 
 @contextmanager
 def eval_mode(engine: Engine) -> Iterator[None]:
+    if (
+        engine.world.size == 1
+    ):  # in the user's own loop, nothing else may report a step that the device has masked
+        engine.guard.synchronize()
     trained = engine.weights.modules.values()
     modes = {module: module.training for root in trained for module in root.modules()}
     try:
         for root in (*trained, *engine.plan.roots.values()):
             root.eval()
-        with torch.no_grad(), engine.scope.session():
+        with torch.no_grad(), engine.scope.session(), engine.evaluated_weights():
             yield
     finally:
         for module, training in modes.items():

@@ -1,8 +1,10 @@
 """The schedule of `fit`: steps, epochs, validations and the rows of the history."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from prectrain.base.errors import PrectrainError, notice, whole_number
@@ -57,7 +59,6 @@ class Loop:
         with engine.scope.session(), self.interrupts:
             try:
                 engine.guard.replay = self._dry_run
-                engine.gradients.before_update = self._before_update
                 self._start()
                 self._train_to_the_end()
             except BaseException as error:
@@ -66,7 +67,7 @@ class Loop:
                 hooks.tell("on_exception", error)
                 raise
             finally:
-                engine.guard.replay = engine.gradients.before_update = None
+                engine.guard.replay = engine.gradients.before_update = engine.repeat = None
                 self.feed.close()
             hooks.tell("on_fit_end")
             state.ended_on = (
@@ -81,6 +82,7 @@ class Loop:
 
     def _prepare(self, train: Any, val: Any, resume: Any) -> None:
         engine, state = self.engine, self.state
+        engine.outcomes.readback.wait()
         sets = {} if val is None else named_sets(val)
         resumed = resume is not None and snapshot.resume_from(self.trainer, resume, engine)
         if resume is not None and not resumed and not state.global_step:
@@ -152,6 +154,7 @@ class Loop:
                 while self._goes_on() and self._epoch():
                     self._end_epoch()
                 self.engine.guard.finish(max(self.state.global_step - first_step, 0))
+                self.engine.eval_optimizers()
                 self._last_row()
                 self._stop_if_asked()
                 return
@@ -219,33 +222,67 @@ class Loop:
         return position.exhausted
 
     def _step(self, window: list[Weighted]) -> None:
-        engine, state, trainer = self.engine, self.state, self.trainer
-        skipped, averages = engine.step_state.skipped, Averages()
+        engine, state, hooks = self.engine, self.state, self.hooks
         engine.weights.swap_back()
+        engine.train_optimizers()
         engine.guard.before_step()
+        engine.repeat = partial(self._passes, window)
+        watched = hooks.listeners("on_before_step")
+        engine.gradients.before_update = partial(hooks.emit, "on_before_step") if watched else None
+        engine.gradients.unscale_first = any(callback._stage == Stage.USER for callback in watched)
         try:
-            for index, (batch, weight, share, part) in enumerate(window, start=1):
-                values = engine.run(
-                    trainer.train_step, trainer.to_device(batch), MicroBatch(share, index == len(window))
-                )
-                if weight.loss:
-                    averages.add(as_numbers(values, count_examples(batch)), weight, part)
+            averages = self._passes(window)
         finally:
             engine.strategy.release()
         logs = averages.means("train/")
         state.global_step += 1
         engine.guard.after_step(state.global_step, [each.batch for each in window], logs.get("train/loss"))
-        if engine.step_state.skipped == skipped or all(abs(value) < float("inf") for value in logs.values()):
-            state.averages.merge(averages)
+        late: dict[str, float] = {}
+        engine.outcomes.readback.add(None, partial(self._account, averages, logs, late))
         engine.strategy.after_step(engine.weights.buffers)
-        if self.hooks.listeners("on_step_end"):
-            logs = self._counters() | logs
-            self.hooks.emit("on_step_end", logs if engine.device.type == "cpu" else LazyLogs(logs))
-        self.hooks.refresh()
+        if hooks.listeners("on_step_end"):
+            hooks.emit("on_step_end", self._step_logs(logs, late))
+        hooks.refresh()
 
-    def _before_update(self) -> None:
-        if self.hooks.listeners("on_before_step"):
-            self.hooks.emit("on_before_step")
+    def _passes(self, window: list[Weighted]) -> Averages:
+        trainer, averages = self.trainer, Averages()
+        for index, (batch, weight, share, part) in enumerate(window, start=1):
+            micro_batch = MicroBatch(share, index == len(window))
+            values = self.engine.run(trainer.train_step, trainer.to_device(batch), micro_batch)
+            if weight.loss:
+                averages.add(as_numbers(values, count_examples(batch)), weight, part)
+        return averages
+
+    def _account(self, averages: Averages, logs: Mapping[str, Any], late: dict[str, float], _: None) -> None:
+        """Take in a step once its outcome is on the host, and put in `late` the values that depend on that."""
+        engine, outcomes = self.engine, self.engine.outcomes
+        norms = {self._norm_key(name): norm for name, norm in outcomes.grad_norms.items()}
+        outcomes.grad_norms = {}
+        late |= norms
+        if outcomes.late and engine.step_state.scaling:
+            late |= engine.step_state.logs() | engine.rates()
+        if not outcomes.failed and (not engine.guard.skipped_last or all(map(math.isfinite, logs.values()))):
+            self.state.averages.merge(averages)
+            finite = {"/" + key: (norm, 1.0) for key, norm in norms.items() if math.isfinite(norm)}
+            self.state.averages.merge(Averages(finite))
+
+    def _norm_key(self, optimizer: str) -> str:
+        return "grad_norm" if len(self.engine.updates) == 1 else f"grad_norm/{optimizer}"
+
+    def _step_logs(self, logs: dict[str, Any], late: dict[str, float]) -> Mapping[str, float]:
+        engine = self.engine
+        if not engine.outcomes.late:
+            return self._counters() | logs | late
+
+        def awaited(key: str) -> float:
+            if key not in late:
+                engine.outcomes.readback.wait()
+            return late.get(key, math.nan)
+
+        keys = [*engine.step_state.logs(), *map(self._norm_key, sorted(engine.outcomes.stepped))]
+        if engine.step_state.scaling and any(update.scheduled for update in engine.updates.values()):
+            keys += engine.rates()
+        return LazyLogs(self._counters() | logs | {key: partial(awaited, key) for key in keys})
 
     def _dry_run(self, batch: Any) -> None:
         self.engine.dry_run(self.trainer.train_step, self.trainer.to_device(batch))
@@ -274,6 +311,8 @@ class Loop:
 
     def _measure(self, validate: bool) -> dict[str, float]:
         self.engine.guard.synchronize()
+        if validate and self.validation:
+            self.engine.eval_optimizers(exact=False)
         row = self._counters() | self.state.averages.over_ranks(self.engine.world).means("train/")
         return row | self.validation.measure() if validate and self.validation else row
 

@@ -47,12 +47,13 @@ def save(
     path, world = Path(path).expanduser(), engine.world
     if path.suffix == ".safetensors":
         raise PrectrainError(f"{path} would not be a safetensors file. Name it .pt, or use prectrain.export.")
-    state = take(engine, run, callbacks, trainable_only)
-    if name := next(filter(None, world.gather(_not_finite(engine))), None):
-        raise PrectrainError(
-            f"{name!r} is not finite, so nothing was written to {path}, and any checkpoint there is intact."
-        )
-    world.on_main(lambda: file.write(state, path))
+    with engine.evaluated_weights():
+        state = take(engine, run, callbacks, trainable_only)
+        if name := next(filter(None, world.gather(_not_finite(engine))), None):
+            raise PrectrainError(
+                f"{name!r} is not finite, so nothing was written to {path}, and any checkpoint there is intact."
+            )
+        world.on_main(lambda: file.write(state, path))
 
 
 def _not_finite(engine: Engine) -> str | None:

@@ -1,6 +1,7 @@
 """A model set up for a policy, a device and a strategy, with everything that one training step needs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from prectrain.base.errors import PrectrainError, notice
+from prectrain.base.errors import PrectrainError, notice, user_line
 from prectrain.base.modules import dotted
-from prectrain.base.tensors import map_tensors, widen
-from prectrain.optim.scale import StepState
+from prectrain.base.tensors import map_tensors, whole, widen
+from prectrain.optim.scale import step_state
 from prectrain.optim.schedules import Schedules
 from prectrain.optim.weights import LOSS, Weights, named_parameters
 from prectrain.parallel.replicated import Replicated
@@ -50,6 +51,7 @@ class Engine:
     Attributes:
         micro_batch: that of the training pass in progress. None in a loop of the user's own.
         logged: what the pass in progress has logged.
+        repeat: inside `fit`, runs the passes of the step in progress again.
     """
 
     plan: Plan
@@ -75,20 +77,24 @@ class Engine:
             world.copy_from_main([*unrounded.values(), *named_parameters(trained).values(), *buffers])
         self.strategy = _strategy(settings.strategy, plan, world)
         self.weights = Weights(trained, plan.policy.update, self.strategy)
-        self.updates = make_updates(settings.optimizer, self.weights, old_names, groups)
+        self.updates = make_updates(settings.optimizer, self.weights, old_names, groups, plan)
         self.optimizers = {name: update.optimizer for name, update in self.updates.items()}
         self.weights.assign(unrounded)
         self.weights.note_frozen(self.weights.params)
         self.schedules = Schedules(
             groups.scheduler_for(settings.scheduler), settings.scheduler_interval, self.updates
         )
-        self.step_state = StepState(plan.loss_scaling)
-        self.gradients = Gradients(self.weights, self.schedules, self.step_state)
+        self.step_state = step_state(plan.loss_scaling, device)
+        self.gradients = Gradients(self.weights, self.schedules, self.step_state, device)
+        self.outcomes = self.gradients.outcomes
         self.guard = Guard(self.gradients, plan)
         self.report = Reporter(plan.policy.repair == "strict", plan.roots)
         self.own_loop = OwnLoop(settings.accumulate)
         self.micro_batch: MicroBatch | None = None
         self.logged: dict[str, Any] = {}
+        self.repeat: Callable[[], Any] | None = None
+        self._repeating = False
+        self._modes = [update.modes for update in self.updates.values() if update.modes]
         self._follow(plan)
 
     # One pass, and one update.
@@ -152,26 +158,98 @@ class Engine:
             total = objective.loss_terms(loss)[0]
             self.gradients.backward(run, total, None if optimizer is None else name, share, last)
 
-    def step(self, optimizer: Optimizer | str | None, count: Callable[[bool], int]) -> bool:
+    def step(
+        self,
+        optimizer: Optimizer | str | None,
+        count: Callable[[bool], int],
+        closure: Callable[[], Any] | None = None,
+    ) -> bool | Tensor:
         """Update if a window has ended. In the user's own loop, `count` keeps the number of the step."""
-        with Lifted(self.scope.mode), self.scope.computing_in(torch.float32):
-            names = self.gradients.names(optimizer)
+        if self._repeating:
+            return False
+        again = self.repeat if self.micro_batch else None
+        if closure:
+            again = self._started(closure, optimizer)
+        lifted = Lifted(self.scope.mode)
+        with lifted, self.scope.computing_in(torch.float32):
+            names, evaluate = (
+                self.gradients.names(optimizer),
+                again and partial(self._evaluate, again, lifted),
+            )
             if self.micro_batch:
-                return self.micro_batch.last and self.gradients.step(names)
+                return self.micro_batch.last and self.gradients.step(names, 1.0, evaluate)
             if (correction := self.own_loop.close(names)) is None:
                 return False
-            moved = self.gradients.step(names, correction)
+            moved = self.gradients.step(names, correction, evaluate)
             self.guard.after_step(count(next(iter(self.updates)) in names), (), None)
             self.guard.before_step()
             return moved
+
+    def _started(self, closure: Callable[[], Any], optimizer: Optimizer | str | None) -> Callable[[], Any]:
+        """Return a function for the forward and backward passes of the user's closure, which has run if need be."""
+        if self.settings.accumulate > 1:
+            raise PrectrainError(
+                f"step at {user_line()} was given a closure, which covers one batch, but accumulate is "
+                f"{self.settings.accumulate}. Use fit without a closure, which evaluates the whole window again."
+            )
+        names = self.gradients.names(optimizer)
+
+        def passes() -> Any:
+            with torch.enable_grad(), self.runner.forward():
+                loss = closure()
+            if loss is not None and not self.gradients.exist(names):
+                self.backward(loss, optimizer, False, lambda _: 1.0)
+            return loss
+
+        if not self.gradients.exist(names):
+            self.gradients.note_loss(names, passes())
+        return passes
+
+    def _evaluate(self, passes: Callable[[], Any], lifted: Lifted) -> Any:
+        """Run passes from inside an optimizer's step as they ran outside it, with no update or log of their own."""
+        micro_batch, logged = self.micro_batch, self.logged
+        self.micro_batch, self.logged, self._repeating = MicroBatch(1.0, last=True), {}, True
+        try:
+            with torch.enable_grad(), self.scope.mode if lifted.was_on else nullcontext():
+                return passes()
+        finally:
+            self.micro_batch, self.logged, self._repeating = micro_batch, logged, False
+
+    def true_gradients(self) -> dict[str, Tensor]:
+        with Lifted(self.scope.mode):
+            grads = self.gradients.true(self.own_loop.correction)
+            whole_grads = {param: whole(self.strategy.spread(grad, param)) for param, grad in grads.items()}
+        return {name: whole_grads[param] for name, param in self.weights.params.items() if param in grads}
+
+    # Optimizers with `train()` and `eval()`.
+
+    def train_optimizers(self) -> None:
+        for modes in self._modes:
+            modes.train()
+
+    def eval_optimizers(self, exact: bool = True) -> None:
+        for modes in self._modes:
+            modes.eval(exact)
+
+    @contextmanager
+    def evaluated_weights(self) -> Iterator[None]:
+        """Have the weights that the optimizers evaluate in the model for the block, and leave no trace of it."""
+        training = [modes for modes in self._modes if modes.training and not self.weights.set_aside]
+        try:
+            for modes in training:
+                modes.eval(exact=True)
+            yield
+        finally:
+            for modes in training:
+                modes.train()
 
     def _own_micro_batch(self, name: str, weigh: Callable[[Any], float | None]) -> tuple[float, bool]:
         batch = self.own_loop.batch
         return self.own_loop.share(name, 1.0 if batch is None else weigh(batch))
 
     def _start_scaling(self) -> None:
-        self.plan = self.guard.plan = replace(self.plan, loss_scaling=True)
         self.gradients.start_scaling()
+        self._set_plan(replace(self.plan, loss_scaling=True))
 
     def train_mode(self, model: nn.Module) -> None:
         if not model.training:  # otherwise, modules that the user has put in eval mode stay so
@@ -190,9 +268,9 @@ class Engine:
     def rates(self) -> dict[str, float]:
         """Return the learning rates, under the names that they are logged by."""
         rates: dict[str, float] = {}
-        for name, optimizer in self.optimizers.items():
+        for name in self.optimizers:
             key = "lr" if len(self.optimizers) == 1 else f"lr/{name}"
-            for index, group in enumerate(optimizer.param_groups):
+            for index, group in enumerate(self.schedules.groups(name)):
                 if (rate := group.get("lr")) is not None:
                     rates.setdefault(key, float(rate))
                     if index or "name" in group:
@@ -241,9 +319,14 @@ class Engine:
         self._follow(plan)
         self.scope.load_state_dict(remembered)
 
-    def _follow(self, plan: Plan) -> None:
+    def _set_plan(self, plan: Plan) -> None:
+        for update in self.updates.values():
+            update.plan = plan
         described = {name: how for name, update in self.updates.items() if (how := update.describe())}
         self.plan = self.guard.plan = replace(plan, updates=described)
+
+    def _follow(self, plan: Plan) -> None:
+        self._set_plan(plan)
         self.report.strict, self.report.roots = plan.policy.repair == "strict", plan.roots
         self.scope = Scope(self.plan, self.report, self.weights.modules.get(LOSS))
         self.guard.on_non_finite = self.scope.after_non_finite
@@ -256,7 +339,9 @@ class Engine:
     def _follow_settings(self) -> None:
         self.own_loop.accumulate, self.gradients.clip_norm = self.settings.accumulate, self.settings.clip_norm
         self.weighting = Weighting(self.settings.model, self.settings.loss_fn, self.layout)
-        self.gradients.sum_in_fp32 = self.settings.accumulate > 1 and bool(self.plan.updates)
+        self.gradients.sum_in_fp32 = self.settings.accumulate > 1 and any(
+            param.dtype in HALF for update in self.updates.values() for param in update.params
+        )
 
     def check_dtypes(self) -> None:
         """Refuse a model that was cast since, as by another Trainer: the plan would no longer be true."""
@@ -297,11 +382,11 @@ class Engine:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.guard.reset()
         self.scope.load_state_dict(state.get("rules", {}))  # first, since it may widen weights
         self.weights.load_state_dict(state)
         self.gradients.discard()
         self.own_loop = OwnLoop(self.settings.accumulate)
-        self.guard.reset()
         changed = [
             name for name, each in self.updates.items() if each.load_state_dict(state["optimizers"].get(name))
         ]

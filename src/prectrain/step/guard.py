@@ -10,23 +10,30 @@ import torch
 from torch import Tensor
 
 from prectrain.base.errors import PrectrainError, notice
-from prectrain.base.tensors import is_finite
+from prectrain.base.tensors import is_finite, named_tensors
 from prectrain.precision.plan import STATISTICS_NORM, Plan
 from prectrain.repair import tracing
-from prectrain.step.gradients import Gradients, PendingNorms
+from prectrain.step.gradients import Gradients
 
 _MOST_SKIPS_IN_A_ROW = 40  # the scale falls from its start to its floor in 24
 _ROUTINE_SKIPS = 16  # in a row, which bring the scale down to 1
 _MOST_BAD_LOSSES = 20  # in 100 steps
-_LONGEST_LAG = 32  # steps that the host may run ahead of a check
+# Where the device cannot say in passing how a step went, the host waits for that after as many steps as the run
+# has taken, within these bounds, or once the batches that it keeps for a replay are this large.
+_SHORTEST_LAG, _LONGEST_LAG, _MOST_BYTES = 64, 256, 2**30
 
 
-class _PendingStep(NamedTuple):
+class _BadStep(NamedTuple):
     step: int
     batches: Sequence[Any]
-    norms: list[PendingNorms]
-    total: Tensor
-    done: Any  # the CUDA event after which `total` is on the host
+    overflowed: list[Tensor]
+    bad_loss: bool
+    in_a_row: int
+
+
+def _due(step: int) -> int:
+    """The step by which the outcome of `step` is on the host."""
+    return step + min(max(step, _SHORTEST_LAG), _LONGEST_LAG) - 1
 
 
 class Guard:
@@ -35,25 +42,31 @@ class Guard:
     def __init__(self, gradients: Gradients, plan: Plan) -> None:
         self.gradients, self.plan = gradients, plan
         self.weights, self.state = gradients.weights, gradients.state
+        self.outcomes = gradients.outcomes
+        self.skipped_last = False  # of the last step whose outcome was read
         self.replay: Callable[[Any], object] | None = (
             None  # inside `fit`: runs a batch again without an update
         )
         self.on_non_finite: Callable[[bool], None] = lambda routine: None  # may raise a better error
         self._in_a_row = 0
         self._bad_losses: deque[int] = deque(maxlen=_MOST_BAD_LOSSES)
-        self._pending: deque[_PendingStep] = deque()
+        self._unread: deque[tuple[int, int]] = deque()  # each step's number, and its batches' bytes
+        self._bad_steps: deque[_BadStep] = deque()  # read, and not yet checked
         self._last_bad: tuple[Sequence[Any], list[Tensor]] = ((), [])
-        self._saved: list[Tensor] = []
+        self._saved: Tensor | None = None
         norms = [m for m in plan.roots[""].modules() if isinstance(m, STATISTICS_NORM)]
         self._norms = [m for m in norms if m.track_running_stats] if self.state.scaling else []
         self.before_step()
 
     def reset(self) -> None:
         """Forget the steps so far, as the run goes on from a checkpoint."""
+        self._go_on()
         self._in_a_row = 0
         self._bad_losses.clear()
-        self._pending.clear()
-        self.gradients.overflowed, self.gradients.pending = [], []
+
+    def _go_on(self) -> None:
+        self.outcomes.reset()
+        self._bad_steps.clear()
 
     def _statistics(self) -> list[Any]:
         statistics: list[Any] = [
@@ -63,31 +76,77 @@ class Guard:
 
     def before_step(self) -> None:
         """Keep BatchNorm's statistics: an overflow in a skipped step's forward pass would spoil them for good."""
+        self.state.applied = True
+        self.outcomes.stepped.clear()
         if self._norms and (statistics := self._statistics()):
-            self._saved = list(torch._foreach_mul(statistics, 1.0))
+            self._saved = torch.cat(statistics)
+
+    def _restore_statistics(self, saved: Tensor) -> None:
+        statistics = self._statistics()
+        if (
+            now := torch.cat(statistics)
+        ).shape == saved.shape:  # unless a lazy layer has just taken its shape
+            restored = torch.where(now.isfinite(), now, saved.to(now.device))
+            torch._foreach_copy_(statistics, restored.split_with_sizes([len(each) for each in statistics]))
 
     def after_step(self, step: int, batches: Sequence[Any], loss: Tensor | float | None) -> None:
-        """Check the step that was just taken."""
-        gradients = self.gradients
-        if gradients.pending:
-            self._defer(step, batches, loss)
+        """Check the step that was just taken, or off the CPU those whose outcome has reached the host."""
+        if self._saved is not None and self.state.applied is not True:
+            self._restore_statistics(self._saved)
+        if not self.outcomes.late:
+            self._note(step, batches, loss)
+            self._check_all()
             return
-        if not gradients.overflowed and not (isinstance(loss, float) and not math.isfinite(loss)):
+        readback = self.outcomes.readback
+        self._unread.append(
+            (step, sum(tensor.numel() * tensor.element_size() for _, tensor in named_tensors(batches)))
+        )
+        readback.add(loss, partial(self._note, step, batches))
+        readback.poll()
+        is_due = self._unread and (
+            _due(self._unread[0][0]) <= step or sum(n for _, n in self._unread) > _MOST_BYTES
+        )
+        if is_due or self.outcomes.failed:
+            readback.wait()
+        # A check may need every rank, so several make it at a step that does not depend on when each one reads.
+        self._check_all(step if self.weights.strategy.world.size > 1 else math.inf)
+
+    def synchronize(self) -> None:
+        """Wait for the outcomes that are still on the device, and check them. Call this on every rank."""
+        self.outcomes.readback.wait()
+        self._check_all()
+
+    def _note(self, step: int, batches: Sequence[Any], loss: Any) -> None:
+        outcomes = self.outcomes
+        if self._unread:
+            self._unread.popleft()
+        overflowed, outcomes.overflowed = outcomes.overflowed, []
+        bad_loss = loss is not None and not math.isfinite(loss) and (bool(overflowed) or not outcomes.failed)
+        self.skipped_last = bool(overflowed) and self.state.scaling
+        self.state.skipped += self.skipped_last
+        if overflowed or bad_loss:
+            self._in_a_row += bool(overflowed)
+            self._bad_steps.append(_BadStep(step, batches, overflowed, bad_loss, self._in_a_row))
+        else:
             self._in_a_row = 0
-            return
-        overflowed, gradients.overflowed = gradients.overflowed, []
-        bad_loss = loss is not None and not math.isfinite(loss)
-        self.on_non_finite(not bad_loss and self._in_a_row < _ROUTINE_SKIPS)
+
+    def _check_all(self, now: float = math.inf) -> None:
+        try:
+            while self._bad_steps and _due(self._bad_steps[0].step) <= now:
+                self._check(self._bad_steps.popleft())
+        except BaseException:
+            self._go_on()
+            raise
+
+    def _check(self, bad: _BadStep) -> None:
+        step, batches, overflowed, bad_loss, in_a_row = bad
+        self.on_non_finite(not bad_loss and in_a_row <= _ROUTINE_SKIPS)
         if overflowed and not self.state.scaling:
             self._stop(
                 f"The {'loss' if bad_loss else 'gradient'} is not finite at step {step}", batches, overflowed
             )
         if overflowed:
-            self.state.skipped += 1
-            self._in_a_row += 1
             self._last_bad = batches, overflowed
-            for buffer, saved in zip(self._statistics(), self._saved, strict=False):
-                buffer.copy_(torch.where(buffer.isfinite(), buffer, saved))
         if bad_loss:
             for batch in batches if self.state.scaling else ():
                 if fault := tracing.input_fault(batch, self.plan, range_only=True):
@@ -100,44 +159,9 @@ class Guard:
                 batches,
                 overflowed,
             )
-        if self._in_a_row >= _MOST_SKIPS_IN_A_ROW:
-            what = (
-                f"{self._in_a_row} steps in a row, up to step {step}, were skipped for non-finite gradients"
-            )
+        if in_a_row >= _MOST_SKIPS_IN_A_ROW:
+            what = f"{in_a_row} steps in a row, up to step {step}, were skipped for non-finite gradients"
             self._stop(what, batches, overflowed)
-
-    def _defer(self, step: int, batches: Sequence[Any], loss: Tensor | float | None) -> None:
-        norms, self.gradients.pending = self.gradients.pending, []
-        total, done = torch.cat([each.norms for each in norms]).sum(), None
-        if loss is not None:
-            total = total + loss * 0
-        if total.is_cuda:
-            total, done = total.to("cpu", non_blocking=True), torch.cuda.Event()
-            done.record()
-        self._pending.append(_PendingStep(step, batches, norms, total, done))
-        if len(self._pending) > _LONGEST_LAG:
-            self.synchronize()
-        while self._pending and self._pending[0].done is not None and self._pending[0].done.query():
-            self._check_pending(self._pending.popleft())
-
-    def synchronize(self) -> None:
-        """Wait for the checks that are still on the device."""
-        while self._pending:
-            self._check_pending(self._pending.popleft())
-
-    def _check_pending(self, pending: _PendingStep) -> None:
-        if pending.done is not None:
-            pending.done.synchronize()
-        if not math.isfinite(pending.total.item()):
-            self._pending.clear()
-            self.on_non_finite(False)
-            pairs = [
-                pair for each in pending.norms for pair in zip(each.params, each.norms.tolist(), strict=True)
-            ]
-            overflowed = [param for param, norm in pairs if not math.isfinite(norm)]
-            self._stop(
-                f"The run went non-finite at step {pending.step}", pending.batches, overflowed, late=True
-            )
 
     def finish(self, steps: int) -> None:
         """Check a whole run of `steps` steps, which may have been too short for the limits above."""
@@ -154,14 +178,12 @@ class Guard:
                 advice = tracing.advice(self.plan, [name.rpartition(".")[0]])
                 raise PrectrainError(f"The parameter {name!r} is not finite after the last step. {advice}")
 
-    def _stop(
-        self, what: str, batches: Sequence[Any], overflowed: list[Tensor], late: bool = False
-    ) -> NoReturn:
+    def _stop(self, what: str, batches: Sequence[Any], overflowed: list[Tensor]) -> NoReturn:
         plan, cause = self.plan, None
         for batch in batches:
             cause = cause or tracing.input_fault(batch, plan)
-        # Under fsdp a replay needs every rank, and a late one would see only the spoilt weights.
-        if self.replay and not late and not self.weights.strategy.shards:
+        # Under fsdp a replay needs every rank.
+        if self.replay and not self.weights.strategy.shards:
             modules = {**plan.roots, **self.weights.modules}
             for batch in batches:
                 cause = cause or tracing.trace(partial(self.replay, batch), modules, plan)
@@ -170,8 +192,4 @@ class Guard:
             names = [name for name, param in self.weights.params.items() if param in spoilt]
             cause = f"The last parameter with a non-finite gradient is {names[-1]!r}. " if names else ""
             cause += tracing.advice(plan, [name.rpartition(".")[0] for name in names[-1:]])
-            if late:
-                cause += (
-                    " Under torch.autograd.set_detect_anomaly(True, False), the error names the very module."
-                )
         raise PrectrainError(f"{what}. {cause}")

@@ -1,6 +1,5 @@
 """From the `optimizer` argument to an `Update` for each optimizer, bound to the placed weights."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,9 +9,12 @@ from torch.optim import Optimizer
 
 from prectrain.base.errors import PrectrainError, did_you_mean
 from prectrain.optim.chunked import ELEMENTWISE, TENSORWISE, ChunkedUpdate
+from prectrain.optim.fused import FusedUpdate, has_triton
+from prectrain.optim.rates import KINDS
 from prectrain.optim.update import Update, options_of
 from prectrain.optim.weights import LOSS, Weights
 from prectrain.optim.whole import WholeUpdate
+from prectrain.precision.plan import Plan
 from prectrain.step.groups import Groups, names_by_parameter
 
 SOLE = "model"  # the name of an optimizer that was given alone
@@ -39,7 +41,7 @@ def optimizers_by_name(optimizer: Any, trained: Mapping[str, nn.Module]) -> dict
 
 
 def make_updates(
-    optimizer: Any, weights: Weights, old_names: Mapping[Tensor, str], groups: Groups
+    optimizer: Any, weights: Weights, old_names: Mapping[Tensor, str], groups: Groups, plan: Plan
 ) -> dict[str, Update]:
     """`old_names` are the parameters as they were before they were placed, which a built optimizer holds."""
     replaced = {param: weights.params[name] for param, name in old_names.items()}
@@ -57,7 +59,9 @@ def make_updates(
         groups.split(built, names)
     weights.optimizers = list(optimizers.values())
     seed = weights.strategy.world.broadcast(torch.initial_seed())
-    updates = {name: _update_for(built)(built, weights, seed) for name, built in optimizers.items()}
+    updates = {
+        name: _update_for(built, plan)(built, weights, seed, plan) for name, built in optimizers.items()
+    }
     for update in updates.values():
         update.rebind(replaced)
         _check(update, weights)
@@ -65,7 +69,9 @@ def make_updates(
     return updates
 
 
-def _update_for(optimizer: Optimizer) -> type[Update]:
+def _update_for(optimizer: Optimizer, plan: Plan) -> type[Update]:
+    if type(optimizer) in KINDS and has_triton(plan.device):
+        return FusedUpdate
     return ChunkedUpdate if type(optimizer) in ELEMENTWISE + TENSORWISE else WholeUpdate
 
 
@@ -82,12 +88,6 @@ def _built(factory: Any, name: str, keyed: bool, weights: Weights) -> Optimizer:
 def _check(update: Update, weights: Weights) -> None:
     optimizer = update.optimizer
     kind = type(optimizer).__name__
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    if closure is not None and closure.default is inspect.Parameter.empty:
-        raise PrectrainError(
-            f"{kind} cannot be used: it evaluates the loss several times in a step, through a closure, "
-            "which does not go with loss scaling or accumulation. Choose an optimizer such as Adam."
-        )
     if weights.strategy.shards and type(optimizer) not in ELEMENTWISE:
         raise PrectrainError(f"{kind} may need whole tensors, and fsdp gives it shards. Use strategy=ddp.")
     if not set(update.params) & set(weights.params.values()):

@@ -37,5 +37,11 @@ class OwnLoop:
             self._correction = self._assumed(known[0]) / sum(known[0])
         return self._correction
 
+    def correction(self, name: str) -> float:
+        """Return what `close` will, if the window has all its batches, and otherwise 1."""
+        weights = self._weights[name] if name in self._weights else next(iter(self._weights.values()), [0.0])
+        total = sum(weights)
+        return self._assumed(weights) / total if total and len(weights) == self.accumulate else 1.0
+
     def _assumed(self, weights: list[float]) -> float:
         return next((weight for weight in weights if weight), 1.0) * self.accumulate

@@ -1,0 +1,72 @@
+"""Optimizers with `train()` and `eval()`, such as schedulefree's, which evaluate other weights than they train."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from prectrain.optim.weights import Weights
+
+
+def has_modes(optimizer: Optimizer) -> bool:
+    return all(callable(getattr(type(optimizer), name, None)) for name in ("train", "eval"))
+
+
+class Modes:
+    """Takes over both methods, so that they act on fp32 weights whoever calls them, and the mode is known.
+
+    Attributes:
+        training: None until the first call.
+    """
+
+    def __init__(
+        self, optimizer: Any, weights: Weights, widened: Callable[[], AbstractContextManager[Any]]
+    ) -> None:
+        self.optimizer, self.weights, self._widened = optimizer, weights, widened
+        self.training: bool | None = None
+        self._kept: dict[str, Tensor] = {}  # the weights before `eval`, which `train` gives back only nearly
+        self._checksums: list[int] = []
+        optimizer.train, optimizer.eval = partial(self._switch, "train"), partial(self._switch, "eval")
+
+    def train(self) -> None:
+        if not self.training:
+            self._switch("train")
+
+    def eval(self, exact: bool) -> None:
+        """With `exact`, `train` will leave no trace of this. Without, it rounds as it does in a plain loop."""
+        if self.training is not False:
+            self._switch("eval", exact=exact)
+
+    def _switch(self, method: str, *args: Any, exact: bool = False) -> None:
+        training, weights = method == "train" and all(args), self.weights
+        if self.training and not training and (exact or weights.update in ("stochastic", "nearest")):
+            held = {param for group in self.optimizer.param_groups for param in group["params"]}
+            self._kept = {
+                name: weights.precise(param).to("cpu", copy=True)
+                for name, param in weights.params.items()
+                if param in held and param.requires_grad and not torch.nn.parameter.is_lazy(param)
+            }
+        restore = training and self._kept and weights.checksums(self._kept) == self._checksums
+        with self._widened():
+            getattr(type(self.optimizer), method)(self.optimizer, *args)
+        if restore:
+            weights.assign(self._kept)
+        if training:
+            self._kept = {}
+        elif self.training:
+            self._checksums = weights.checksums(self._kept)
+        self.training = training
+
+    def state_dict(self) -> dict[str, Any]:
+        unchanged = self.weights.checksums(self._kept) == self._checksums
+        return {"training_weights": self._kept if unchanged else {}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Call this once the weights are loaded."""
+        kept = state.get("training_weights", {})
+        self._kept = {name: value.clone() for name, value in kept.items() if name in self.weights.params}
+        self.training, self._checksums = None, self.weights.checksums(self._kept)

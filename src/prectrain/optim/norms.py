@@ -1,0 +1,45 @@
+"""The norms of gradients, which tell whether they are finite, what to clip by, and what to log."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from prectrain.optim import layout
+from prectrain.precision.policy import HALF
+
+
+def norms_of(grads: Iterable[Tensor], in_chunks: bool = False) -> Tensor:
+    """Return each gradient's norm, in fp32 at least.
+
+    A CPU widens a half-precision tensor whole to take its norm. `in_chunks` spares it that memory, but no longer
+    gives the bits of `clip_grad_norm_`.
+    """
+    dense = list(grads)
+    if all(
+        grad.dtype is torch.float32 and not grad.is_sparse for grad in dense
+    ):  # a tiny model feels the rest
+        return torch.stack(torch._foreach_norm(dense))
+    alike: dict[torch.dtype, dict[int, Tensor]] = defaultdict(
+        dict
+    )  # foreach kernels take one dtype at a time
+    each: dict[int, Tensor] = {}
+    for index, grad in enumerate(dense):
+        grad = grad.coalesce().values() if grad.is_sparse else grad
+        grad = torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
+        if (
+            in_chunks
+            and grad.numel() > layout.CPU_CHUNK
+            and grad.is_cpu
+            and grad.dtype in HALF
+            and layout.is_dense(grad)
+        ):
+            parts = norms_of(piece.of(grad) for (piece,) in layout.chunks([grad]))
+            each[index] = torch.linalg.vector_norm(parts)
+        else:
+            alike[grad.dtype][index] = grad
+    for dtype, members in alike.items():
+        wide = torch.float32 if dtype in HALF else None
+        each.update(zip(members, torch._foreach_norm(list(members.values()), 2, dtype=wide), strict=True))
+    return torch.stack([each[index] for index in range(len(dense))])
