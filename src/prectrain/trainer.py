@@ -41,7 +41,7 @@ class Trainer:
         loss_fn: called as `loss_fn(output, *targets)`, in fp32. Optional where `compute_loss` is overridden
             or the model returns its loss.
         optimizer: a factory over parameters, a built optimizer, or a dict of those by submodule name.
-        precision: fp32, bf16-amp, fp16-amp, bf16-pure, fp16-pure, or a `PrecisionPolicy`.
+        precision: fp32, bf16-amp, fp16-amp, fp8-amp, bf16-pure, fp16-pure, fp8-pure, or a `PrecisionPolicy`.
         device: auto (cuda, then mps, then cpu), or a device's name.
         callbacks: `Callback` objects.
         scheduler: a factory over the optimizer, or a dict of them by optimizer name.

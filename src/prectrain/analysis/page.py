@@ -19,6 +19,8 @@ COLOURS = {
     "bf16-pure": "#0072b2",
     "fp16-amp": "#e69f00",
     "fp16-pure": "#d55e00",
+    "fp8-amp": "#009e73",
+    "fp8-pure": "#cc79a7",
 }
 _STYLE = {
     "svg.fonttype": "none",  # text stays text, which the browser can search

@@ -20,6 +20,7 @@ from prectrain.base.errors import PrectrainError, one_of
 from prectrain.base.files import atomic_write
 from prectrain.base.randomness import preserved_randomness
 from prectrain.base.tensors import named_tensors
+from prectrain.precision import fp8
 from prectrain.precision.policy import FORMATS, PrecisionPolicy
 from prectrain.trainer import Trainer
 
@@ -110,7 +111,7 @@ def tune(
             f"budget must be a relative error of at least 0, such as 0.1, but is {budget!r}."
         )
     with replaying(trainer, batches, limit) as taken:
-        policies = _candidates(trainer.policy)
+        policies = _candidates(trainer.policy, trainer.device)
         measured = {"fp32": _measure(trainer, policies.pop("fp32"), taken)}
         if measured["fp32"].error == math.inf:
             raise PrectrainError(
@@ -139,10 +140,11 @@ def tune(
     return result
 
 
-def _candidates(own: PrecisionPolicy) -> dict[str, PrecisionPolicy]:
-    """The five policies, with the trainer's options and its layers in fp32. A mix of its own runs too."""
+def _candidates(own: PrecisionPolicy, device: torch.device) -> dict[str, PrecisionPolicy]:
+    """The policies, with the trainer's options and its layers in fp32. A mix of its own runs too."""
+    names = [name for name, form in FORMATS.items() if not form.fp8 or fp8.is_native(device)]
     wide = {pattern: name for pattern, name in own.layers.items() if name == "fp32"}
-    policies = {name: replace(own, name=name, layers={} if name == "fp32" else wide) for name in FORMATS}
+    policies = {name: replace(own, name=name, layers={} if name == "fp32" else wide) for name in names}
     return policies if wide == dict(own.layers) else policies | {f"{own.name} with its layers": own}
 
 

@@ -104,6 +104,11 @@ def describe(value: Any, name: str = "batch") -> str:
     return ", ".join(found[:8] + ["..."] * (len(found) > 8)) or f"a {type(value).__name__} with no tensors"
 
 
+def is_castable(tensor: Tensor) -> bool:
+    """Whether a policy decides this tensor's dtype. Float8 values go with scales that only their owner knows."""
+    return tensor.is_floating_point() and tensor.element_size() > 1
+
+
 def widen(tensor: Tensor) -> Tensor:
     """Return a half-precision tensor in fp32, and any other as it is."""
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor

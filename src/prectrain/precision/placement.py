@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from prectrain.base.device import held_dtype, pack_rnn_weights
 from prectrain.base.errors import notice
+from prectrain.base.tensors import is_castable
 from prectrain.precision.plan import STATISTICS_NORM
 from prectrain.precision.policy import HALF, dtype_name
 
@@ -17,9 +18,7 @@ def place(
 ) -> None:
     """Put `module` on `device`. Parameters take their dtype in `stored`, or fp32; buffers are never half."""
     places = list(module.named_parameters(remove_duplicate=False))
-    dtypes = {
-        id(param): stored.get(name, torch.float32) for name, param in places if param.is_floating_point()
-    }
+    dtypes = {id(param): stored.get(name, torch.float32) for name, param in places if is_castable(param)}
     if not quiet:
         _announce_casts([(name, param.dtype, dtypes.get(id(param), param.dtype)) for name, param in places])
     for owner in module.modules():

@@ -12,6 +12,8 @@ from torch import nn
 from prectrain.base.device import has_native_kernels, require_dtype
 from prectrain.base.errors import PrectrainError, did_you_mean
 from prectrain.base.modules import dotted, is_stock
+from prectrain.base.tensors import is_castable
+from prectrain.precision import fp8
 from prectrain.precision.policy import FORMATS, HALF, PrecisionPolicy, dtype_name
 
 # BatchNorm and InstanceNorm: their running statistics stall in half precision.
@@ -29,6 +31,7 @@ class Entry:
     stored: torch.dtype
     compute: torch.dtype
     why: str
+    fp8: bool = False  # whether its layer's products are
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -41,6 +44,7 @@ class Plan:
         regions: the modules that compute in another dtype than their parent.
         weight_dtypes: the parameters that decide the dtype of the operations on them.
         loss_scaling: whether a gradient passes through fp16.
+        fp8_layers: the linear layers whose products are in fp8.
         updates: how each optimizer steps half-precision weights.
     """
 
@@ -51,23 +55,43 @@ class Plan:
     regions: Mapping[str, torch.dtype]
     weight_dtypes: Mapping[str, torch.dtype]
     loss_scaling: bool
+    fp8_layers: Mapping[str, nn.Module]
     updates: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, policy: PrecisionPolicy, roots: Mapping[str, nn.Module], device: torch.device) -> "Plan":
         found = _Resolver(policy, roots)
         plan = cls(
-            policy, device, roots, found.entries, found.regions, found.weight_dtypes, found.loss_scaling
+            policy,
+            device,
+            roots,
+            found.entries,
+            found.regions,
+            found.weight_dtypes,
+            found.loss_scaling,
+            found.fp8_layers,
         )
         for dtype in plan.halves:
             require_dtype(device, dtype)
+        if plan.asks_for_fp8:
+            fp8.is_emulated(device, policy.emulate)
         return plan
 
     def widened(self, layers: Iterable[str]) -> "Plan":
-        """Return the plan in which `layers` are in fp32 too."""
-        wide = dict.fromkeys(layers, "fp32")
+        """Return the plan in which `layers` are wider: in bf16 if they have fp8 in them, and otherwise in fp32."""
+        wide = {name: self._wider(name) for name in layers}
         kept = {pattern: name for pattern, name in self.policy.layers.items() if pattern not in wide}
         return Plan.of(replace(self.policy, layers=kept | wide), self.roots, self.device)
+
+    def _wider(self, layer: str) -> str:
+        inside = [
+            each for name, each in self.entries.items() if each.fp8 and f"{name}.".startswith(f"{layer}.")
+        ]
+        return "fp32" if not inside else "bf16-pure" if inside[0].stored in HALF else "bf16-amp"
+
+    @property
+    def asks_for_fp8(self) -> bool:
+        return any(FORMATS[name].fp8 for name in (self.policy.name, *self.policy.layers.values()))
 
     @cached_property
     def compute(self) -> torch.dtype:
@@ -97,7 +121,11 @@ class Plan:
                 return "emulated through fp32 kernels"
             return "native" if has_native_kernels(self.device, dtype) else "on stock torch's slow fallback"
 
-        return ", ".join(f"{dtype_name(dtype)} {how(dtype)}" for dtype in self.halves) or "fp32 native"
+        parts = [f"{dtype_name(dtype)} {how(dtype)}" for dtype in self.halves]
+        if self.asks_for_fp8:
+            way = "emulated" if fp8.is_emulated(self.device, self.policy.emulate) else "native"
+            parts.append(f"fp8 {way} in {len(self.fp8_layers)} linear layers")
+        return ", ".join(parts) or "fp32 native"
 
     def __repr__(self) -> str:
         rows = [("layer", "type", "parameters", "stored", "compute", "why"), *self._rows()]
@@ -114,7 +142,7 @@ class Plan:
         """One row a layer while that is short; then numbered layers are folded, and then all alike."""
         treatments: dict[str, set[tuple[object, ...]]] = {}
         for entry in self.entries.values():
-            treatments.setdefault(entry.layer, set()).add((entry.stored, entry.compute, entry.why))
+            treatments.setdefault(entry.layer, set()).add((entry.stored, entry.compute, entry.why, entry.fp8))
         items = [
             (entry.layer if entry.layer and len(treatments[entry.layer]) == 1 else path, entry)
             for path, entry in self.entries.items()
@@ -123,7 +151,7 @@ class Plan:
         for fold in (str, _unnumbered, lambda name: ""):
             groups = {}
             for name, entry in items:
-                key = (fold(name), entry.kind, entry.stored, entry.compute, entry.why)
+                key = (fold(name), entry.kind, entry.stored, entry.compute, entry.why, entry.fp8)
                 groups.setdefault(key, []).append((name, entry))
             if len(groups) <= _MOST_ROWS:
                 break
@@ -131,7 +159,8 @@ class Plan:
             (first, entry), count = members[0], len({name for name, _ in members})
             label = first if count == 1 else f"{folded or first + ', ...'} ({count} layers)"
             size = f"{sum(member.size for _, member in members):,}"
-            yield label, entry.kind, size, dtype_name(entry.stored), dtype_name(entry.compute), entry.why
+            compute = "fp8" if entry.fp8 else dtype_name(entry.compute)
+            yield label, entry.kind, size, dtype_name(entry.stored), compute, entry.why
         for name in self.regions:
             if not any(path.startswith(name + ".") or not name for path in self.entries):
                 yield name, "", "0", "", dtype_name(self.regions[name]), "layers"
@@ -146,7 +175,10 @@ class _Resolver:
         self.weight_dtypes: dict[str, torch.dtype] = {}
         self.loss_scaling = False
         self._rules = [("", policy.name), *policy.layers.items()]  # rule 0 is the default
+        self.fp8_layers: dict[str, nn.Module] = {}
+        self._linears: dict[str, tuple[nn.Linear, int]] = {}  # with the rule for each one's weight
         self._resolve(roots)
+        self._choose_fp8(roots)
 
     def _resolve(self, roots: Mapping[str, nn.Module]) -> None:
         matched: set[int] = set()
@@ -168,8 +200,10 @@ class _Resolver:
             self.loss_scaling |= trained and compute == torch.float16 and not is_stock(module)
             for key, param in module.named_parameters(recurse=False, remove_duplicate=False):
                 own = last_rule(dotted(name, key), None, rule)
-                if not param.is_floating_point():
+                if not is_castable(param):
                     continue
+                if isinstance(module, nn.Linear) and key == "weight":
+                    self._linears[name] = module, own
                 uses.setdefault(param, []).append((own, dotted(name, key), name, module))
                 if not isinstance(module, STATISTICS_NORM):
                     self.loss_scaling |= trained and self._compute_of(own) == torch.float16
@@ -191,6 +225,28 @@ class _Resolver:
         for param, places in uses.items():
             self._add_entries(param, places)
 
+    def _choose_fp8(self, roots: Mapping[str, nn.Module]) -> None:
+        """The policy's own name takes the layers that gain. An entry of `layers` takes all that can run."""
+        asked = {name: each for name, each in self._linears.items() if FORMATS[self._rules[each[1]][1]].fp8}
+        heads = set().union(*map(fp8.heads, roots.values())) if asked else set()
+        for name, (layer, rule) in asked.items():
+            against = fp8.obstacle(layer)
+            if not rule and layer in heads:
+                against = "the output head"
+            elif not rule and not against and not fp8.gains(layer):
+                against = f"{layer.in_features} x {layer.out_features} is too small to gain"
+            if not against:
+                self.fp8_layers[name] = layer
+            why = (
+                f"not fp8: {against}"
+                if against
+                else f"layers[{self._rules[rule][0]!r}]"
+                if rule
+                else "large enough to gain"
+            )
+            for path in {dotted(name, "weight"), dotted(name, "bias")} & self.entries.keys():
+                self.entries[path] = replace(self.entries[path], why=why, fp8=not against)
+
     def _compute_of(self, rule: int) -> torch.dtype:
         return FORMATS[self._rules[rule][1]].compute
 
@@ -208,7 +264,10 @@ class _Resolver:
                 continue
             reason = f"tied to {places[0][1]}" if index else why
             self.entries[path] = Entry(layer, kind, 0 if index else size, stored, compute, reason)
-            if rule and len(places) == 1:  # the parent may use the weight without calling its module
+            only_adds_fp8 = FORMATS[self._rules[rule][1]] == (*FORMATS[self._rules[0][1]][:2], True)
+            if (
+                rule and len(places) == 1 and not only_adds_fp8
+            ):  # the parent may use the weight without calling its module
                 self.weight_dtypes.setdefault(path, compute)
 
 

@@ -14,6 +14,7 @@ HALF = (torch.float16, torch.bfloat16)
 class Format(NamedTuple):
     stored: torch.dtype
     compute: torch.dtype
+    fp8: bool = False  # for the products of linear layers
 
 
 FORMATS = {
@@ -22,6 +23,8 @@ FORMATS = {
     "fp16-amp": Format(torch.float32, torch.float16),
     "bf16-pure": Format(torch.bfloat16, torch.bfloat16),
     "fp16-pure": Format(torch.float16, torch.float16),
+    "fp8-amp": Format(torch.float32, torch.bfloat16, fp8=True),
+    "fp8-pure": Format(torch.bfloat16, torch.bfloat16, fp8=True),
 }
 _CHOICES = {
     "update": ("auto", "kahan", "stochastic", "master", "nearest"),
@@ -32,6 +35,7 @@ _FAMILIES = {
     **dict.fromkeys(("fp32", "32", "float32", "float"), "fp32"),
     **dict.fromkeys(("fp16", "16", "float16", "half"), "fp16"),
     **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
+    **dict.fromkeys(("fp8", "float8"), "fp8"),
 }
 _KINDS = {"amp": "amp", "mixed": "amp", "pure": "pure", "true": "pure"}
 _SHORT = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
@@ -50,7 +54,7 @@ def canonical_name(spelling: object, key: str = "precision") -> str:
     if family and not tail:
         raise PrectrainError(
             f"{key} {spelling!r} is ambiguous. Choose {family}-amp (fp32 weights, {family} compute) "
-            f"or {family}-pure ({family} weights too)."
+            f"or {family}-pure ({'bf16 weights' if family == 'fp8' else family + ' weights too'})."
         )
     if f"{family}-{kind}" not in FORMATS:
         hint = did_you_mean(spelling, FORMATS)
@@ -104,7 +108,7 @@ class PrecisionPolicy:
     """Which dtypes to store and compute in, with exceptions by layer and by function.
 
     Attributes:
-        name: fp32, bf16-amp, fp16-amp, bf16-pure or fp16-pure.
+        name: fp32, bf16-amp, fp16-amp, fp8-amp, bf16-pure, fp16-pure or fp8-pure.
         layers: maps a glob over module or parameter names, or a class name, to one of those names.
             Later entries win.
         update: how half-precision weights are stepped: auto, kahan, stochastic, master or nearest.

@@ -10,6 +10,7 @@ from prectrain.base.modules import dotted
 from prectrain.precision import rules
 from prectrain.precision.calls import Call, Rule, Run, with_in_place
 from prectrain.precision.plan import Plan
+from prectrain.precision.policy import FORMATS
 from prectrain.repair import bounds, fixes, frozen, losses, overflow, ranges
 from prectrain.repair.held import Held
 from prectrain.repair.reporter import Reporter
@@ -59,7 +60,7 @@ class Rulebook:
             yield from wide.rules()
             if device == "cpu" and not report.strict:
                 yield rule((*rules.CUDA_FP32_LIST, *rules.UNLISTED_TOTALS), wide.follow_listed)
-        if plan.policy.name == "bf16-pure":
+        if FORMATS[plan.policy.name].stored == torch.bfloat16:
             yield rule(rules.LEAN, rules.run_lean)
         if plan.halves:
             yield rule(

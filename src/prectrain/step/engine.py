@@ -19,6 +19,7 @@ from prectrain.optim.weights import LOSS, Weights, named_parameters
 from prectrain.parallel.replicated import Replicated
 from prectrain.parallel.strategy import Strategy
 from prectrain.parallel.world import World
+from prectrain.precision import fp8
 from prectrain.precision.placement import place
 from prectrain.precision.plan import STATISTICS_NORM, Plan
 from prectrain.precision.policy import HALF
@@ -96,6 +97,7 @@ class Engine:
         self._repeating = False
         self._modes = [update.modes for update in self.updates.values() if update.modes]
         self._follow(plan)
+        _advise_on_fp8(plan, bool(settings.compile))
 
     # One pass, and one update.
 
@@ -433,6 +435,21 @@ def _place(plan: Plan, trained: Mapping[str, nn.Module], quiet: bool = False) ->
         names = (name for name, _ in modules[prefix].named_parameters(remove_duplicate=False))
         stored = {name: entry.stored for name in names if (entry := plan.entries.get(dotted(prefix, name)))}
         place(modules[prefix], stored, plan.device, quiet)
+
+
+def _advise_on_fp8(plan: Plan, compiled: bool) -> None:
+    if plan.asks_for_fp8 and not plan.fp8_layers:
+        notice(
+            "no layer of this model gains from fp8, so it runs in bf16. trainer.plan says why for each. To force a "
+            "linear layer whose sizes are multiples of 16, name it in layers."
+        )
+    elif plan.fp8_layers and not (compiled and fp8.is_native(plan.device)):
+        here = (
+            ""
+            if fp8.is_native(plan.device)
+            else f", on a GPU that has it. On {plan.device.type} it is emulated"
+        )
+        notice(f"fp8 is faster than bf16 only with compile=True{here}.")
 
 
 def _strategy(name: str, plan: Plan, world: World) -> Strategy:

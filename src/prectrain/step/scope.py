@@ -14,6 +14,7 @@ from prectrain.base.device import tf32
 from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.modules import Patch, patched
 from prectrain.base.tensors import named_tensors
+from prectrain.precision import fp8
 from prectrain.precision.calls import autocast
 from prectrain.precision.emulation import emulate, sum_in_fp32
 from prectrain.precision.plan import Plan
@@ -52,6 +53,11 @@ class Scope:
                     regions[module] = self.plan.regions[name]
                 if isinstance(module, nn.RNNBase) and self._has_mode:
                     yield module, "check_input", _shape_check(module)
+        if self.plan.fp8_layers:
+            forward = fp8.linear_forward(fp8.is_emulated(self.plan.device, self.plan.policy.emulate))
+            yield from (
+                (layer, "forward", MethodType(forward, layer)) for layer in set(self.plan.fp8_layers.values())
+            )
         for module, compute in regions.items():
             # Around the private _call_impl rather than forward, so that the module's hooks are inside too.
             # It is a bound method, so that a deepcopy made during a step calls its own weights.
