@@ -25,12 +25,14 @@ SETUPS = {
     },
     PEER: PrecisionPolicy("bf16-pure"),
 }
+# No layer of these models is large enough to gain from fp8, so all inside gpt_tiny's blocks are named.
+FP8 = {name: PrecisionPolicy(name, layers={"blocks": name}) for name in ("fp8-amp", "fp8-pure")}
 COSINE = torch.optim.lr_scheduler.CosineAnnealingLR
 
 
 def train(model, loss, splits, setup, lr, steps, device):
     """Return the validation scores after `steps` steps of AdamW on a cosine schedule."""
-    options = {"precision": SETUPS[setup], "device": device, "metrics": {"accuracy": accuracy}}
+    options = {"precision": (SETUPS | FP8)[setup], "device": device, "metrics": {"accuracy": accuracy}}
     if setup != PEER:
         adamw = partial(torch.optim.AdamW, lr=lr, weight_decay=0.0)
         trainer = Trainer(model, loss, adamw, scheduler=COSINE, **options)
@@ -50,12 +52,12 @@ def train(model, loss, splits, setup, lr, steps, device):
     return trainer.evaluate(splits["val"])
 
 
-def table(title, make_model, loss, make_data, rates, steps, seeds, device):
+def table(title, make_model, loss, make_data, rates, steps, seeds, device, setups=SETUPS):
     print(f"\n{title}, {steps} steps, {seeds} seeds\n")
     print("| setup |" + "".join(f" accuracy, lr {lr:g} | loss (against fp32) |" for lr in rates))
     print("|---|" + "---|---|" * len(rates))
     splits, reference = [partial(make_data, seed=seed) for seed in range(seeds)], {}
-    for setup in SETUPS:
+    for setup in setups:
         cells = []
         for lr in rates:
             scores = []
@@ -90,7 +92,14 @@ def main():
     text = partial(data.byte_text, batch_size=16)
     if arguments.only != "lenet":
         table(
-            "gpt_tiny on Python's language reference", GPT, next_token_loss, text, (2e-3, 5e-5), 300, **common
+            "gpt_tiny on Python's language reference",
+            GPT,
+            next_token_loss,
+            text,
+            (2e-3, 5e-5),
+            300,
+            setups=SETUPS | FP8,
+            **common,
         )
 
 

@@ -19,7 +19,7 @@ def as_numbers(values: Mapping[str, Any], examples: float | None = None) -> dict
 
     A tensor with a value for each of the `examples` gives their mean. Any other is logged by element.
     """
-    numbers = {}
+    numbers: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, list | tuple | np.ndarray) and np.size(value) != 1:
             value = torch.as_tensor(value)

@@ -69,7 +69,8 @@ class Groups:
 
     def split(self, optimizer: Optimizer, params: Mapping[Tensor, list[str]]) -> None:
         """Move the parameters that have options into groups of their own, after the others."""
-        plain, special = [], []
+        plain: list[dict[str, Any]] = []
+        special: list[dict[str, Any]] = []
         for group in optimizer.param_groups if self.rules else ():
             parts: dict[str, tuple[dict[str, Any], list[int]]] = {"": ({}, [])}
             for index, param in enumerate(group["params"]):

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from prectrain.base.errors import PrectrainError, did_you_mean, require, user_line
 from prectrain.step.objective import call_checked, call_model, signature_of
 
-Key = str | int
+Key = Any  # a name, or an index into a tuple
 LABELS = "labels"  # Hugging Face's name for the targets
 
 

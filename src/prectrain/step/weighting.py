@@ -84,7 +84,7 @@ class Weighting:
             labels = labels.cpu()
         values = labels.numpy()  # a third of torch's time on a small batch
         if weights is None:
-            return np.count_nonzero(values != ignored)
+            return int(np.count_nonzero(values != ignored))
         return float(
             self._on_host(weights).take(values[values != ignored].astype(np.int64), mode="clip").sum()
         )
