@@ -231,7 +231,28 @@ def the_error_names_the_module_and_fp32_keeps_its_bits():
     assert_same(there[1], here[1], **ALIKE)
 
 
+def an_overflow_that_is_read_late_is_still_repaired():
+    def forward(m, x):
+        big = torch.full_like(out := m.body(x), 1.0 if trainer.global_step < 5 else 300.0)
+        return out * (big * big / big / big)
+
+    torch.manual_seed(0)
+    trainer, data = (
+        Trainer(Net(forward, body=mlp()), F.cross_entropy, ADAM, "fp16-amp", DEVICE),
+        classes([8] * 30),
+    )
+    rows = trainer.fit(data, epochs=2)  # at the latest, the end of the first epoch reads 25 bad losses
+    assert rows[1]["skipped_steps"] <= 25 and rows[1]["loss_scale"] >= 2**14
+    data = [(x * torch.nan if n > 4 else x, y) for n, (x, y) in enumerate(classes([8] * 30))]
+    for epochs in (1, 2):
+        trainer = Trainer(mlp(), F.cross_entropy, ADAM, "fp16-amp", DEVICE)
+        with pytest.raises(PrectrainError, match="holds NaN"):
+            trainer.fit(data, epochs=epochs)
+        assert trainer.global_step <= 31
+
+
 CHECKS = [
+    an_overflow_that_is_read_late_is_still_repaired,
     a_healthy_step_reads_nothing,
     other_optimizers_wait_under_loss_scaling_and_the_plan_says_so,
     skipped_steps_leave_what_they_leave_on_a_cpu,

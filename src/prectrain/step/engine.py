@@ -332,6 +332,7 @@ class Engine:
         self.report.strict, self.report.roots = plan.policy.repair == "strict", plan.roots
         self.scope = Scope(self.plan, self.report, self.weights.modules.get(LOSS))
         self.guard.on_non_finite = self.scope.after_non_finite
+        self.guard.revision = partial(getattr, self.scope, "revision")
         options = self.settings.compile
         self.runner = (
             CompiledRunner(self.scope, {} if options is True else options) if options else Runner(self.scope)

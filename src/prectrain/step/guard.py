@@ -29,6 +29,12 @@ class _BadStep(NamedTuple):
     overflowed: list[Tensor]
     bad_loss: bool
     in_a_row: int
+    scale: float  # after it
+
+    @property
+    def routine(self) -> bool:
+        """Whether a lower loss scale is likely to cure it."""
+        return not self.bad_loss and self.in_a_row <= _ROUTINE_SKIPS
 
 
 def _due(step: int) -> int:
@@ -48,6 +54,11 @@ class Guard:
             None  # inside `fit`: runs a batch again without an update
         )
         self.on_non_finite: Callable[[bool], None] = lambda routine: None  # may raise a better error
+        self.revision: Callable[[], int] = lambda: 0  # changes when a repair is found
+        self._search: tuple[int, float] | None = (
+            None  # while checks wait for one: the revision and scale before
+        )
+        self._searched_until = self._step = 0
         self._in_a_row = 0
         self._bad_losses: deque[int] = deque(maxlen=_MOST_BAD_LOSSES)
         self._unread: deque[tuple[int, int]] = deque()  # each step's number, and its batches' bytes
@@ -67,6 +78,7 @@ class Guard:
     def _go_on(self) -> None:
         self.outcomes.reset()
         self._bad_steps.clear()
+        self._search, self._searched_until = None, 0
 
     def _statistics(self) -> list[Any]:
         statistics: list[Any] = [
@@ -83,9 +95,8 @@ class Guard:
 
     def _restore_statistics(self, saved: Tensor) -> None:
         statistics = self._statistics()
-        if (
-            now := torch.cat(statistics)
-        ).shape == saved.shape:  # unless a lazy layer has just taken its shape
+        now = torch.cat(statistics)
+        if now.shape == saved.shape:  # unless a lazy layer has just taken its shape
             restored = torch.where(now.isfinite(), now, saved.to(now.device))
             torch._foreach_copy_(statistics, restored.split_with_sizes([len(each) for each in statistics]))
 
@@ -97,17 +108,15 @@ class Guard:
             self._note(step, batches, loss)
             self._check_all()
             return
-        readback = self.outcomes.readback
-        self._unread.append(
-            (step, sum(tensor.numel() * tensor.element_size() for _, tensor in named_tensors(batches)))
-        )
+        readback, unread, self._step = self.outcomes.readback, self._unread, step
+        unread.append((step, sum(each.numel() * each.element_size() for _, each in named_tensors(batches))))
         readback.add(loss, partial(self._note, step, batches))
         readback.poll()
-        is_due = self._unread and (
-            _due(self._unread[0][0]) <= step or sum(n for _, n in self._unread) > _MOST_BYTES
-        )
-        if is_due or self.outcomes.failed:
+        is_due = unread and (_due(unread[0][0]) <= step or sum(size for _, size in unread) > _MOST_BYTES)
+        if is_due or self.outcomes.failed or self._search:
             readback.wait()
+        if self._search:
+            self._end_search(*self._search)
         # A check may need every rank, so several make it at a step that does not depend on when each one reads.
         self._check_all(step if self.weights.strategy.world.size > 1 else math.inf)
 
@@ -126,21 +135,39 @@ class Guard:
         self.state.skipped += self.skipped_last
         if overflowed or bad_loss:
             self._in_a_row += bool(overflowed)
-            self._bad_steps.append(_BadStep(step, batches, overflowed, bad_loss, self._in_a_row))
+            self._bad_steps.append(
+                _BadStep(step, batches, overflowed, bad_loss, self._in_a_row, self.state.scale.value)
+            )
         else:
             self._in_a_row = 0
 
     def _check_all(self, now: float = math.inf) -> None:
         try:
-            while self._bad_steps and _due(self._bad_steps[0].step) <= now:
-                self._check(self._bad_steps.popleft())
+            while self._bad_steps and not self._search and _due(self._bad_steps[0].step) <= now:
+                self._check(bad := self._bad_steps.popleft())
+                if self.outcomes.late and bad.overflowed and bad.step > self._searched_until:
+                    self._start_search(bad)
         except BaseException:
             self._go_on()
             raise
 
+    def _start_search(self, bad: _BadStep) -> None:
+        """The next pass looks for an overflow to repair. Steps taken in the meantime must not stop the run first."""
+        if not all(self.weights.strategy.world.gather(bad.routine)):
+            self._search, self._searched_until = (self.revision(), bad.scale), self._step + 1
+
+    def _end_search(self, revision: int, scale: float) -> None:
+        self._search = None
+        if any(
+            self.weights.strategy.world.gather(self.revision() != revision)
+        ):  # it was no fault of the scale's
+            self._bad_steps.clear()
+            self._in_a_row = 0
+            self.state.set_scale(max(scale, self.state.scale.value))
+
     def _check(self, bad: _BadStep) -> None:
-        step, batches, overflowed, bad_loss, in_a_row = bad
-        self.on_non_finite(not bad_loss and in_a_row <= _ROUTINE_SKIPS)
+        step, batches, overflowed, bad_loss, in_a_row, _ = bad
+        self.on_non_finite(bad.routine)
         if overflowed and not self.state.scaling:
             self._stop(
                 f"The {'loss' if bad_loss else 'gradient'} is not finite at step {step}", batches, overflowed
@@ -165,6 +192,7 @@ class Guard:
 
     def finish(self, steps: int) -> None:
         """Check a whole run of `steps` steps, which may have been too short for the limits above."""
+        self._search, self._searched_until = None, self._step  # no pass is left to find a repair in
         self.synchronize()
         (batches, overflowed), self._last_bad = self._last_bad, ((), [])
         if steps and self._in_a_row >= steps:
