@@ -18,11 +18,6 @@ TEXTS = [
 ]
 
 
-class TokenWeighted(Trainer):
-    def batch_weight(self, batch):
-        return (batch["labels"][:, 1:] != -100).sum()
-
-
 def encode(tokenizer, texts):
     batch = tokenizer(texts, padding=True, return_tensors="pt")
     return {**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
@@ -37,7 +32,7 @@ def main(precision="fp32", steps=10):
     model.transformer.wpe.requires_grad_(False)
     batches = [encode(tokenizer, texts) for texts in TEXTS]
     adamw = partial(torch.optim.AdamW, lr=1e-3)
-    trainer = TokenWeighted(model, optimizer=adamw, precision=precision, accumulate=2, clip_norm=1.0)
+    trainer = Trainer(model, optimizer=adamw, precision=precision, accumulate=2, clip_norm=1.0)
     return trainer.fit(batches, max_steps=int(steps))
 
 
