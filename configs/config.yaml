@@ -52,6 +52,9 @@ hydra:
       console:
         formatter: bare
         stream: ext://sys.stderr
+    loggers:  # or every request to a model hub is a line
+      httpx: {level: WARNING}
+      httpx2: {level: WARNING}
   callbacks:
     sweep_folder:
       _target_: prectrain.cli.main.SweepFolder

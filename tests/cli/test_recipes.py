@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from PIL import Image
-from pretrained import save_tiny_llama, tiny_tokenizer
+from pretrained import save_tiny_llama
 
 MOODS = {"yay": "glad", "boo": "sad", "hmm": "unsure"}
 
@@ -51,6 +51,7 @@ def predictions(result):
 
 def test_lora_lm_saves_adapters_that_peft_loads(cli, project, llama):
     from peft import AutoPeftModelForCausalLM
+    from transformers import AutoTokenizer
 
     (project / "song.txt").write_text("row your boat. " * 128)
     command = f"recipe=lora_lm model.name={llama} data.path=song.txt data.context=15 device=cpu"
@@ -63,11 +64,27 @@ def test_lora_lm_saves_adapters_that_peft_loads(cli, project, llama):
     exported = cli(f"{command} task=export precision=fp32")
     assert exported.status == 0, exported.output
     model = AutoPeftModelForCausalLM.from_pretrained(exported.folder / "pretrained")
-    ids = tiny_tokenizer()(["row your boat. "], return_tensors="pt")["input_ids"]
+    tokenizer = AutoTokenizer.from_pretrained(exported.folder / "pretrained")
+    ids = tokenizer(["row your boat. "], return_tensors="pt")["input_ids"]
     expected = model(ids, labels=ids)
     assert expected.loss.item() == pytest.approx(loss, rel=0.03)
     tokens = torch.load(cli(f"{command} task=predict precision=fp32").folder / "predictions.pt")
     assert tokens[0].equal(expected.logits[0].argmax(-1))
+
+
+def test_text_classifier_learns_a_table_and_labels_another(cli, project, llama):
+    rows = "".join(f"{number} {word},{mood}\n" for number in range(20) for word, mood in MOODS.items())
+    (project / "moods.csv").write_text("review,mood\n" + rows)
+    (project / "new.jsonl").write_text('{"review": "77 yay"}\n{"review": "7 boo"}\n')
+    command = (
+        f"recipe=text_classifier model.name={llama} data.path=moods.csv data.text=review data.label=mood"
+    )
+    trained = cli(f"{command} optimizer.lr=0.01 epochs=4")
+    assert trained.summary["metrics"]["val/accuracy"] == 1
+    labelled = cli(
+        f"{command} task=predict data.predict=new.jsonl resume={trained.folder}/checkpoints/last.pt"
+    )
+    assert predictions(labelled) == [("new.jsonl row 1", "glad"), ("new.jsonl row 2", "sad")]
 
 
 def test_image_classifier_learns_a_folder_and_labels_another(cli, project):

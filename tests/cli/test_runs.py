@@ -140,6 +140,29 @@ def test_a_sweep_optimises_and_ranks_by_any_metric(cli):
     assert "Did you mean 'val/accuracy'" in misspelt and "epoch 2" not in misspelt
 
 
+def test_named_parts_sets_and_parameter_groups(cli, project, weights):
+    (project / "recipes" / "parts.yaml").write_text(
+        "defaults: [tiny]\ndata: {_target_: mine.named}\n"
+        "trainer: {inputs: x, param_groups: {features.0: {lr: 0.5, weight_decay: 0.1}, fc1: {lr: 0.5}}}"
+    )
+    groups = "trainer.param_groups.features.0.lr=0 'trainer.param_groups={fc1.b*:{frozen:true}}'"
+    trained = cli(f"recipe=parts trainer.targets=y {groups}")
+    assert list(trained.config["trainer"]["param_groups"].items()) == [
+        ("fc1", {"lr": 0.5}),
+        ("features.0", {"lr": 0, "weight_decay": 0.1}),
+        ("fc1.b*", {"frozen": True}),
+    ]
+    torch.manual_seed(0)
+    initial = sys.modules["mine"].Net().state_dict()
+    assert [name for name, each in weights(trained.folder).items() if not each.equal(initial[name])] == [
+        "fc1.weight"
+    ]
+    command = f"recipe=parts trainer.targets=[y] resume={trained.folder}/checkpoints/best.pt"
+    scores = cli(f"{command} task=evaluate").summary["metrics"]
+    assert scores == {key: trained.summary["metrics"][key] for key in scores} and "val/far/accuracy" in scores
+    assert torch.load(cli(f"{command} task=predict").folder / "predictions-far.pt").shape == (24, 3)
+
+
 def test_jobs_that_differ_only_in_length_do_not_share_a_checkpoint(cli):
     sweep = cli("-m recipe=tiny resume=auto epochs=2,1")
     assert [(each["resumed_from"], each["metrics"]["step"]) for each in summaries(sweep.folder)] == [

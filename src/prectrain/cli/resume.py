@@ -128,7 +128,7 @@ def _move_checkpoints_aside(job: Job, folder: Path) -> None:
         whose = "an earlier run" if _read_mark(folder) == job.identity else "other settings"
         aside = job.earlier.new_name(folder)
         aside.mkdir()
-        for path in [*folder.glob(_MARK), *checkpoints]:
+        for path in [*folder.glob(_MARK), *checkpoints, *folder.glob("*.shards-*")]:
             path.rename(aside / path.name)
         notice(f"The checkpoints in {folder} are from {whose}, so they were moved to {aside}.")
 

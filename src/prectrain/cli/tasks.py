@@ -49,6 +49,8 @@ def export(job: Job) -> None:
         if hasattr(model := cast(Any, trainer.model), "save_pretrained"):  # for peft, the adapter alone
             files.append(job.folder / "pretrained")
             model.save_pretrained(files[-1])
+            if hasattr(tokenizer := getattr(data.get("train"), "tokenizer", None), "save_pretrained"):
+                cast(Any, tokenizer).save_pretrained(files[-1])
         job.summary["files"] = list(map(str, files))
         job.show("wrote", ", ".join(job.summary["files"]))
 

@@ -33,10 +33,12 @@ class Batches:
     Attributes:
         classes: the name of each label, where the data has names.
         items: what each example was read from, such as its file.
+        tokenizer: what made the tokens, to be exported with the model.
     """
 
     classes: Sequence[str] | None = None
     items: Sequence[str] | None = None
+    tokenizer: Any = None
 
     def __init__(
         self,

@@ -72,6 +72,7 @@ def labelled_text(
         fetch = _fetcher(examples, classes, encode, min(max_length, encode.model_max_length))
         made = Batches(fetch, len(examples), batch_size, shuffle, seed)
         made.classes, made.items = classes, [example.place for example in examples]
+        made.tokenizer = encode
         return made
 
     splits: dict[str, Any] = {}

@@ -88,7 +88,9 @@ def token_text(
                 "labels": windows[indices].long(),
             }  # models shift them
 
-        return Batches(fetch, len(windows), batch_size, shuffle, seed)
+        made = Batches(fetch, len(windows), batch_size, shuffle, seed)
+        made.tokenizer = encode
+        return made
 
     train, val = tokens[: count * context].view(count, context).split([count - held_out, held_out])
     return {"train": batches(train, True)} | ({"val": batches(val, False)} if held_out else {})
