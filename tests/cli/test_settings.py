@@ -235,7 +235,7 @@ def test_only_chosen_files_are_read_and_oversized_ones_are_refused(cli, project,
             (project / folder / f"{name}.yaml").write_text(text, errors="surrogateescape")
     opened = []
     monkeypatch.setattr(catalog, "read_yaml", lambda file: opened.append(file.stem) or read_yaml(file))
-    assert cli("recipe=tiny -cd conf --cfg job").status == 0
+    assert cli("recipe=tiny -cd conf data.path=model/bomb/${seed} --cfg job").status == 0
     assert "tiny" in opened and not {*HOSTILE, "lenet5_bf16"} & set(opened)
     for name, (_, said) in HOSTILE.items():
         assert said in cli(f"recipe={name}").output
@@ -255,6 +255,7 @@ def test_files_that_only_hydra_chooses_are_found(cli, project):
     assert "AdamW" in cli("recipe=both -cd conf").output
     config = cli("recipe=tiny +experiment=long -cd conf").config
     assert (config["seed"], config["epochs"], config["optimizer"]["momentum"]) == (5, 2, 0.9)
+    assert "Did you mean 'long'" in cli("recipe=tiny +experiment=lon -cd conf").output
     assert len(list(cli("-m recipe=tiny 'precision=glob(bf16*)'").folder.glob("*/summary.json"))) == 2
 
 

@@ -6,7 +6,7 @@ A file is opened only once something names it, so the others cannot slow or brea
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -69,24 +69,24 @@ class Catalog:
     def store_root(self, overrides: Sequence[str], chosen: Sequence[str]) -> None:
         """Hand Hydra the root config and what `overrides` name. `chosen` are the command line's groups."""
         root = read_yaml(ROOT / "configs" / "config.yaml").settings
-        for entry in [*root["defaults"], *overrides]:
-            self._offer(str(entry))
+        typed = [
+            override.lstrip("+").removeprefix("hydra.sweeper.params.").partition("=")
+            for override in overrides
+        ]
+        for group, value in [*_references(root, ""), *((key, value) for key, _, value in typed)]:
+            self._offer(group, value)
         # Hydra lets a recipe's body beat a group named on the command line, so apply those once more.
         root["defaults"] += [f"{group}/${{{group}}}" for group in SECTIONS if group in chosen]
         ConfigStore.instance().store("config", root)
 
-    def _offer(self, entry: str, own_group: str = "") -> None:
-        """Store the options that an override or an entry of a defaults list may make Hydra look for."""
-        words = set(re.findall(r"[\w-]+", entry))
-        is_open = "glob(" in entry or "${" in entry
-        for group, options in list(self.files.items()):
-            if group == own_group or re.search(rf"(?<![\w-]){re.escape(group)}(?![\w.-])", entry):
-                for name in [
-                    name for name in options if is_open or set(re.findall(r"[\w-]+", name)) <= words
-                ]:
-                    if options[name] not in self._reading:
-                        with suppress(*[PrectrainError] * is_open):  # a wildcard skips broken files
-                            self._store(group, name)
+    def _offer(self, key: str, value: str) -> None:
+        """Store the options that Hydra may look for when `key` is set to `value`, a name or a sweep."""
+        group = key.lstrip("+").partition("@")[0].strip("/")
+        words, is_wildcard = set(re.split(r"""[\s,()\[\]'"]+""", value)), "glob(" in value or "${" in value
+        for name, file in list(self.files.get(group, {}).items()):
+            if (is_wildcard or {name, file.name} & words) and file not in self._reading:
+                with suppress(*[PrectrainError] * is_wildcard):  # which skips the broken files
+                    self._store(group, name)
 
     def _store(self, group: str, name: str) -> None:
         if (group, name) in self._stored:
@@ -105,8 +105,8 @@ class Catalog:
             package = "_global_" if group == "recipe" else content.package
             ConfigStore.instance().store(name, node, group, package)
             self._stored.add((group, name))
-            for entry in _references(node):
-                self._offer(entry, "" if group == "recipe" else group)
+            for key, value in _references(node, group):
+                self._offer(key, value)
         except PrectrainError as error:
             raise PrectrainError(f"{file}: {error}") from None
         finally:
@@ -182,11 +182,16 @@ def _eraser(key: str) -> str:
     return "/" + name
 
 
-def _references(node: dict[str, Any]) -> list[str]:
-    """Return the parts of a file that can name other files: its defaults, and a sweep that it sets up."""
-    params: Any = node
+def _references(node: dict[str, Any], own_group: str) -> Iterator[tuple[str, str]]:
+    """Yield each group and value by which a file can name others: its defaults, and a sweep that it sets up."""
+    defaults, params = node.get("defaults"), node
+    for entry in defaults if isinstance(defaults, list) else ():
+        pairs = (
+            entry.items() if isinstance(entry, dict) else [str(entry).partition("@")[0].rpartition("/")[::2]]
+        )
+        for key, value in pairs:
+            group = str(key).rpartition(" ")[2]  # after "override" or "optional"
+            yield from ((group, str(value)), (f"{own_group}/{group}", str(value)))
     for key in ("hydra", "sweeper", "params"):
-        params = params.get(key) if isinstance(params, dict) else None
-    swept = [f"{key}={value}" for key, value in params.items()] if isinstance(params, dict) else []
-    defaults = node.get("defaults")
-    return [*map(str, defaults if isinstance(defaults, list) else ()), *swept]
+        params = params[key] if isinstance(params.get(key), dict) else {}
+    yield from ((str(key), str(value)) for key, value in params.items())
