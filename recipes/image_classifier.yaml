@@ -5,7 +5,7 @@ defaults:
   - override /data: augmented_images
   - override /loss: cross_entropy
   - override /optimizer: adamw
-  - override /scheduler: cosine
+  - override /scheduler: warmup
 
 epochs: 5
 data:

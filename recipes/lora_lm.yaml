@@ -4,7 +4,7 @@ defaults:
   - override /model: lora_lm
   - override /data: tokens
   - override /optimizer: adamw
-  - override /scheduler: cosine
+  - override /scheduler: warmup
 
 epochs: 1
 model:

@@ -4,7 +4,7 @@ defaults:
   - override /model: text_classifier
   - override /data: table
   - override /optimizer: adamw
-  - override /scheduler: cosine
+  - override /scheduler: warmup
 
 epochs: 3
 data:
