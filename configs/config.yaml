@@ -40,6 +40,7 @@ precision:
   emulate: auto
   fp32_ops: []
   tf32: false
+  audit: warn     # or widen, raise, off
 
 hydra:
   job:

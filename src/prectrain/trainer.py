@@ -16,9 +16,10 @@ from prectrain.base.tensors import count_examples
 from prectrain.parallel.world import join_job, local_device
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import PrecisionPolicy
+from prectrain.repair.audit.findings import Finding
 from prectrain.repair.reporter import Repair
 from prectrain.run import evaluation, snapshot
-from prectrain.run.attributes import Delegated, Setting
+from prectrain.run.attributes import Computed, Delegated, Setting
 from prectrain.run.callback import Callback, checked_callbacks
 from prectrain.run.feed import Feed, check_batches
 from prectrain.run.loop import Limits, Loop
@@ -183,7 +184,7 @@ class Trainer:
 
     def autocast(self) -> AbstractContextManager[None]:
         """Return a context in which the model and the loss run under the policy, with its repairs."""
-        return self._engine.runner.forward()
+        return self._engine.auditor.forward(self._engine)
 
     def backward(
         self, loss: Any, optimizer: Optimizer | str | None = None, *, retain_graph: bool = False
@@ -298,6 +299,11 @@ class Trainer:
     @property
     def repairs(self) -> list[Repair]:
         return list(self._engine.report.repairs)
+
+    @Computed
+    def findings(self) -> list[Finding]:
+        """What the audit has found to be far off fp32."""
+        return list(self._engine.auditor.ledger.findings)
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:

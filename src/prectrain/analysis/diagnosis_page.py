@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from markupsafe import Markup
 from matplotlib.axes import Axes
 
+from prectrain.analysis.layers import Layer, table
 from prectrain.analysis.page import COLOURS, figure, svg, write_page
 
 _FP16, _BF16 = torch.finfo(torch.float16), torch.finfo(torch.bfloat16)
@@ -16,21 +16,22 @@ _CAUSE, _OTHER = "#b3261e", "#555555"
 _ROWS = 60  # in one picture, so that its axis is never far away
 
 
-def write_diagnosis(report: Any, path: Path) -> None:
-    layers = list(report.layers.values())
-    scaled = f"gradients, times the loss scale of {report.loss_scale:g}" if report.loss_scale else "gradients"
+def write_diagnosis(
+    path: Path, title: str, heading: str, verdict: list[str], layers: list[Layer], loss_scale: float | None
+) -> None:
+    scaled = f"gradients, times the loss scale of {loss_scale:g}" if loss_scale else "gradients"
     write_page(
         path,
         "diagnosis.html",
-        title=f"Diagnosis of {report._original.name}",
-        heading=report._heading,
-        verdict=report._verdict(),
+        title=title,
+        heading=heading,
+        verdict=verdict,
         pictures=[_ranges(layers[n : n + _ROWS], scaled) for n in range(0, len(layers), _ROWS)],
-        table=report._table(layers),
+        table=table(layers),
     )
 
 
-def _ranges(layers: Sequence[Any], gradient_title: str) -> Markup:
+def _ranges(layers: Sequence[Layer], gradient_title: str) -> Markup:
     with figure(11, 1.2 + 0.18 * len(layers)) as drawing:
         left, right = drawing.subplots(1, 2, sharey=True)
         colours = [_CAUSE if layer.role == "cause" else _OTHER for layer in layers]

@@ -57,6 +57,11 @@ def write_report(folders: Sequence[Path], metric: str | None = None, mode: str |
     ]
     varying = varying_keys(runs)
     failures = [[_describe(run, varying, root), str(run.cause)] for run in runs if run.cause]
+    findings = [
+        [_describe(run, varying, root), str(finding.get("message"))]
+        for run in runs
+        for finding in run.summary.get("findings") or ()
+    ]
     recipes = sorted({str(run.summary["recipe"]) for run in runs if run.summary.get("recipe")})
     path = folders[0] / "report.html"
     title = f"Precision sweep: {', '.join(recipes) or root.name}"
@@ -68,11 +73,14 @@ def write_report(folders: Sequence[Path], metric: str | None = None, mode: str |
         ranking=ranking,
         sections=sections,
         failures=failures,
+        findings=findings,
     )
     blocks = [f"{heading}\n{_as_text(ranking[: 1 + _MOST_PRINTED])}".strip()] if heading else []
     blocks += [f"{each['title']}\n{_as_text(each['table'])}".strip() for each in sections[:_MOST_PRINTED]]
     if len(trials) > _MOST_PRINTED or len(sections) > _MOST_PRINTED:
         blocks.append("The page has the rest.")
+    if findings:
+        blocks.append(_as_text([["audited", "finding"], *findings[:_MOST_PRINTED]]))
     if failures:
         blocks.append(
             _as_text([["failed", "cause"], *([job, " ".join(cause.split())] for job, cause in failures)])

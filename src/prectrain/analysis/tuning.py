@@ -13,15 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prectrain.analysis.faults import percent
+from prectrain.analysis.comparison import compare
 from prectrain.analysis.tables import aligned
-from prectrain.analysis.twin import Twin, cloned, finite, replaying
+from prectrain.analysis.twin import Twin, cloned, replaying
 from prectrain.base.errors import PrectrainError, one_of
 from prectrain.base.files import atomic_write
 from prectrain.base.randomness import preserved_randomness
-from prectrain.base.tensors import named_tensors
 from prectrain.precision import fp8
 from prectrain.precision.policy import FORMATS, PrecisionPolicy
+from prectrain.repair.audit.findings import percent
 from prectrain.trainer import Trainer
 
 _GOALS = {"speed": "fastest", "memory": "smallest"}
@@ -149,41 +149,11 @@ def _candidates(own: PrecisionPolicy, device: torch.device) -> dict[str, Precisi
 
 
 def _measure(trainer: Trainer, policy: PrecisionPolicy, batches: list[Any]) -> Measurement:
-    error, scale = _error(trainer, policy, batches)
+    error, scale, _ = compare(trainer, policy, batches)
     memory = _memory(Twin(trainer, policy), batches[0], scale)
     twin = Twin(trainer, policy, compiled=True)
     twin.scale = scale  # a step that overflows is skipped, and would look fast
     return Measurement(policy, statistics.median(_step_times(twin, batches, trainer.device)), memory, error)
-
-
-def _error(
-    trainer: Trainer, policy: PrecisionPolicy, batches: list[Any], scale: float | None = None
-) -> tuple[float, float]:
-    """Return the error against fp32, and the loss scale at which it was found."""
-    ours, exact = Twin(trainer, policy), Twin(trainer, PrecisionPolicy(repair=policy.repair))
-    ours.scale = scale = scale or ours.scale
-    difference = norm = 0.0
-    for batch in batches:
-        result = ours.replay(batch)
-        if lower := ours.lower_scale(batch, result):
-            del ours, exact
-            return _error(trainer, policy, batches, lower)
-        if not finite(result):
-            return math.inf, scale
-        found = _compared(ours, result)
-        for name, wanted in _compared(exact, exact.replay(batch)).items():
-            got = found[name].float() / (scale if ours.trains else 1) if name in found else 0
-            difference += float((got - wanted).norm()) ** 2
-            norm += float(wanted.norm()) ** 2
-    error = math.sqrt(difference / (norm or 1))
-    return error if math.isfinite(error) else math.inf, scale
-
-
-def _compared(twin: Twin, result: Any) -> dict[str, Tensor]:
-    if twin.trains:
-        return twin.gradients()
-    floats = {name: tensor for name, tensor in named_tensors(result) if tensor.is_floating_point()}
-    return {name: tensor.masked_fill(tensor.isneginf(), 0) for name, tensor in floats.items()}
 
 
 def _memory(twin: Twin, batch: Any, scale: float) -> int:

@@ -11,21 +11,19 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.data import DataLoader, Dataset
 
+from prectrain.analysis.copying import copy_of
 from prectrain.base.errors import PrectrainError, logger, whole_number
 from prectrain.base.randomness import preserved_randomness, random_state, set_random_state
-from prectrain.base.tensors import count_examples, is_finite, map_tensors, named_tensors, widen
+from prectrain.base.tensors import is_finite, map_tensors, named_tensors, widen
 from prectrain.optim.scale import FLOOR
 from prectrain.parallel.world import World
 from prectrain.precision.policy import HALF, PrecisionPolicy
-from prectrain.repair.mode import Lifted
-from prectrain.run.averages import as_numbers
+from prectrain.repair.audit.shadow import Shadow
 from prectrain.run.feed import Feed, check_batches
 from prectrain.step.engine import Engine, MicroBatch
-from prectrain.step.settings import Settings
 from prectrain.trainer import Trainer, attach, engine_of
 
 
@@ -84,9 +82,10 @@ class Twin:
     """Starts from the trainer's weights at their best precision, and from the generators as they are now."""
 
     def __init__(self, trainer: Trainer, policy: PrecisionPolicy, compiled: bool = False) -> None:
-        twin, settings = _copy(trainer)
-        twin.callbacks = []
-        settings = replace(settings, policy=policy, compile=compiled and settings.compile)
+        twin, settings = copy_of(trainer)
+        settings = replace(
+            settings, policy=replace(policy, audit="off"), compile=compiled and settings.compile
+        )
         self._engine = Engine(settings, twin.device, World())
         attach(twin, self._engine)
         twin.epoch, twin.global_step, twin.total_steps = (
@@ -109,6 +108,9 @@ class Twin:
         }
         if not (self.trains and twin.model.training):
             twin.model.train(self.trains)
+        for optimizer in self._engine.optimizers.values():
+            if callable(getattr(optimizer, "train", None)):  # a schedule-free optimizer has modes too
+                optimizer.train()  # type: ignore[attr-defined]
         if engine_of(trainer).step_state.scaling:
             self.scale = engine_of(trainer).step_state.scale.value
 
@@ -127,19 +129,23 @@ class Twin:
             with torch.no_grad(), twin.autocast():
                 return twin.forward(twin.to_device(batch))
         self._engine.gradients.discard()
-        return as_numbers(
-            self._engine.run(twin.train_step, twin.to_device(batch), MicroBatch(1.0, step)),
-            count_examples(batch),
-        )
+        return self._engine.run(twin.train_step, twin.to_device(batch), MicroBatch(1.0, step))
 
-    def replay(self, batch: Any, step: bool = False) -> Any:
+    def shadow(self, **options: Any) -> Shadow:
+        """Return a shadow for one replay. It has no budget, so it keeps every value that is still in use."""
+        return self._engine.auditor.shadows.new(bounded=False, **options)
+
+    def replay(self, batch: Any, step: bool = False, shadow: Shadow | None = None) -> Any:
         """Like `run`, with the random numbers that any other twin draws at its replay of the same number."""
-        device = self._trainer.device
+        device, batch = self._trainer.device, cloned(batch)
         with preserved_randomness(device), _DrawsInFp32():
             set_random_state(self._random, device)
-            result = self.run(cloned(batch), step)
+            with self._engine.auditor.shadows.watching(shadow):
+                result = self.run(batch, step)
             self._random = random_state(device)
         self._engine.outcomes.reset()  # no guard stops a twin, so one bad step must not mask the others
+        if shadow:
+            shadow.finish(result)
         return result
 
     def gradients(self) -> dict[str, Tensor]:
@@ -183,10 +189,6 @@ class Twin:
         """A context that holds the process-wide settings across steps, as `fit` does."""
         return self._engine.scope.session()
 
-    def unrepaired(self) -> AbstractContextManager[None]:
-        """A context for a hook's own arithmetic, which the policy should not see."""
-        return Lifted(self._engine.scope.mode)
-
 
 def finite(result: Any) -> bool:
     """Whether a replay's result is sound. -inf is how scores say "never"."""
@@ -195,60 +197,6 @@ def finite(result: Any) -> bool:
         t for _, t in named_tensors(result)
     ]
     return not any(bool((t.isnan() | t.isposinf()).any()) for t in tensors if t.is_floating_point())
-
-
-def _copy(trainer: Trainer) -> tuple[Trainer, Settings]:
-    """Copy every attribute with one memo, so that a subclass's references lead to the copy's modules."""
-    twin, engine = object.__new__(type(trainer)), engine_of(trainer)
-    memo: dict[int, Any] = {id(trainer): twin}
-    modules = [*engine.plan.roots.values(), *engine.weights.modules.values()]
-    for owner in (trainer, *(module for root in modules for module in root.modules())):
-        for _, tensor in named_tensors(vars(owner)):
-            if not tensor.is_leaf:  # deepcopy refuses these, and weight_norm keeps one
-                memo[id(tensor)] = tensor.detach().clone()
-    try:
-        optimizers = copy.deepcopy((modules, engine.optimizers), memo)[1]
-    except Exception as error:
-        raise PrectrainError(
-            f"Replays work on a copy of the model, and copy.deepcopy failed: {error}. "
-            "Keep what cannot be copied outside the model, or give its class a __deepcopy__."
-        ) from error
-    for name, original in engine.optimizers.items():  # an optimizer's copy leaves out a subclass's attributes
-        for key in vars(original).keys() - vars(optimizers[name]).keys() - {"step"}:
-            vars(optimizers[name])[key] = _copied(vars(original)[key], memo)
-    for key, value in vars(trainer).items():
-        is_run_state = key.startswith("_") and type(value).__module__.startswith("prectrain.")
-        if key != "callbacks" and not is_run_state:
-            vars(twin)[key] = _copied(value, memo)
-    for prefix, root in engine.plan.roots.items():
-        for name, param in root.named_parameters(prefix):
-            if param.dtype in HALF and not engine.plan.entries[name].why.startswith("frozen"):
-                memo[id(param)].data = widen(engine.weights.precise(param)).clone()
-    settings = engine.settings
-    model, loss_fn, frozen = (
-        _copied(part, memo) for part in (settings.model, settings.loss_fn, settings.frozen)
-    )
-    changes: Any = {
-        "optimizer": optimizers,
-        "scheduler": None,
-        "accumulate": 1,
-        "strategy": "auto",
-        "param_groups": None,
-    }
-    return twin, replace(settings, model=model, loss_fn=loss_fn, frozen=frozen, **changes)
-
-
-def _copied(value: Any, memo: dict[int, Any]) -> Any:
-    """Data sets, and what cannot be copied, such as an open file, are shared."""
-    if isinstance(value, Dataset | DataLoader) and not isinstance(value, nn.Module):
-        return value
-    attempt = dict(memo)
-    try:
-        value = copy.deepcopy(value, attempt)
-    except Exception:
-        return value
-    memo.update(attempt)
-    return value
 
 
 class _DrawsInFp32(TorchDispatchMode):

@@ -18,7 +18,7 @@ from prectrain.base.files import atomic_write
 from prectrain.base.tensors import count_examples, named_tensors
 from prectrain.callbacks.progress import format_row
 from prectrain.cli.assemble import class_names, make_trainer
-from prectrain.cli.job import Job, named_sets, split
+from prectrain.cli.job import Job, findings_of, named_sets, split
 from prectrain.cli.meter import peak_memory
 from prectrain.models.metrics import decisions
 
@@ -50,6 +50,7 @@ def evaluate(job: Job) -> None:
         "throughput": throughput,
         "peak_memory": peak_memory(trainer.device),
         "repairs": [asdict(repair) for repair in trainer.repairs],
+        "findings": findings_of(trainer),
     }
     job.note_directions(trainer)
     job.show("scores", format_row(scores))

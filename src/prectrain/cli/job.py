@@ -19,6 +19,7 @@ from prectrain.cli.goal import Goal
 from prectrain.cli.meter import reset_peak_memory
 from prectrain.cli.settings import TASK_NAMES
 from prectrain.parallel.world import World
+from prectrain.trainer import engine_of
 
 _SAMPLE = "a sample of 5,000 real MNIST digits, 1,000 of them held out. For all 70,000, add data=mnist."
 _BETTER = {"min": "lower is better", "max": "higher is better"}
@@ -142,6 +143,10 @@ def _monitored(trainer: Trainer, has_val: bool) -> dict[str, list[str]]:
             watched = f"{each.monitor}, {_BETTER[each.direction(trainer)]}"
             found.setdefault(watched, []).append(type(each).__name__)
     return found
+
+
+def findings_of(trainer: Trainer) -> list[dict[str, Any]]:
+    return [finding.to_dict() for finding in engine_of(trainer).auditor.ledger.findings]
 
 
 def split(data: Data, *names: str) -> Iterable[Any]:

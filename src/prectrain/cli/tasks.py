@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from prectrain.base.errors import PrectrainError
 from prectrain.cli import advice, inference, resume
-from prectrain.cli.job import Job, split
+from prectrain.cli.job import Job, findings_of, split
 from prectrain.cli.meter import Throughput, peak_memory, state_memory
 from prectrain.export import export as export_model
 
@@ -31,6 +31,7 @@ def train(job: Job) -> None:
             "peak_memory": peak_memory(trainer.device),
             "skipped_steps": trainer.skipped_steps,
             "repairs": [asdict(repair) for repair in trainer.repairs],
+            "findings": findings_of(trainer),
             "history": trainer.history,
         }
     job.note_directions(trainer)

@@ -30,6 +30,7 @@ _CHOICES = {
     "update": ("auto", "kahan", "stochastic", "master", "nearest"),
     "repair": ("auto", "strict", "none"),
     "emulate": ("auto", "always", "never"),
+    "audit": ("warn", "widen", "raise", "off"),
 }
 _FAMILIES = {
     **dict.fromkeys(("fp32", "32", "float32", "float"), "fp32"),
@@ -116,6 +117,7 @@ class PrecisionPolicy:
         emulate: half-precision CPU kernels through fp32: auto (where not native), always or never.
         fp32_ops: names of torch functions that always run in fp32, such as "softmax".
         tf32: lets fp32 matrix products and convolutions use TF32 on CUDA.
+        audit: what to do about a layer that is far off fp32: warn, widen (go on with it in fp32), raise or off.
     """
 
     name: str = "fp32"
@@ -125,10 +127,13 @@ class PrecisionPolicy:
     emulate: str = "auto"
     fp32_ops: Sequence[str] = ()
     tf32: bool = False
+    audit: str = "warn"
 
     def __post_init__(self) -> None:
         if not isinstance(self.tf32, bool):
             raise PrectrainError(f"tf32 must be true or false, but is {self.tf32!r}.")
+        if self.audit is False:  # what YAML makes of `off`
+            object.__setattr__(self, "audit", "off")
         ops = self.fp32_ops or ()
         cleaned = {
             "name": canonical_name(self.name),
@@ -177,3 +182,13 @@ def layers_override(layers: Mapping[str, str]) -> str:
     """Return the command-line argument that sets `layers`, quoted for a shell."""
     entries = ",".join(f"{pattern}:{name}" for pattern, name in layers.items())
     return f"'++precision.layers={{{entries}}}'"
+
+
+def override(old: PrecisionPolicy, new: PrecisionPolicy) -> str:
+    """Return the command-line arguments that give `old` the name, layers and update of `new`."""
+    words = [f"precision.name={new.name}"] * (new.name != old.name)
+    if old.layers.keys() - new.layers.keys():
+        words.append("precision.layers=null")
+    if new.layers and new.layers != old.layers:
+        words.append(layers_override(new.layers))
+    return " ".join(words + [f"precision.update={new.update}"] * (new.update != old.update))

@@ -1,24 +1,19 @@
-"""Finding the first input or module that goes non-finite, by replaying a batch."""
+"""Saying which input or operation made a pass non-finite, and what to try."""
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from prectrain.base.tensors import is_finite, named_tensors
+from prectrain.base.tensors import named_tensors
 from prectrain.precision.plan import Plan
-from prectrain.precision.policy import HALF, layers_override
-from prectrain.repair.ranges import FP16_MAX
+from prectrain.precision.policy import PrecisionPolicy, dtype_name, layers_override, override
+from prectrain.repair.audit.sites import Site
+from prectrain.repair.audit.values import NonFinite
 
-
-def _floats(value: Any) -> list[Tensor]:
-    return [t for _, t in named_tensors(value) if t.is_floating_point() and t.numel() and not t.is_sparse]
-
-
-def _largest(tensor: Tensor) -> float:
-    return float(tensor.detach().nan_to_num(0.0, 0.0, 0.0).abs().max())
+_FP16_MAX = torch.finfo(torch.float16).max
+_GENERAL = "lower the learning rate, set clip_norm, or guard any division, log or root at zero"
 
 
 def input_fault(batch: Any, plan: Plan, range_only: bool = False) -> str | None:
@@ -29,7 +24,8 @@ def input_fault(batch: Any, plan: Plan, range_only: bool = False) -> str | None:
         # -inf is how a float attention mask says "ignore".
         if not range_only and bool((tensor.isnan() | tensor.isposinf()).any()):
             return f"The input {name} holds NaN or infinity. Clean the data, as with torch.nan_to_num."
-        if torch.float16 in plan.halves and (size := _largest(tensor)) > FP16_MAX:
+        size = float(tensor.detach().nan_to_num(0.0, 0.0, 0.0).abs().max())
+        if torch.float16 in plan.halves and size > _FP16_MAX:
             return (
                 f"The input {name} reaches {size:.3g}, beyond the range of fp16 (65504), and overflows. "
                 "Normalise the inputs, or use precision=bf16-amp, which has fp32's range."
@@ -37,95 +33,49 @@ def input_fault(batch: Any, plan: Plan, range_only: bool = False) -> str | None:
     return None
 
 
-def trace(replay: Callable[[], object], roots: Mapping[str, nn.Module], plan: Plan) -> str | None:
-    """Run `replay` with hooks on every module, and say where its first non-finite value appears."""
-    tracer = _Tracer(plan)
-    with ExitStack() as hooks:
-        for prefix, root in roots.items():
-            for name, module in root.named_modules(prefix=prefix):
-                if not isinstance(module, torch.jit.ScriptModule):
-                    tracer.names[module] = name
-                    hooks.enter_context(module.register_forward_pre_hook(tracer.enter, with_kwargs=True))
-                    hooks.enter_context(module.register_forward_hook(tracer.leave, with_kwargs=True))
-        replay()
-    return tracer.forward or tracer.backward
-
-
-class _Tracer:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.names: dict[nn.Module, str] = {}
-        self.running: list[nn.Module] = []
-        self.too_large: nn.Module | None = None  # the first whose output fp16 could not hold
-        self.forward: str | None = None
-        self.backward: str | None = None
-        self.seen: set[Any] = set()
-
-    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        inputs = _floats((args, kwargs))
-        if self.running:  # what the parent has computed by itself so far
-            self._watch_backward(inputs, self.running[-1])
-            if any(t.requires_grad and not is_finite(t) for t in inputs) and not self.forward:
-                self.forward = self._blame(
-                    self.running[-1], "forward", f", before it calls {self._label(module)}"
-                )
-        self.running.append(module)
-
-    def leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        self.running.pop()
-        outputs = _floats(output)
-        self._watch_backward(outputs, module)
-        if self.forward:
-            return
-        if not all(map(is_finite, outputs)):
-            broken = [name for name, t in module.named_parameters(recurse=False) if not is_finite(t)]
-            self.forward = self._blame(
-                module, "forward", f", whose {broken[0]} is not finite" if broken else ""
-            )
-        elif torch.float16 in self.plan.halves and self.too_large is None:
-            self.too_large = module if any(_largest(t) > FP16_MAX for t in outputs) else None
-
-    def _watch_backward(self, tensors: list[Tensor], owner: nn.Module) -> None:
-        """Credit to `owner` each autograd node behind `tensors` that no module has claimed yet."""
-
-        def check(produced: Any, received: Any) -> None:
-            if not self.backward and not all(map(is_finite, _floats(produced))):
-                inherited = not all(map(is_finite, _floats(received)))
-                self.backward = self._blame(owner, "backward", ", coming from the loss" if inherited else "")
-
-        nodes = [tensor.grad_fn for tensor in tensors]
-        while nodes:
-            node = nodes.pop()
-            if node is not None and node not in self.seen and node.next_functions:
-                self.seen.add(node)
-                node.register_hook(check)
-                nodes += [parent for parent, _ in node.next_functions]
-
-    def _label(self, module: nn.Module) -> str:
-        name, kind = self.names[module], type(module).__name__
-        return f"module {name!r} ({kind})" if name else f"the model's own forward ({kind})"
-
-    def _blame(self, module: nn.Module, direction: str, detail: str) -> str:
-        culprits = [module]
-        if self.too_large is not None and direction == "forward":
-            culprits.insert(0, self.too_large)
-            detail += f", after {self._label(self.too_large)} went beyond the range of fp16 (65504)"
-        found = (
-            f"The first non-finite value appears in the {direction} pass of {self._label(module)}{detail}."
-        )
-        return f"{found} {advice(self.plan, [self.names[culprit] for culprit in culprits])}"
-
-
-def advice(plan: Plan, layers: list[str]) -> str:
-    """Say what to try for non-finite values in `layers`."""
-    general = "lower the learning rate, set clip_norm, or guard any division, log or root at zero"
-    if not any(dtype in plan.halves for dtype in HALF):
-        return f"Precision is not the cause under fp32: {general}."
-    other = "bf16-amp" if torch.float16 in plan.halves else "fp32"
-    widened = {**plan.policy.layers, **{name: "fp32" for name in layers if name != "loss_fn"}}
-    if "" in widened or widened == dict(plan.policy.layers):
-        return f"Try precision={other}. If that fails too, {general}."
-    return (
-        f"Try layers={widened} (on the command line, {layers_override(widened)}) or precision={other}. "
-        f"If that fails too, {general}."
+def located(cause: NonFinite, modules: Mapping[str, nn.Module]) -> str:
+    site, dtype = cause.value.site, cause.value.dtype
+    text = (
+        f"The first non-finite value appears in the {'backward' if site.backward else 'forward'} pass of "
+        f"{_label(site, modules)}, in {site.op} at {site.where}"
     )
+    if cause.operand:
+        text += f", where {cause.operand} is not finite"
+    elif cause.after:
+        limit = f"{dtype_name(dtype)} ({torch.finfo(dtype).max:.5g})"
+        text += f", after {_label(cause.after, modules)} went beyond the range of {limit}"
+    return text + "."
+
+
+def _label(site: Site, modules: Mapping[str, nn.Module]) -> str:
+    if not site.in_module:
+        return "the loss, or other code around the model"
+    kind = type(modules[site.layer]).__name__
+    return f"module {site.layer!r} ({kind})" if site.layer else f"the model's own forward ({kind})"
+
+
+def remedy(cause: NonFinite, plan: Plan, cure: PrecisionPolicy) -> str:
+    """`cure` is the policy that the shadow's faults call for, which is the plan's own if there were none."""
+    site = cause.value.site
+    if site.op.startswith("nll_loss") and cause.in_fp32:
+        return (
+            "A mean over no labels is NaN, so look for a batch in which every label is ignored. Leave it out, "
+            "or have batch_weight return the number of labels that count."
+        )
+    if cure == plan.policy:
+        return advice(plan, [site.layer], cause.in_fp32)
+    other = ", or precision=bf16-amp" * (torch.float16 in plan.halves and "bf16" not in cure.name)
+    return f"Try precision={cure!r} (on the command line, {override(plan.policy, cure)}){other}."
+
+
+def advice(plan: Plan, layers: list[str], in_fp32: bool = False) -> str:
+    """Say what to try for non-finite values in `layers`."""
+    if not plan.halves:
+        return f"Precision is not the cause under fp32: {_GENERAL}."
+    other = f"precision={'bf16-amp' if torch.float16 in plan.halves else 'fp32'}"
+    widened = {**plan.policy.layers, **{name: "fp32" for name in layers if name != "loss_fn"}}
+    if "" not in widened and widened != dict(plan.policy.layers):
+        other = f"layers={widened} (on the command line, {layers_override(widened)}) or {other}"
+    if in_fp32:
+        return f"It is not finite in fp32 either, so {_GENERAL}. If that fails, try {other}."
+    return f"Try {other}. If that fails too, {_GENERAL}."

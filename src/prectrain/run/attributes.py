@@ -1,5 +1,6 @@
 """Attributes of the Trainer whose values live in its Engine or its RunState."""
 
+from collections.abc import Callable
 from typing import Any
 
 
@@ -47,3 +48,13 @@ class Setting(Delegated):
 
     def _write(self, part: Any, value: Any) -> None:
         part.change(**{self.name: value})
+
+
+class Computed:
+    """A property that gives way to an attribute of the same name, which a subclass may have for its own use."""
+
+    def __init__(self, compute: Callable[[Any], Any]) -> None:
+        self.compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, trainer: Any, owner: type | None = None) -> Any:
+        return self if trainer is None else self.compute(trainer)

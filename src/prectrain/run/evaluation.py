@@ -12,7 +12,7 @@ import torch
 from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.tensors import count_examples, map_tensors, named_tensors, widen
 from prectrain.parallel.world import World
-from prectrain.repair import tracing
+from prectrain.run import non_finite
 from prectrain.run.averages import Averages, as_numbers
 from prectrain.run.metrics import Metrics
 from prectrain.run.steps import Steps, Weight, weigh
@@ -48,7 +48,7 @@ def evaluate(
     first: Callable[[Any], None] | None = None,
 ) -> dict[str, float]:
     """Return the averages over this rank's `batches` and the other ranks'. `first` is shown the first batch."""
-    averages, count = _summed(steps, engine, metrics, batches, first)
+    averages, count = _summed(steps, engine, metrics, batches, first, is_real=True)
     if not count:
         raise PrectrainError(
             f"The data to evaluate at {user_line()} is empty: it gave no batches. If it is a generator, "
@@ -59,7 +59,8 @@ def evaluate(
 
 def try_batches(steps: Steps, engine: Engine, metrics: Metrics, batches: Iterable[Any]) -> None:
     """Like `evaluate`, but with no result, which a metric may be unable to give for so few examples."""
-    _summed(steps, engine, metrics, batches, None)
+    with engine.auditor.evaluation_unaudited():
+        _summed(steps, engine, metrics, batches, None, is_real=False)
     metrics.reset(steps.metrics, engine.device)
 
 
@@ -69,20 +70,27 @@ def _summed(
     metrics: Metrics,
     batches: Iterable[Any],
     first: Callable[[Any], None] | None,
+    is_real: bool,
 ) -> tuple[Averages, int]:
     averages, count = Averages(), 0
+    run = partial(_eval_step, steps, engine, metrics)
+    losses = non_finite.LossWatch(engine, run)
     metrics.reset(steps.metrics, engine.device)
     with eval_mode(engine):
         for count, (batch, is_own) in enumerate(_in_step(batches, engine.world), start=1):
             if first and count == 1:
                 first(batch)
             weight = weigh(steps, engine, batch) if is_own else Weight(0.0, 0.0)
-            values = as_numbers(_eval_step(steps, engine, metrics, batch), count_examples(batch))
-            if isinstance(loss := values.get("loss"), float) and weight.loss and not math.isfinite(loss):
-                _refuse_overflow(steps, engine, steps.eval_step, batch)
+            values = as_numbers(run(batch), count_examples(batch))
+            if is_real and engine.auditor.widens:
+                is_finite = not weight.loss or math.isfinite(values.get("loss", 0.0))
+                if engine.auditor.cure_evaluation(partial(run, batch), is_finite):
+                    values = as_numbers(run(batch), count_examples(batch))
+            losses.see(batch, values.get("loss") if is_real and weight.loss else None)
             if weight.examples:
                 averages.add(values, weight, part=count == 1 and engine.world.is_main)
             metrics.update(engine, is_own)
+        losses.finish()
     return averages, count
 
 
@@ -112,23 +120,25 @@ def _in_step(batches: Iterable[Any], world: World) -> Iterator[tuple[Any, bool]]
 
 
 def predict(steps: Steps, engine: Engine, batches: Iterable[Any]) -> list[Any]:
+    def run(batch: Any) -> Any:
+        output = engine.call(steps.forward, steps.to_device(batch))
+        return map_tensors(lambda tensor: widen(tensor.detach().cpu()), output)
+
     outputs = []
     with eval_mode(engine):
         for batch in batches:
-            output = engine.call(steps.forward, steps.to_device(batch))
-            outputs.append(map_tensors(lambda tensor: widen(tensor.detach().cpu()), output))
-            if engine.plan.loss_scaling and any(
-                t.isnan().any() or t.isposinf().any() for _, t in named_tensors(outputs[-1])
+            output = run(batch)
+            if engine.auditor.widens and engine.auditor.cure_evaluation(
+                partial(run, batch), _is_sound(output)
             ):
-                _refuse_overflow(steps, engine, steps.forward, batch)
+                output = run(batch)
+            if torch.float16 in engine.plan.halves and not _is_sound(output):
+                non_finite.explain(engine, run, [batch], "prediction", alone=True)
+            outputs.append(output)
     return outputs
 
 
-def _refuse_overflow(steps: Steps, engine: Engine, method: Callable[[Any], Any], batch: Any) -> None:
-    """Under fp16, a non-finite result is likely to be the policy's doing, and is not returned without a word."""
-    plan = engine.plan
-    if torch.float16 not in plan.halves or engine.strategy.shards:
-        return
-    replay = partial(engine.runner.run, method, steps.to_device(batch))
-    if cause := tracing.input_fault(batch, plan) or tracing.trace(replay, plan.roots, plan):
-        raise PrectrainError(f"The model's output is not finite. {cause}")
+def _is_sound(output: Any) -> bool:
+    """-inf is how scores say "never"."""
+    tensors = [tensor for _, tensor in named_tensors(output) if tensor.is_floating_point()]
+    return not any(tensor.isnan().any() or tensor.isposinf().any() for tensor in tensors)

@@ -284,8 +284,8 @@ class Loop:
             keys += engine.rates()
         return LazyLogs(self._counters() | logs | {key: partial(awaited, key) for key in keys})
 
-    def _dry_run(self, batch: Any) -> None:
-        self.engine.dry_run(self.trainer.train_step, self.trainer.to_device(batch))
+    def _dry_run(self, batch: Any) -> dict[str, Any]:
+        return self.engine.dry_run(self.trainer.train_step, self.trainer.to_device(batch))
 
     def _stop_if_asked(self) -> None:
         """A signal or a callback on one rank stops all of them at the same step."""

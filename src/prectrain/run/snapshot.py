@@ -74,7 +74,7 @@ def load(
     strict: bool = True,
 ) -> None:
     state = matched(file.read(Path(path).expanduser()), engine.weights, path, strict)
-    policy = engine.plan.policy
+    policy = engine.auditor.policy_for(state)
     if "policy" not in state:
         engine.weights.load_state_dict(state)
         notice(

@@ -1,5 +1,6 @@
 """A model set up for a policy, a device and a strategy, with everything that one training step needs."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -26,6 +27,7 @@ from prectrain.precision.policy import HALF
 from prectrain.repair.mode import Lifted
 from prectrain.repair.reporter import Reporter
 from prectrain.step import objective
+from prectrain.step.auditor import Auditor
 from prectrain.step.batches import Mover
 from prectrain.step.gradients import Gradients
 from prectrain.step.groups import Groups
@@ -88,7 +90,9 @@ class Engine:
         self.step_state = step_state(plan.loss_scaling, device)
         self.gradients = Gradients(self.weights, self.schedules, self.step_state, device)
         self.outcomes = self.gradients.outcomes
-        self.guard = Guard(self.gradients, plan)
+        # A cycle would keep the model's memory until a collection.
+        self.auditor = Auditor(weakref.proxy(self))
+        self.guard = Guard(self.gradients, plan, self.auditor)
         self.report = Reporter(plan.policy.repair == "strict", plan.roots)
         self.own_loop = OwnLoop(settings.accumulate)
         self.micro_batch: MicroBatch | None = None
@@ -97,6 +101,7 @@ class Engine:
         self._repeating = False
         self._modes = [update.modes for update in self.updates.values() if update.modes]
         self._follow(plan)
+        self.auditor.start()
         _advise_on_fp8(plan, bool(settings.compile))
 
     # One pass, and one update.
@@ -129,21 +134,24 @@ class Engine:
         return self.logged
 
     def call(self, method: Callable[[Any], Any], batch: Any) -> Any:
+        training = self.micro_batch is not None
         try:
-            return self.runner.run(method, batch)
+            return self.auditor.run(method, batch, training)
         except (TypeError, AttributeError) as error:
             # Code that converts NumPy arrays by itself, as with torch.from_numpy or astype, gets them.
             if "Tensor" not in str(error) or (batch := self.mover.with_arrays(batch)) is None:
                 raise
-        return self.runner.run(method, batch)
+        return self.auditor.run(method, batch, training)
 
-    def dry_run(self, train_step: Callable[[Any], Any], batch: Any) -> None:
-        """Run a checked training pass that changes nothing, so that hooks can watch it."""
+    def dry_run(self, train_step: Callable[[Any], Any], batch: Any) -> dict[str, Any]:
+        """Run a checked training pass that changes nothing, so that a shadow can watch it."""
         buffers = [(buffer, buffer.clone()) for buffer in self.weights.buffers()]
         self.runner.check_next()
         try:
-            self.run(train_step, batch, MicroBatch(1.0, last=False))
+            with torch.enable_grad():
+                return self.run(train_step, batch, MicroBatch(1.0, last=False))
         finally:
+            self.strategy.release()
             self.gradients.discard()
             for buffer, saved in buffers:
                 buffer.copy_(saved)
@@ -151,7 +159,7 @@ class Engine:
     def backward(
         self, loss: Any, optimizer: Optimizer | str | None, retain: bool, weigh: Callable[[Any], float | None]
     ) -> None:
-        with Lifted(self.scope.mode):
+        with Lifted(self.scope.mode), self.auditor.backward():
             name = self.gradients.names(optimizer)[0]
             share, last = self.micro_batch or self._own_micro_batch(name, weigh)
             if self.scope.saw_fp16_gradient and not self.plan.loss_scaling:
@@ -179,10 +187,12 @@ class Engine:
                 again and partial(self._evaluate, again, lifted),
             )
             if self.micro_batch:
-                return self.micro_batch.last and self.gradients.step(names, 1.0, evaluate)
+                return self.micro_batch.last and self.auditor.update(
+                    self.gradients.step, names, 1.0, evaluate
+                )
             if (correction := self.own_loop.close(names)) is None:
                 return False
-            moved = self.gradients.step(names, correction, evaluate)
+            moved = self.auditor.update(self.gradients.step, names, correction, evaluate)
             self.guard.after_step(count(next(iter(self.updates)) in names), (), None)
             self.guard.before_step()
             return moved
@@ -288,6 +298,7 @@ class Engine:
         if new.policy != old.policy or "frozen" in changes or (losses and new.loss_fn is not old.loss_fn):
             _freeze(new)
             self.rebuild(Plan.of(new.policy, {"": new.model, **new.frozen}, self.device), new)
+            self.auditor.start()
         else:
             self.settings = new
             self._follow_settings()
@@ -382,10 +393,14 @@ class Engine:
             "optimizers": {name: update.state_dict() for name, update in self.updates.items()},
             "schedulers": self.schedules.state_dict(),
             **self.step_state.state_dict(),
+            "audit": self.auditor.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.guard.reset()
+        if (policy := self.auditor.policy_for(state)) != self.plan.policy:
+            self.rebuild(Plan.of(policy, self.plan.roots, self.device))
+        self.auditor.load_state_dict(state)
         self.scope.load_state_dict(state.get("rules", {}))  # first, since it may widen weights
         self.weights.load_state_dict(state)
         self.gradients.discard()

@@ -9,11 +9,15 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from prectrain.base.errors import PrectrainError, notice
+from prectrain.base.errors import PrectrainError
 from prectrain.base.tensors import is_finite, named_tensors
+from prectrain.optim.scale import FLOOR
 from prectrain.precision.plan import STATISTICS_NORM, Plan
 from prectrain.repair import tracing
+from prectrain.step.alerts import Alerts
+from prectrain.step.auditor import Auditor
 from prectrain.step.gradients import Gradients
+from prectrain.step.shadowing import Replay
 
 _MOST_SKIPS_IN_A_ROW = 40  # the scale falls from its start to its floor in 24
 _ROUTINE_SKIPS = 16  # in a row, which bring the scale down to 1
@@ -45,8 +49,9 @@ def _due(step: int) -> int:
 class Guard:
     """Under loss scaling, an overflow is routine and its step is skipped. Otherwise the first one stops the run."""
 
-    def __init__(self, gradients: Gradients, plan: Plan) -> None:
+    def __init__(self, gradients: Gradients, plan: Plan, auditor: Auditor) -> None:
         self.gradients, self.plan = gradients, plan
+        self.auditor, self.alerts = auditor, Alerts(auditor)
         self.weights, self.state = gradients.weights, gradients.state
         self.outcomes = gradients.outcomes
         self.skipped_last = False  # of the last step whose outcome was read
@@ -59,14 +64,15 @@ class Guard:
             None  # while checks wait for one: the revision and scale before
         )
         self._searched_until = self._step = 0
-        self._in_a_row = 0
+        self._in_a_row = self._skipped_in_run = 0
         self._bad_losses: deque[int] = deque(maxlen=_MOST_BAD_LOSSES)
         self._unread: deque[tuple[int, int]] = deque()  # each step's number, and its batches' bytes
         self._bad_steps: deque[_BadStep] = deque()  # read, and not yet checked
-        self._last_bad: tuple[Sequence[Any], list[Tensor]] = ((), [])
+        self._last_skipped: _BadStep | None = None
         self._saved: Tensor | None = None
         norms = [m for m in plan.roots[""].modules() if isinstance(m, STATISTICS_NORM)]
-        self._norms = [m for m in norms if m.track_running_stats] if self.state.scaling else []
+        goes_on = self.state.scaling or plan.policy.audit == "widen"
+        self._norms = [m for m in norms if m.track_running_stats] if goes_on else []
         self.before_step()
 
     def reset(self) -> None:
@@ -104,10 +110,19 @@ class Guard:
         """Check the step that was just taken, or off the CPU those whose outcome has reached the host."""
         if self._saved is not None and self.state.applied is not True:
             self._restore_statistics(self._saved)
-        if not self.outcomes.late:
+        if self.outcomes.late:
+            self._check_late(step, batches, loss)
+        else:
             self._note(step, batches, loss)
             self._check_all()
-            return
+        if self.auditor.widens:  # or a bad step would be cured at a step that depends on timing
+            self.synchronize()
+        self.auditor.after_step(step, self._replays(batches))
+
+    def _replays(self, batches: Sequence[Any]) -> list[Replay]:
+        return [partial(self.replay, batch) for batch in batches] if self.replay else []
+
+    def _check_late(self, step: int, batches: Sequence[Any], loss: Tensor | float | None) -> None:
         readback, unread, self._step = self.outcomes.readback, self._unread, step
         unread.append((step, sum(each.numel() * each.element_size() for _, each in named_tensors(batches))))
         readback.add(loss, partial(self._note, step, batches))
@@ -166,58 +181,52 @@ class Guard:
             self.state.set_scale(max(scale, self.state.scale.value))
 
     def _check(self, bad: _BadStep) -> None:
-        step, batches, overflowed, bad_loss, in_a_row, _ = bad
+        step, batches, overflowed, bad_loss, in_a_row, scale = bad
         self.on_non_finite(bad.routine)
-        if overflowed and not self.state.scaling:
-            self._stop(
-                f"The {'loss' if bad_loss else 'gradient'} is not finite at step {step}", batches, overflowed
-            )
+        replays, scaling = self._replays(batches), self.state.scaling
+        if overflowed and self.auditor.cure(step, replays):
+            self._go_on()
+            self.skipped_last, self._in_a_row = True, 0
+            self.state.skipped += not scaling
+            return
+        if overflowed and not scaling:
+            self._stop(f"The {'loss' if bad_loss else 'gradient'} is not finite at step {step}", bad)
         if overflowed:
-            self._last_bad = batches, overflowed
+            self._last_skipped, self._skipped_in_run = bad, self._skipped_in_run + 1
+            self.auditor.schedule.after_skip()
         if bad_loss:
-            for batch in batches if self.state.scaling else ():
+            for batch in batches if scaling else ():
                 if fault := tracing.input_fault(batch, self.plan, range_only=True):
                     raise PrectrainError(f"The loss is not finite at step {step}. {fault}")
         if any(self.weights.strategy.world.gather(bad_loss)) if overflowed else bad_loss:
             self._bad_losses.append(step)
+            self.alerts.bad_loss(step, batches, replays, skipped=bool(overflowed))
         if len(self._bad_losses) == _MOST_BAD_LOSSES and self._bad_losses[0] > step - 100:
-            self._stop(
-                f"The loss was not finite in {_MOST_BAD_LOSSES} of the steps up to {step}",
-                batches,
-                overflowed,
-            )
+            self._stop(f"The loss was not finite in {_MOST_BAD_LOSSES} of the steps up to {step}", bad)
         if in_a_row >= _MOST_SKIPS_IN_A_ROW:
-            what = f"{in_a_row} steps in a row, up to step {step}, were skipped for non-finite gradients"
-            self._stop(what, batches, overflowed)
+            self._stop(
+                f"{in_a_row} steps in a row, up to step {step}, were skipped for non-finite gradients", bad
+            )
+        if overflowed and scale <= FLOOR:
+            self.alerts.at_floor(step, batches, replays, overflowed)
 
     def finish(self, steps: int) -> None:
         """Check a whole run of `steps` steps, which may have been too short for the limits above."""
         self._search, self._searched_until = None, self._step  # no pass is left to find a repair in
         self.synchronize()
-        (batches, overflowed), self._last_bad = self._last_bad, ((), [])
-        if steps and self._in_a_row >= steps:
-            if self._bad_losses:
-                self._stop(f"All {steps} steps were skipped, as the loss was not finite", batches, overflowed)
-            notice(
-                f"all {steps} steps were skipped while the loss scale came down, so no weight has moved yet."
+        last, skipped = self._last_skipped, self._skipped_in_run
+        self._last_skipped, self._skipped_in_run = None, 0
+        if last and steps:
+            if self._in_a_row >= steps and self._bad_losses:
+                self._stop(f"All {steps} steps were skipped, as the loss was not finite", last)
+            self.alerts.finish(
+                steps, min(skipped, steps), last.batches, self._replays(last.batches), last.overflowed
             )
         for name, param in self.weights.params.items():
             if param.requires_grad and not torch.nn.parameter.is_lazy(param) and not is_finite(param):
                 advice = tracing.advice(self.plan, [name.rpartition(".")[0]])
                 raise PrectrainError(f"The parameter {name!r} is not finite after the last step. {advice}")
 
-    def _stop(self, what: str, batches: Sequence[Any], overflowed: list[Tensor]) -> NoReturn:
-        plan, cause = self.plan, None
-        for batch in batches:
-            cause = cause or tracing.input_fault(batch, plan)
-        # Under fsdp a replay needs every rank.
-        if self.replay and not self.weights.strategy.shards:
-            modules = {**plan.roots, **self.weights.modules}
-            for batch in batches:
-                cause = cause or tracing.trace(partial(self.replay, batch), modules, plan)
-        if not cause:
-            spoilt = set(overflowed)
-            names = [name for name, param in self.weights.params.items() if param in spoilt]
-            cause = f"The last parameter with a non-finite gradient is {names[-1]!r}. " if names else ""
-            cause += tracing.advice(plan, [name.rpartition(".")[0] for name in names[-1:]])
+    def _stop(self, what: str, bad: _BadStep) -> NoReturn:
+        cause = self.alerts.cause(bad.step, bad.batches, self._replays(bad.batches), bad.overflowed)
         raise PrectrainError(f"{what}. {cause}")

@@ -19,10 +19,13 @@ class Runner:
 
     The first pass of training and the first of evaluation are *checked*: they may wait for the device and read
     values, and they find the repairs. The others are *fast*, and never wait.
+
+    Attributes:
+        eagerly: set while an audit watches the passes, which must then run in Python, operation by operation.
     """
 
     def __init__(self, scope: Scope) -> None:
-        self.scope = scope
+        self.scope, self.eagerly = scope, False
         self._checked: set[bool] = set()  # the grad modes that have had their checked pass
 
     def run(self, method: Callable[[Any], Any], batch: Any) -> Any:
@@ -34,7 +37,7 @@ class Runner:
         """Return a context that runs its block under the policy."""
         training = torch.is_grad_enabled()
         if training in self._checked and not self.scope.needs_eager(training):
-            return self.scope.forward(False, self._fast_patches())
+            return self.scope.forward(False, () if self.eagerly else self._fast_patches())
         return self.scope.forward(True) if self.scope.depth else self._checked_pass(training)
 
     @contextmanager

@@ -1,0 +1,95 @@
+"""Weights that stop moving, because their updates are too small for their dtype."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from prectrain.repair.audit.findings import UPDATE, Fault, percent
+from prectrain.repair.audit.limits import LIMITS, Limits
+from prectrain.repair.audit.measure import sample
+from prectrain.repair.audit.sites import Site, user_place
+from prectrain.repair.audit.store import Slot, Store, is_plain, whole
+from prectrain.repair.audit.values import Damage, Value
+
+_SAMPLE = 4096  # elements
+_FP32_NOISE = 1e-6
+
+
+@dataclass
+class _Watched:
+    """Samples of a tensor: `before` the pass, and as its shadow was after the `last` write."""
+
+    tensor: Tensor
+    name: str | None
+    before: Tensor
+    exact: Tensor | None = None
+    last: Value | None = None
+
+
+class Writes:
+    """Watches half-precision tensors that outlast the pass and are updated by hand, as a momentum teacher is."""
+
+    def __init__(self, store: Store, frozen: list[tuple[str, Tensor]]) -> None:
+        self._store = store
+        self._watched: dict[int, _Watched] = {}
+        for name, tensor in frozen:  # from the start, as `weight.data = ...` is no operation
+            self.watch(tensor, name)
+
+    def watch(self, tensor: Tensor, name: str | None) -> None:
+        if tensor.dtype in LIMITS and is_plain(tensor) and id(tensor.untyped_storage()) not in self._watched:
+            self._watched[id(tensor.untyped_storage())] = _Watched(tensor, name, _sample(tensor))
+
+    def see(self, tensor: Tensor, slot: Slot, value: Value) -> None:
+        """Sample a shadow at once, as the store may drop it before the pass ends."""
+        watched = None if slot.is_new else self._watched.get(id(tensor.untyped_storage()))
+        if watched and slot.shadow is not None:
+            watched.exact, watched.last = _sample(slot.shadow), value
+
+    def stalls(self, limits: Limits) -> Iterator[Damage]:
+        for each in self._watched.values():
+            slot = self._store.find(each.tensor)
+            if slot and slot.is_new and slot.shadow is not None:
+                each.exact, each.last = _sample(slot.shadow), slot.value
+            if each.exact is None or each.last is None or each.exact.shape != each.before.shape:
+                continue
+            moved = float(vector_norm(each.exact - each.before))
+            missed = float(vector_norm(each.exact - _sample(each.tensor)))
+            if moved > _FP32_NOISE * float(vector_norm(each.before)) and missed > limits.stall * moved:
+                site = each.last.site
+                site = site._replace(layer=each.name.rpartition(".")[0]) if each.name else site
+                value = Value(site, each.last.order, each.tensor.dtype, error=min(missed / moved, 1.0))
+                yield Damage("stall", value)
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    return sample(whole(tensor.detach()), _SAMPLE)
+
+
+class Updates:
+    """Watches one optimizer step for weights that have a gradient and do not move."""
+
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        self._watched = [
+            (name, weight, sample(weight, _SAMPLE), sample(weight.grad, _SAMPLE) != 0)
+            for name, weight in weights.items()
+            if weight.dtype in LIMITS
+            and weight.numel()
+            and weight.grad is not None
+            and not weight.grad.is_sparse
+        ]
+
+    def fault(self) -> Fault | None:
+        """Call this after a step that was applied."""
+        lost, pushed = {}, 0.0
+        for name, weight, before, has_gradient in self._watched:
+            stands_for = weight.numel() / len(before)
+            lost[name] = stands_for * int((has_gradient & (sample(weight, _SAMPLE) == before)).sum())
+            pushed += stands_for * int(has_gradient.sum())
+        share = sum(lost.values()) / (pushed or 1)
+        if not lost or share <= LIMITS[self._watched[0][1].dtype].stall:
+            return None
+        site = Site("the update", *user_place(), max(lost, key=lost.__getitem__).rpartition(".")[0])
+        what = f"leaves {percent(share)} of the weights where they were, as update=nearest rounds their steps away"
+        return Fault(site, site, what, share, [[UPDATE], []])
