@@ -49,7 +49,6 @@ def test_the_plan_picks_the_layers_that_gain_and_says_why():
     ]
     assert "fp8 emulated in 1 linear" in plan().kernels
     assert list(plan(**{"0": "bf16-pure", "[124]": "fp8-pure"}).fp8_layers) == ["1", "4"]
-    assert dict(plan().widened(["0", "1"]).policy.layers) == {"0": "bf16-pure", "1": "fp32"}
 
 
 def test_a_llamas_head_and_small_projections_stay_in_bf16():

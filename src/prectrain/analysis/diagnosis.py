@@ -18,6 +18,7 @@ from prectrain.precision.plan import Plan
 from prectrain.precision.policy import PrecisionPolicy, override
 from prectrain.repair.audit.cure import Search
 from prectrain.repair.audit.findings import percent
+from prectrain.repair.audit.values import FP8_OF
 from prectrain.trainer import Trainer, engine_of
 
 _MOST_LOST = 0.25  # the share of all updates that update=nearest may lose
@@ -129,7 +130,9 @@ def _on_fix(trainer: Trainer, search: Search, called: list[str], batches: list[A
         return ["No policy cures this: the code itself asks for the narrow dtype, so change it there."]
     lines, change = [], f"{len(search.layers)} of {len(called)} layers in fp32"
     others = [name for name in search.layers if all(name != fault.site.layer for fault in search.faults)]
-    if not search.layers:
+    if search.layers and all(name.startswith(FP8_OF) for name in search.layers):
+        change = f"{len(search.layers)} of {len(plan.fp8_layers)} fp8 layers in bf16"
+    elif not search.layers:
         change = "bf16, as no weight can stay in fp16"
     elif not Plan.of(search.policy, plan.roots, plan.device).halves:
         change = "fp32, as no layer can stay in half precision"

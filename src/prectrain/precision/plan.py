@@ -1,7 +1,7 @@
 """Policy x model x device -> a stored and a compute dtype for each tensor."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -76,18 +76,6 @@ class Plan:
         if plan.asks_for_fp8:
             fp8.is_emulated(device, policy.emulate)
         return plan
-
-    def widened(self, layers: Iterable[str]) -> "Plan":
-        """Return the plan in which `layers` are wider: in bf16 if they have fp8 in them, and otherwise in fp32."""
-        wide = {name: self._wider(name) for name in layers}
-        kept = {pattern: name for pattern, name in self.policy.layers.items() if pattern not in wide}
-        return Plan.of(replace(self.policy, layers=kept | wide), self.roots, self.device)
-
-    def _wider(self, layer: str) -> str:
-        inside = [
-            each for name, each in self.entries.items() if each.fp8 and f"{name}.".startswith(f"{layer}.")
-        ]
-        return "fp32" if not inside else "bf16-pure" if inside[0].stored in HALF else "bf16-amp"
 
     @property
     def asks_for_fp8(self) -> bool:

@@ -159,17 +159,19 @@ class Guard:
     def _check_all(self, now: float = math.inf) -> None:
         try:
             while self._bad_steps and not self._search and _due(self._bad_steps[0].step) <= now:
+                revision = self.revision()  # a replay in the check may be what finds the repair
                 self._check(bad := self._bad_steps.popleft())
-                if self.outcomes.late and bad.overflowed and bad.step > self._searched_until:
-                    self._start_search(bad)
+                is_late = self.outcomes.late and not self.auditor.widens
+                if is_late and bad.overflowed and bad.step > self._searched_until:
+                    self._start_search(bad, revision)
         except BaseException:
             self._go_on()
             raise
 
-    def _start_search(self, bad: _BadStep) -> None:
+    def _start_search(self, bad: _BadStep, revision: int) -> None:
         """The next pass looks for an overflow to repair. Steps taken in the meantime must not stop the run first."""
         if not all(self.weights.strategy.world.gather(bad.routine)):
-            self._search, self._searched_until = (self.revision(), bad.scale), self._step + 1
+            self._search, self._searched_until = (revision, bad.scale), self._step + 1
 
     def _end_search(self, revision: int, scale: float) -> None:
         self._search = None

@@ -153,6 +153,11 @@ class Checks:
             damage.is_fault = True
             self.faults.append(damage)
 
+    def see_fp8(self, value: Value, real: Tensor, exact: Tensor) -> None:
+        """One scale serves a whole tensor, so an outlier flushes the rest. It also hides that from a norm."""
+        if not value.site.backward and (share := measure.flushed(real, exact)) > self.limits.lost:
+            self.confirm(Damage("flush", Value(value.site, value.order, value.dtype, error=share)))
+
     def see_index(self, value: Value, real: Tensor, exact: Tensor) -> None:
         """Whole numbers, such as timesteps, that pass through a narrow dtype come back as their neighbours."""
         if real.dtype != torch.bool and real.numel() and not exact.frac().any():

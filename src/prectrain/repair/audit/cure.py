@@ -13,6 +13,7 @@ from prectrain.base.modules import dotted, is_stock
 from prectrain.precision.plan import Plan, matches
 from prectrain.precision.policy import HALF, PrecisionPolicy
 from prectrain.repair.audit.findings import UPDATE, Fault
+from prectrain.repair.audit.values import FP8_OF
 
 
 def widened(plan: Plan, layers: Collection[str], called: Collection[str]) -> PrecisionPolicy:
@@ -30,6 +31,13 @@ def widened(plan: Plan, layers: Collection[str], called: Collection[str]) -> Pre
         if module is not None and (name in layers or (name in called and _has_work(module))):
             wide = name in layers
         wanted = "fp32" if wide else rules[rule][1]
+        layer = name if module is not None else name.rpartition(".")[0]
+        if wanted.startswith("fp8") and (
+            FP8_OF + layer in layers or (given and layer not in plan.fp8_layers)
+        ):
+            wanted = wanted.replace(
+                "fp8", "bf16"
+            )  # an entry would force fp8 on what the plan has passed over
         if wanted != (given or rules[rule][1]):
             given = added[name] = wanted
         if module is not None:

@@ -128,6 +128,8 @@ def _fault(damage: Damage) -> Fault:
         )
     elif damage.kind == "index":
         what = f"gives other whole numbers than fp32 would, in {off} of its elements"
+    elif damage.kind == "flush":
+        what = f"to fp8 turns {off} of a tensor into zeros, as one outlier sets the scale for all of it"
     elif damage.kind == "stall":
         what = f"changes a {name} tensor by less than it can hold, so {off} of the update is lost"
     elif value.error == math.inf:

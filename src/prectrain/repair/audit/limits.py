@@ -14,7 +14,7 @@ class Limits(NamedTuple):
         growth: see `jump`.
         lasting: damage lasts in the values computed from it while their error exceeds this share of that limit.
         gradient: the error of the whole gradient at which damage in the loss or the backward pass counts.
-        lost: the error at which one weight's gradient counts as lost.
+        lost: the error at which one weight's gradient counts as lost, and the share of an fp8 operand's elements.
         stall: the share of a step's updates that rounding may lose.
         noise: the share of a prediction's spread that its rounding may amount to.
     """
@@ -28,10 +28,13 @@ class Limits(NamedTuple):
     noise: float
 
 
-# The dtypes that get a shadow. scripts/false_alarms.py shows how near healthy models come to these limits.
+_FP8 = Limits(jump=0.2, growth=3, lasting=0.5, gradient=0.5, lost=0.9, stall=0.5, noise=0.3)
+# The dtypes that get a shadow. After changing a figure, run scripts/false_alarms.py.
 LIMITS = {
     torch.float16: Limits(jump=0.05, growth=6, lasting=0.4, gradient=0.2, lost=0.9, stall=0.5, noise=0.1),
     torch.bfloat16: Limits(jump=0.06, growth=6, lasting=0.4, gradient=0.2, lost=0.9, stall=0.5, noise=0.1),
+    torch.float8_e4m3fn: _FP8,
+    torch.float8_e5m2: _FP8,
 }
 
 # Gradients that need a loss scale below this are too large for their dtype. The scale stops falling near here.

@@ -34,12 +34,13 @@ def compare(real: Tensor, exact: Tensor, rounding: bool = False) -> tuple[float,
 def _norms(real: Tensor, exact: Tensor, rounding: bool, masked: bool) -> tuple[float, float, float]:
     parts = []
     for ours, wanted in chunks(real, exact):
+        ours = ours.to(wanted.dtype)
         if masked:
             kept = wanted.abs() < _MASK
             ours, wanted = ours.where(kept, 0), wanted.where(kept, 0)
-        parts += [vector_norm(wanted), vector_norm(wanted - ours.to(wanted.dtype))]
+        parts += [vector_norm(wanted), vector_norm(wanted - ours)]
         if rounding:
-            parts.append(vector_norm(wanted - wanted.to(ours.dtype).to(wanted.dtype)))
+            parts.append(vector_norm(wanted - wanted.to(real.dtype).to(wanted.dtype)))
     values, stride = torch.stack(parts).tolist(), 2 + rounding  # one host sync
     size, difference = math.hypot(*values[::stride]), math.hypot(*values[1::stride])
     return size, difference, math.hypot(*values[2::stride]) if rounding else 0.0
@@ -58,13 +59,24 @@ def error_of(real: Tensor, exact: Tensor) -> float:
 
 def extremes(tensor: Tensor) -> tuple[float, float]:
     """Return the lowest and the highest element. Both are NaN if any is."""
-    low, high = torch.stack(tensor.aminmax()).tolist()
+    low, high = torch.stack(_computable(tensor).aminmax()).tolist()
     return low, high
 
 
 def largest(tensor: Tensor) -> float:
     """Return the largest magnitude, leaving out masks and what is not finite."""
-    return max(float(part.abs().where(part.abs() < _MASK, 0).max()) for (part,) in chunks(tensor))
+    sizes = (_computable(part).abs() for (part,) in chunks(tensor))
+    return max(float(each.where(each < _MASK, 0).max()) for each in sizes)
+
+
+def flushed(real: Tensor, exact: Tensor) -> float:
+    """Return the share of the elements that are not zero in fp32, and are zero in `real`."""
+    nonzero = sample(exact, _CHUNK) != 0
+    return float((nonzero & (sample(real, _CHUNK) == 0)).sum() / nonzero.sum().clamp(min=1))
+
+
+def _computable(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.bfloat16) if tensor.element_size() == 1 else tensor  # fp8 has hardly any kernels
 
 
 def spread(tensor: Tensor) -> float:

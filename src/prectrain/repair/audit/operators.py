@@ -28,7 +28,14 @@ _OTHER_DERIVATIVE = {
 }
 _OPAQUE = {"workspace", "reserve", "reserveSpace", "weight_buf"}  # laid out for the real dtype
 _STATISTICS = {"running_mean", "running_var"}  # written, although most schemas do not say so
-_SPOKEN = {"to_copy": "cast", "addmm": "linear", "mm": "matmul", "bmm": "matmul", "rsub": "sub"}
+_SPOKEN = {
+    "to_copy": "cast",
+    "addmm": "linear",
+    "mm": "matmul",
+    "bmm": "matmul",
+    "scaled_mm": "matmul",
+    "rsub": "sub",
+}
 
 
 @dataclass(frozen=True, slots=True)

@@ -156,6 +156,8 @@ class Recorder:
                     value, shadow = Value(call.site, value.order, real.dtype), None
                 elif index == 0 or call.site.backward:  # the others are statistics for the backward pass
                     self.checks.judge(value, call.op, shadow, operands)
+                    if call.op.name == "cast" and real.element_size() == 1:
+                        self.checks.see_fp8(value, real, shadow)
             if self.tracer:
                 self.tracer.see(value, real, shadow, operands, call.args)
             self._keep(call, slot, value, real, shadow)

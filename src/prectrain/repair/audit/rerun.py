@@ -27,6 +27,9 @@ def rerun(func: Any, op: Operator, args: Any, kwargs: Any, result: Any, exact: M
     if func is aten.native_dropout.default:
         _, rate, training = args
         return (wide[0] * result[1]).div_(1 if training is False or rate == 1 else 1 - rate)
+    if func is aten._scaled_mm.default:
+        bias = wide[4] if len(wide) > 4 else widened(kwargs.get("bias"))
+        return (wide[0] * wide[2]) @ (wide[1] * wide[3]) + (0 if bias is None else bias)
     if func in (aten._softmax.default, aten._log_softmax.default):
         wide[2] = False  # CUDA's half-to-float kernel
     if op.name in ("softmax", "safe_softmax") and float(args[0].amin()) <= _MASKED:

@@ -140,6 +140,7 @@ def is_plain(tensor: Tensor) -> bool:
     return (
         not nn.parameter.is_lazy(tensor)
         and tensor.layout == torch.strided
+        and (tensor.dtype in LIMITS or tensor.element_size() > 1 or not tensor.is_floating_point())
         and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         and not (tensor.is_nested or tensor.is_meta or tensor.is_neg())
         and torch._C._has_storage(tensor)  # private, and false for the zeros of forward-mode autograd

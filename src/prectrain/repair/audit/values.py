@@ -10,6 +10,7 @@ import torch
 from prectrain.repair.audit.limits import LIMITS
 from prectrain.repair.audit.sites import Site
 
+FP8_OF = "fp8 of "  # before a layer's name: it is enough to take that layer back to bf16
 _NEGLIGIBLE = 0.002  # of a value's squared error
 
 
@@ -69,7 +70,7 @@ class Damage:
         needs_repeat: whether only a few small gradients were lost, which counts if the next step loses them too.
     """
 
-    kind: Literal["overflow", "underflow", "rounding", "index", "stall"]
+    kind: Literal["overflow", "underflow", "rounding", "index", "stall", "flush"]
     value: Value
     largest: float = 0.0
     holders: list[str] = field(default_factory=list)
@@ -92,6 +93,9 @@ class Damage:
             [origin.site.layer, *(value.site.layer for value in likely), *self.holders],
             [value.site.layer for value, _ in narrow],
         ]
+        if origin.dtype.itemsize == 1:
+            in_fp8 = [FP8_OF + value.site.layer for value, _ in narrow if value.dtype.itemsize == 1]
+            groups = [in_fp8, groups[0] + groups[1]]
         return origin, [list(dict.fromkeys(group)) for group in groups]
 
 
