@@ -41,3 +41,23 @@ def test_a_dithered_moment_decays():
     for step in range(2000):
         rounding.round_dithered(moment.float() * 0.999, moment, step)
     torch.testing.assert_close(moment.float(), start * 0.999**2000, rtol=0.1, atol=0)
+
+
+def test_a_large_chunk_is_split_as_small_ones_are_even_at_ties():
+    wide = torch.randn(2**16)
+    wide.view(torch.int32)[::997].bitwise_and_(-65536).bitwise_or_(0x8000)
+    narrow, (residual, expected) = wide.bfloat16(), torch.empty(2, len(wide), dtype=torch.int16)
+    rounding.split(wide, narrow, residual)
+    for parts in zip(*(each.split(1000) for each in (wide, narrow, expected)), strict=True):
+        rounding.split(*parts)
+    assert torch.equal(residual, expected) and (residual.min(), residual.max()) == (-32768, 32767)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("value", [0.0, -0.0, torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("residual", [-5, 0])
+def test_a_stale_residual_neither_hides_a_non_finite_weight_nor_spoils_a_zero(dtype, value, residual):
+    joined = rounding.join(
+        torch.tensor([value, 1], dtype=dtype), torch.tensor([residual, 1], dtype=torch.int16)
+    )
+    torch.testing.assert_close(joined, torch.tensor([value, 1 + 2.0**-23]), rtol=0, atol=0, equal_nan=True)
