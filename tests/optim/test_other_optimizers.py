@@ -104,6 +104,19 @@ def test_a_closure_in_ones_own_loop(optimizer, backward):
     assert trainer.global_step == 4
 
 
+def test_an_optimizer_that_needs_no_closure_gets_none():
+    class Clipping(optim.Adam):
+        def step(self, closure=None):
+            for p in self.param_groups[0]["params"]:
+                p.grad.clamp_(-0.01, 0.01)
+            return super().step(closure)
+
+    model = mlp()
+    expected = plain_loop(model, classes(), Clipping)
+    trainer_for(model, optimizer=Clipping).fit(classes())
+    assert_same(model, expected)
+
+
 def test_a_missing_or_partial_closure_is_refused():
     trainer = trainer_for(mlp(), optimizer=LBFGS)
     trainer.backward(trainer.compute_loss(classes()[0]))
@@ -239,8 +252,11 @@ def test_the_best_weights_are_those_that_were_scored_and_training_goes_on_from_t
     assert trainer.fit(classes(), classes(), epochs=3)[-1] == plain.history[-1]
 
 
-def test_an_optimizer_with_modes_can_be_diagnosed(schedule_free):
-    assert diagnose(trainer_for(mlp(), "bf16-amp", optimizer=schedule_free), classes()[:2]) is not None
+def test_optimizers_with_modes_or_a_closure_can_be_diagnosed(schedule_free):
+    for optimizer in (schedule_free, SAM):
+        assert "bf16-pure" in str(
+            diagnose(trainer_for(mlp(), "bf16-pure", optimizer=optimizer), classes()[:2])
+        )
 
 
 class HalfMomentum(optim.Optimizer):

@@ -129,6 +129,7 @@ class Twin:
             with torch.no_grad(), twin.autocast():
                 return twin.forward(twin.to_device(batch))
         self._engine.gradients.discard()
+        self._engine.repeat = lambda: twin.train_step(twin.to_device(batch))
         return self._engine.run(twin.train_step, twin.to_device(batch), MicroBatch(1.0, step))
 
     def shadow(self, **options: Any) -> Shadow:

@@ -142,20 +142,23 @@ class FusedUpdate(ChunkedUpdate):
         if not len(table.owners):
             return
         factor = step.factor if variant.weight in HALF else 1.0
-        kernel.update[(len(table.owners),)](
-            table.rows,
-            table.addresses_of(grads),
-            table.owners,
-            table.steps,
-            step.rates()[index],
-            factor.float() if isinstance(factor, Tensor) else self._scalar(factor, torch.float32),
-            finite,
-            step.number if isinstance(step.number, Tensor) else self._scalar(step.number, torch.int32),
-            (self.seed + index * 7919) % 2**31,
-            *variant.constants(),
-            kernel.BLOCK,
-            num_warps=kernel.WARPS,
-        )
+        with torch.cuda.device(
+            self.plan.device if params[0].is_cuda else -1
+        ):  # Triton launches on the current one
+            kernel.update[(len(table.owners),)](
+                table.rows,
+                table.addresses_of(grads),
+                table.owners,
+                table.steps,
+                step.rates()[index],
+                factor.float() if isinstance(factor, Tensor) else self._scalar(factor, torch.float32),
+                finite,
+                step.number if isinstance(step.number, Tensor) else self._scalar(step.number, torch.int32),
+                (self.seed + index * 7919) % 2**31,
+                *variant.constants(),
+                kernel.BLOCK,
+                num_warps=kernel.WARPS,
+            )
         torch.autograd.graph.increment_version(params)
 
     def _scalar(self, value: float, dtype: torch.dtype) -> Tensor:

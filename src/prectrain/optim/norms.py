@@ -10,7 +10,7 @@ from prectrain.optim import layout
 from prectrain.precision.policy import HALF
 
 
-def norms_of(grads: Iterable[Tensor], in_chunks: bool = False) -> Tensor:
+def norms_of(grads: Iterable[Tensor], in_chunks: bool = False) -> list[Tensor]:
     """Return each gradient's norm, in fp32 at least.
 
     A CPU widens a half-precision tensor whole to take its norm. `in_chunks` spares it that memory, but no longer
@@ -20,7 +20,7 @@ def norms_of(grads: Iterable[Tensor], in_chunks: bool = False) -> Tensor:
     if all(
         grad.dtype is torch.float32 and not grad.is_sparse for grad in dense
     ):  # a tiny model feels the rest
-        return torch.stack(torch._foreach_norm(dense))
+        return list(torch._foreach_norm(dense))
     alike: dict[torch.dtype, dict[int, Tensor]] = defaultdict(
         dict
     )  # foreach kernels take one dtype at a time
@@ -36,10 +36,10 @@ def norms_of(grads: Iterable[Tensor], in_chunks: bool = False) -> Tensor:
             and layout.is_dense(grad)
         ):
             parts = norms_of(piece.of(grad) for (piece,) in layout.chunks([grad]))
-            each[index] = torch.linalg.vector_norm(parts)
+            each[index] = torch.linalg.vector_norm(torch.stack(parts))
         else:
             alike[grad.dtype][index] = grad
     for dtype, members in alike.items():
         wide = torch.float32 if dtype in HALF else None
         each.update(zip(members, torch._foreach_norm(list(members.values()), 2, dtype=wide), strict=True))
-    return torch.stack([each[index] for index in range(len(dense))])
+    return [each[index] for index in range(len(dense))]

@@ -58,7 +58,7 @@ class Update(ABC):
             is unread. With `seed`, it decides the noise of rounding.
         configured: each group's options as the user gave them, before any scheduler or checkpoint.
         scheduled: whether a scheduler steps after each applied update.
-        evaluates_again: whether `step` calls its closure at other weights. None until that has shown.
+        evaluates_again: whether `step` gets a closure. None until the first step has shown whether it needs one.
     """
 
     takes_closure = needs_closure = False

@@ -5,7 +5,7 @@ It may look across tensors or hold references of its own, so half-precision weig
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from prectrain.optim.update import Closure, Step, Update, multiply_plain
 from prectrain.precision.policy import HALF
 
 # Parameters. A masked step copies weights and state, which for more costs more than waiting for the device.
-_MOST_MASKED = 2**26
+_MOST_COPIED = 2**26
 
 
 class WholeUpdate(Update):
@@ -39,12 +39,15 @@ class WholeUpdate(Update):
             return "it evaluates the loss again"
         if self.plan.loss_scaling:
             return "only Adam, AdamW and SGD can skip a step on the device"
-        if sum(param.numel() for param in self._trained()) > _MOST_MASKED:
+        if not self._is_small():
             return "undoing a non-finite step on the device would take a copy of its state"
         return None
 
     def waits(self, grads: Mapping[Tensor, Tensor]) -> bool:
         return self.evaluates_again is None or super().waits(grads)
+
+    def _is_small(self) -> bool:
+        return sum(param.numel() for param in self._trained()) <= _MOST_COPIED
 
     def _trained(self) -> list[Tensor]:
         return [p for p in self.params if p.requires_grad and not torch.nn.parameter.is_lazy(p)]
@@ -55,32 +58,44 @@ class WholeUpdate(Update):
     def _step(self, step: Step) -> None:
         if self.modes:
             self.modes.train()
-        if step.finite is not None:
-            self._snapshot = Snapshot([self.optimizer], Optimizer)
-        with (
-            self._undone_on_failure()
-            if step.closure and self.evaluates_again is not False
-            else nullcontext(),
-            nullcontext()
-            if step.finite is None
-            else masked_optimizer(step.finite, self.optimizer, self._stored()),
-            self._widened(step.noise),
-        ):
+        with ExitStack() as stack:
+            if step.finite is not None:
+                self._snapshot = Snapshot([self.optimizer], Optimizer)
+                stack.enter_context(masked_optimizer(step.finite, self.optimizer, self._stored()))
+            elif step.closure and (self.evaluates_again or self._is_small()):
+                stack.enter_context(self._undone_on_failure(self._stored()))
+            stack.enter_context(self._widened(step.noise))
             self._hand_over(step.grads, step.factor, step.finite)
-            self.optimizer.step(**({"closure": self._closure(step.closure)} if step.closure else {}))
-        if self.evaluates_again is None:
-            self.evaluates_again = False
+            if not step.closure:
+                self.optimizer.step()
+            elif self.evaluates_again or not self._steps_without_closure():
+                self.optimizer.step(closure=self._closure(step.closure))
+                self.evaluates_again = True
+        self.evaluates_again = bool(self.evaluates_again)
+
+    def _steps_without_closure(self) -> bool:
+        """Try. Nearly every `step` takes a closure, and one that does not need it may compute otherwise with it."""
+        small = self._is_small()
+        grads = [(p, p.grad.clone()) for p in self._trained() if small and p.grad is not None]
+        try:
+            with self._undone_on_failure(self._trained() if small else []):
+                self.optimizer.step()
+        except Exception as error:  # an assertion, an error class of its own, or a call of None
+            if not small and "closure" not in repr(error).lower():
+                raise
+            for param, grad in grads:
+                param.grad = grad
+            return False
+        return True
 
     def _stored(self) -> list[Tensor]:
         extras = (self.weights.extra_of(param) for param in self._trained() if param.dtype in HALF)
         return [*self._trained(), *(extra for extra in extras if extra is not None)]
 
     @contextmanager
-    def _undone_on_failure(self) -> Iterator[None]:
-        """When a later evaluation is not finite, the optimizer has moved the weights already."""
-        # Most optimizers never evaluate again, and should not need the device's memory to show that.
-        place = self.plan.device if self.evaluates_again else "cpu"
-        copies = [(tensor, tensor.detach().to(place, copy=True)) for tensor in self._stored()]
+    def _undone_on_failure(self, tensors: list[Tensor]) -> Iterator[None]:
+        """By the time that it evaluates the loss again, an optimizer has moved the weights."""
+        copies = [(tensor, tensor.detach().clone()) for tensor in tensors]
         snapshot = Snapshot([self.optimizer], Optimizer, with_tensors=True)
         try:
             yield
@@ -140,7 +155,6 @@ class WholeUpdate(Update):
             fresh, given = given == versions(), None
             if fresh:
                 return closure.loss
-            self.evaluates_again = True
             wide = {param: param.data for param in self._narrow}
             try:
                 for param, data in self._narrow.items():

@@ -182,10 +182,8 @@ class Engine:
             again = self._started(closure, optimizer)
         lifted = Lifted(self.scope.mode)
         with lifted, self.scope.computing_in(torch.float32):
-            names, evaluate = (
-                self.gradients.names(optimizer),
-                again and partial(self._evaluate, again, lifted),
-            )
+            names = self.gradients.names(optimizer)
+            evaluate = again and partial(self._evaluate, again, lifted)
             if self.micro_batch:
                 return self.micro_batch.last and self.auditor.update(
                     self.gradients.step, names, 1.0, evaluate
@@ -205,6 +203,8 @@ class Engine:
                 f"{self.settings.accumulate}. Use fit without a closure, which evaluates the whole window again."
             )
         names = self.gradients.names(optimizer)
+        for name in names:
+            self.updates[name].evaluates_again = self.updates[name].takes_closure
 
         def passes() -> Any:
             with torch.enable_grad(), self.runner.forward():

@@ -78,7 +78,7 @@ class Gradients:
         loss, params = widen(loss), self.weights.params.values()
         for name in self.updates if only is None else [only]:
             self._scaled.add(name)
-            if self.updates[name].takes_closure:
+            if self.updates[name].evaluates_again is not False:
                 self._losses[name] = self._losses.get(name, 0) + loss.detach() * share
         inputs = (
             None if only is None else [param for param in self.updates[only].params if param.requires_grad]
@@ -137,7 +137,7 @@ class Gradients:
         if outcomes.failed:
             return False
         closure = None
-        if update.takes_closure and again:
+        if again and update.evaluates_again is not False:
             closure = Closure(self._loss(name, correction), partial(self._evaluate, name, correction, again))
         elif update.needs_closure:
             raise PrectrainError(
@@ -145,7 +145,7 @@ class Gradients:
                 f"{user_line()} was given no way to. Pass closure=, a function that returns the loss, or use fit."
             )
         if finite is None:
-            value = norm.item()
+            value = float(norm)
             spoilt = self._spoilt(grads, value)
             outcomes.record(name, value, spoilt)
             if spoilt:
@@ -165,17 +165,23 @@ class Gradients:
     def _unscale(self, name: str, correction: float) -> float | Tensor:
         return 1.0 if name in self._true else correction / self.state.multiplier()
 
-    def _measure(self, grads: Grads, unscale: float | Tensor) -> tuple[Tensor, Tensor, float | Tensor]:
+    def _measure(self, grads: Grads, unscale: float | Tensor) -> tuple[Any, Any, float | Tensor]:
         """Return each gradient's norm, the true norm of all, and the factor that unscales and clips them."""
-        norms = self.strategy.total_norms(norms_of(grads.values(), in_chunks=self.clip_norm is None), grads)
+        each = norms_of(grads.values(), in_chunks=self.clip_norm is None)
+        if self.clip_norm is None and not self.outcomes.late and not self.strategy.shards:
+            return (
+                each,
+                math.hypot(*map(Tensor.item, each)) * unscale,
+                unscale,
+            )  # two calls less for a tiny model
+        norms = self.strategy.total_norms(torch.stack(each), grads)
         norm = torch.linalg.vector_norm(norms)
         if not is_one(unscale):
             norm = norm * unscale
         if self.clip_norm is None:
             return norms, norm, unscale
-        factor = (self.clip_norm / (norm + 1e-6)).clamp(
-            max=1.0
-        )  # the arithmetic of clip_grad_norm_, to the bit
+        # The arithmetic of clip_grad_norm_, to the bit.
+        factor = (self.clip_norm / (norm + 1e-6)).clamp(max=1.0)
         return norms, norm, factor if is_one(unscale) else factor * unscale
 
     def _spoilt(self, grads: Grads, norm: float) -> list[Tensor]:
@@ -300,7 +306,7 @@ class Gradients:
                         f"The closure of step at {user_line()} left no gradients. Return the loss."
                     )
                 _, norm, factor = self._measure(grads, self._unscale(name, correction / self._shrink))
-                if not (spoilt := self._spoilt(grads, norm.item())):
+                if not (spoilt := self._spoilt(grads, float(norm))):
                     return self._loss(name, correction), grads, factor
                 # The step is under way, and cannot be skipped. So an overflow is retried at a smaller scale.
                 if not self.state.scaling or self.state.scale.value * self._shrink <= FLOOR:
