@@ -16,6 +16,7 @@ import torchvision
 from contestants import ADAM, accelerate, by_hand, ignite, lightning, prectrain
 from timing import breakdown, now, race, step_time
 from torch import nn
+from update_rate import update_rate
 
 from prectrain import PrecisionPolicy, Trainer, data
 from prectrain.models import GPT, LeNet5, next_token_loss
@@ -235,7 +236,7 @@ def waits(run, batches):
 
 
 def main():
-    every = (overhead, half, profile, updates, options, epoch, memory, scaling, gpu)
+    every = (overhead, half, profile, updates, update_rate, options, epoch, memory, scaling, gpu)
     rows = {row.__name__: row for row in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=rows, default=list(rows))

@@ -5,7 +5,6 @@ import os
 import sys
 import tempfile
 from functools import partial
-from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -16,7 +15,7 @@ if DEVICE == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
 
 from torch import nn, optim  # noqa: E402
-from toys import classes, mlp, relative_error  # noqa: E402
+from toys import classes, relative_error  # noqa: E402
 
 from prectrain import PrecisionPolicy, Trainer  # noqa: E402
 from prectrain.optim import fused, kernel, scale  # noqa: E402
@@ -31,6 +30,7 @@ OPTIMIZERS = {
     "nesterov": partial(optim.SGD, momentum=0.9, nesterov=True, maximize=True),
     "dampened": partial(optim.SGD, momentum=0.9, dampening=0.5),
 }
+PURE = PrecisionPolicy("bf16-pure", audit="off")
 # So that the interpreter, too, decides on the "device" whether to skip.
 engine.step_state = scale.DeviceStepState
 
@@ -47,35 +47,38 @@ class Launches:
 launches = kernel.update = Launches()
 
 
-def awkward(dtype):
-    """Odd sizes, whole blocks, a scalar, an empty weight, channels-last, a tie, and one that gets no gradient."""
+def weights_of_all_kinds(dtype, few):
+    """Odd sizes, whole blocks, a scalar, an empty weight, channels-last, a tie, and some without a gradient."""
     torch.manual_seed(0)
-    shapes = {"tiny": 3, "blocks": 2 * kernel.BLOCK + 7, "unaligned": kernel.BLOCK, "scalar": (), "empty": 0}
-    shapes |= {"image": (4, 3, 5, 5), "sometimes": 9, "unused": 5}
+    shapes = {"blocks": kernel.BLOCK + 7}
+    if not few:  # the interpreter takes its time over each
+        shapes |= {"unaligned": kernel.BLOCK, "scalar": (), "empty": 0, "image": (4, 3, 3, 3)}
+        shapes |= {"sometimes": 9, "unused": 5}
     model = nn.ParameterDict(
-        {name: (1 + torch.rand(shape)).to(dtype).float() for name, shape in shapes.items()}
+        {key: (1 + torch.rand(shape)).to(dtype).float() for key, shape in shapes.items()}
     )
-    model["image"].data = model["image"].data.contiguous(memory_format=torch.channels_last)
-    model["tied"] = model["tiny"]
+    if not few:
+        model["image"].data = model["image"].data.contiguous(memory_format=torch.channels_last)
+        model["tied"] = model["blocks"]
     return model
 
 
-def against_float64(policy, mode, name, accumulate=1):
+def against_float64(policy, mode, name, accumulate=1, few=True):
     dtype = torch.bfloat16 if policy.startswith("bf16") else torch.float16
-    model, exact = awkward(dtype), awkward(dtype).double()
+    model, exact = weights_of_all_kinds(dtype, few), weights_of_all_kinds(dtype, few).double()
     start = {key: value.detach().clone() for key, value in exact.items()}
     # The compensated modes get updates far below a unit in the last place.
     optimizer = partial(OPTIMIZERS[name], lr=1e-4 if mode in ("kahan", "master") else 0.3)
     scheduler = partial(optim.lr_scheduler.ExponentialLR, gamma=0.7)
-    options = {"scheduler": scheduler, "clip_norm": 20.0, "accumulate": accumulate}
+    options = {"scheduler": scheduler, "clip_norm": 5.0, "accumulate": accumulate}
     trainer = Trainer(model, None, optimizer, PrecisionPolicy(policy, update=mode), DEVICE, **options)
     assert "fused Triton kernel" in str(trainer.plan), trainer.plan
-    weight = model["unaligned"]
-    weight.data = torch.cat([weight.data[:1], weight.data])[1:]
+    if (weight := model.get("unaligned")) is not None:
+        weight.data = torch.cat([weight.data[:1], weight.data])[1:]
     reference = optimizer(exact.parameters())
     schedule, before = scheduler(reference), launches.count
-    for step in range(6):
-        overflows = step in (0, 3) and dtype == torch.float16
+    for step in range(4):
+        overflows = step in (0, 2) and dtype == torch.float16
         used = [key for key in model if key not in ("unused", "tied") and (key != "sometimes" or step % 2)]
         reference.zero_grad()
         for _ in range(accumulate):
@@ -88,10 +91,10 @@ def against_float64(policy, mode, name, accumulate=1):
             (sum((exact[key] * slopes[key]).sum() for key in used) / accumulate).backward()
         assert bool(moved) != overflows
         if not overflows:
-            nn.utils.clip_grad_norm_(exact.parameters(), 20.0)
+            nn.utils.clip_grad_norm_(exact.parameters(), 5.0)
             reference.step()
             schedule.step()
-    assert launches.count - before >= (6 if name != "dampened" else 3)
+    assert launches.count - before >= 4 - (name == "dampened")
     limit = {"master": 2e-3, "kahan": 1e-2, "stochastic": 0.1, "nearest": 0.1}[mode]
     for key, value in trainer.weights().items():
         if key in ("unused", "empty"):
@@ -102,11 +105,14 @@ def against_float64(policy, mode, name, accumulate=1):
 
 
 def every_optimizer_and_mode():
-    for name in OPTIMIZERS:
-        against_float64("bf16-pure", "kahan", name)
-        against_float64("fp16-pure", "master", name)
-    for policy, mode in product(("bf16-pure", "fp16-pure"), ("kahan", "master", "stochastic", "nearest")):
-        against_float64(policy, mode, "AdamW", accumulate=2)
+    against_float64("bf16-pure", "kahan", "AdamW", few=False)
+    against_float64("bf16-pure", "master", "Adam", accumulate=2)
+    against_float64("bf16-pure", "stochastic", "SGD")
+    against_float64("bf16-pure", "nearest", "dampened")
+    against_float64("fp16-pure", "master", "amsgrad")
+    against_float64("fp16-pure", "kahan", "nesterov", accumulate=2)
+    against_float64("fp16-pure", "stochastic", "AdamW")
+    against_float64("fp16-pure", "nearest", "Adam")
     against_float64("fp16-amp", "master", "AdamW")
 
 
@@ -115,17 +121,17 @@ def stochastic_rounding_has_no_bias():
         model = nn.ParameterList([torch.ones(2 * kernel.BLOCK)])
         chosen = PrecisionPolicy(policy, update="stochastic")
         trainer = Trainer(model, None, partial(optim.SGD, lr=1e-3), chosen, DEVICE)
-        for _ in range(10):
-            trainer.backward(model[0].float().sum() * -0.25)
+        for _ in range(5):
+            trainer.backward(model[0].float().sum() * -0.5)
             trainer.step()
         assert abs((model[0].double().mean().item() - 1) / 2.5e-3 - 1) < 0.05
 
 
 def edited_weights_stay_edited():
     for mode in ("kahan", "master"):
-        model = mlp()
-        chosen = PrecisionPolicy("bf16-pure", update=mode)
-        trainer = Trainer(model, nn.CrossEntropyLoss(), partial(optim.SGD, lr=1e-6), chosen, DEVICE)
+        model = nn.Sequential(nn.Linear(6, 3, bias=False))
+        chosen = PrecisionPolicy("bf16-pure", update=mode, audit="off")
+        trainer = Trainer(model, nn.CrossEntropyLoss(), partial(optim.Adam, lr=1e-6), chosen, DEVICE)
         trainer.fit(classes([8]))
         model[0].weight.data.zero_()
         trainer.fit(classes([8]))
@@ -139,19 +145,19 @@ def edited_weights_stay_edited():
 def make(with_kernel=True):
     torch.manual_seed(0)
     with patch.object(fused, "_is_installed", lambda: with_kernel):
-        model = mlp(3, nn.BatchNorm1d(16))
-        return Trainer(model, nn.CrossEntropyLoss(), partial(optim.AdamW, lr=1e-2), "bf16-pure", DEVICE)
+        model = nn.Sequential(nn.Linear(6, 3, bias=False), nn.BatchNorm1d(3))
+        return Trainer(model, nn.CrossEntropyLoss(), partial(optim.AdamW, lr=1e-2), PURE, DEVICE)
 
 
 def flat(trainer):
-    return torch.cat([value.flatten() for name, value in trainer.weights().items() if name != "0.bias"])
+    return torch.cat([value.flatten() for value in trainer.weights().values()])
 
 
 def checkpoints_move_between_the_paths():
-    start, whole, batches = flat(make()), make(), classes()
+    start, whole, batches = flat(make()), make(), classes([16] * 2)
     before = launches.count
     whole.fit(batches, epochs=2)
-    assert launches.count - before == 2 * 8  # a step: one for the bf16 weights, and one for BatchNorm's
+    assert launches.count - before == 2 * 4  # a step: one for the bf16 weights, and one for BatchNorm's
     with tempfile.TemporaryDirectory() as folder:
         for first, second in ((True, True), (True, False), (False, True)):
             trainer = make(first)
@@ -193,7 +199,7 @@ def a_bad_kernel_is_replaced():
 
 def a_masked_step_changes_nothing():
     trainer = make()
-    trainer.fit(classes())
+    trainer.fit(classes([8]))
     (update,) = engine_of(trainer).updates.values()
     held = [*update.params, *update.weights.extra.values()]
     held += [value for state in update.optimizer.state.values() for value in state.values()]

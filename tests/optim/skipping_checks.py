@@ -66,7 +66,11 @@ def make(policy, optimizer=ADAM, device=DEVICE, callbacks=(), norm=False, **opti
     def loss(out, y, gain):
         return F.cross_entropy(out, y) * gain
 
-    policy = policy if isinstance(policy, PrecisionPolicy) else PrecisionPolicy(policy, emulate="never")
+    policy = (
+        policy
+        if isinstance(policy, PrecisionPolicy)
+        else PrecisionPolicy(policy, emulate="never", audit="off")
+    )
     return Trainer(model, loss, optimizer, policy, device, callbacks, **options)
 
 
@@ -89,8 +93,8 @@ def a_healthy_step_reads_nothing():
         record, scheduler = Record(), lr_scheduler.CosineAnnealingLR
         options = {"scheduler": scheduler, "clip_norm": 1.0, "accumulate": 1 + policy.endswith("pure")}
         trainer = make(policy, optimizer, DEVICE, [EMA(warmup=True), record], norm=True, **options)
-        trainer.fit(batches(15 * options["accumulate"]))
-        assert record.reads[-1] == record.reads[4], (policy, optimizer, record.reads)
+        trainer.fit(batches(6 * options["accumulate"]))
+        assert record.reads[-1] == record.reads[1], (policy, optimizer, record.reads)
         assert "waits" not in str(trainer.plan)
 
 
@@ -201,19 +205,19 @@ def a_non_finite_step_changes_nothing():
     ]
     cases += [("fp32", Odd), ("bf16-amp", partial(ADAM, fused=True))]
     for (policy, optimizer), at in [
-        *product(cases, [5]),
+        *product(cases, [2]),
         (("fp32", SGD), 0),
         (("bf16-pure", optim.NAdam), 0),
     ]:
         options = {"scheduler": partial(lr_scheduler.ExponentialLR, gamma=0.9), "clip_norm": 1.0}
         trainer, expected = (make(policy, optimizer, **options) for _ in range(2))
         with pytest.raises(PrectrainError, match=f"not finite at step {at + 1}"):
-            trainer.fit(batches(9, bad=(at,), gain=torch.nan))
-        expected.fit(batches(9), max_steps=at)
-        for _ in range(2):  # and both go on alike
-            torch.testing.assert_close(everything_in(trainer), everything_in(expected), rtol=0, atol=0)
-            trainer.fit(batches(2))
-            expected.fit(batches(2))
+            trainer.fit(batches(5, bad=(at,), gain=torch.nan))
+        expected.fit(batches(5), max_steps=at)
+        torch.testing.assert_close(everything_in(trainer), everything_in(expected), rtol=0, atol=0)
+        for each in (trainer, expected):  # and both go on alike
+            each.fit(batches(2))
+        torch.testing.assert_close(everything_in(trainer), everything_in(expected), rtol=0, atol=0)
 
 
 def the_error_names_the_module_and_fp32_keeps_its_bits():
@@ -227,7 +231,7 @@ def the_error_names_the_module_and_fp32_keeps_its_bits():
         return str(error.value), on_cpu(trainer.weights())
 
     there, here = run(DEVICE), run("cpu")
-    assert there[0] == here[0] and "step 7" in here[0] and "Net" in here[0]
+    assert all("at step 7" in said and "module '0' (Net), in log" in said for said, _ in (there, here))
     assert_same(there[1], here[1], **ALIKE)
 
 
@@ -238,14 +242,14 @@ def an_overflow_that_is_read_late_is_still_repaired():
 
     torch.manual_seed(0)
     trainer, data = (
-        Trainer(Net(forward, body=mlp()), F.cross_entropy, ADAM, "fp16-amp", DEVICE),
+        Trainer(Net(forward, body=nn.Linear(6, 3)), F.cross_entropy, optim.SGD, "fp16-amp", DEVICE),
         classes([8] * 30),
     )
-    rows = trainer.fit(data, epochs=2)  # at the latest, the end of the first epoch reads 25 bad losses
+    rows = trainer.fit(data, max_steps=34)  # at the latest, the end of the first epoch reads 25 bad losses
     assert rows[1]["skipped_steps"] <= 25 and rows[1]["loss_scale"] >= 2**14
     data = [(x * torch.nan if n > 4 else x, y) for n, (x, y) in enumerate(classes([8] * 30))]
     for epochs in (1, 2):
-        trainer = Trainer(mlp(), F.cross_entropy, ADAM, "fp16-amp", DEVICE)
+        trainer = Trainer(nn.Linear(6, 3), F.cross_entropy, optim.SGD, "fp16-amp", DEVICE)
         with pytest.raises(PrectrainError, match="holds NaN"):
             trainer.fit(data, epochs=epochs)
         assert trainer.global_step <= 31

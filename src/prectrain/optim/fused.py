@@ -205,11 +205,11 @@ class FusedUpdate(ChunkedUpdate):
             _verdicts[device, variant] = False
 
     def _trial(self, kind: type[ChunkedUpdate], device: torch.device, variant: Variant) -> Tensor:
-        """Return how far three steps move a weight of a few blocks and a tiny one."""
+        """Return how far three steps move a weight of two blocks and a bit, and a tiny one."""
         draw = partial(
             torch.randn, dtype=torch.float32, device="cpu", generator=torch.Generator().manual_seed(0)
         )
-        starts = [draw(size).to(variant.weight) for size in (5000, 3)]
+        starts = [draw(size).to(variant.weight) for size in (4100, 3)]
         params = [nn.Parameter(start.to(device, copy=True)) for start in starts]
         weights = copy.copy(self.weights)
         weights.extra = {}
