@@ -154,6 +154,31 @@ def reading_logs_or_resuming_changes_no_bit():
         assert other.history[-1] == pytest.approx(quiet.history[-1], rel=1e-5)
 
 
+def outcomes_may_arrive_while_later_steps_run():
+    """As on CUDA, where the host reads some outcomes without waiting for the rest."""
+
+    class Event:
+        def record(self, stream):
+            self.answers = iter([False, True])
+
+        def query(self):
+            return next(self.answers)
+
+    seen, data = [], batches(16, bad=(0, 1, 6, 11, 12))
+    expected = make("fp16-pure", scheduler=ONE_CYCLE)
+    record = Record(then=lambda trainer: seen.append(engine_of(trainer).step_state.skipped))
+    polling = make("fp16-pure", callbacks=[record], scheduler=ONE_CYCLE)
+    expected.fit(data)
+    engine_of(polling).outcomes.readback.device = torch.device("cuda")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "Event", Event)
+        patch.setattr(torch.cuda, "current_stream", lambda device: None)
+        polling.fit(data)
+    assert seen[1] == 0 < seen[8] < seen[-1]
+    assert_same(on_cpu(polling.weights()), on_cpu(expected.weights()))
+    assert polling.history == expected.history
+
+
 def the_scale_grows_and_batchnorm_recovers():
     data = batches(12)
     data[6] = (torch.full_like(data[6][0], 6e4), *data[6][1:])  # overflows in the forward pass
@@ -261,6 +286,7 @@ CHECKS = [
     other_optimizers_wait_under_loss_scaling_and_the_plan_says_so,
     skipped_steps_leave_what_they_leave_on_a_cpu,
     reading_logs_or_resuming_changes_no_bit,
+    *[outcomes_may_arrive_while_later_steps_run] * (DEVICE == "sim"),
     the_scale_grows_and_batchnorm_recovers,
     waiting_gradients_follow_the_scale,
     a_non_finite_step_changes_nothing,

@@ -4,9 +4,11 @@ from functools import partial
 import pytest
 import torch
 from torch import nn, optim
+from torch.utils._python_dispatch import TorchDispatchMode
 from toys import assert_same, classes, mlp, precise_state, relative_error, trainer_for
 
 from prectrain import PrecisionPolicy, Trainer
+from prectrain.base.tensors import named_tensors
 from prectrain.optim import chunked, layout
 from prectrain.trainer import engine_of
 
@@ -209,3 +211,21 @@ def test_amp_equals_torchs_own_autocast_and_scaler(policy):
     history = trainer_for(model, PrecisionPolicy(policy, emulate="never")).fit(batches, epochs=4)
     assert_same(model, reference)
     assert history[-1].get("loss_scale", 1.0) == scaler.get_scale()
+
+
+def test_passes_over_a_chunk_on_a_cpu():
+    class Count(TorchDispatchMode):
+        passes = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            sizes = [tensor.numel() for _, tensor in named_tensors(args)]
+            self.passes += layout.CPU_CHUNK in sizes and not func.is_view and "index" not in func.__name__
+            return func(*args, **kwargs or {})
+
+    model = nn.ParameterList([torch.randn(layout.CPU_CHUNK)])
+    trainer = Trainer(model, None, optim.AdamW, PrecisionPolicy("bf16-pure", audit="off"), "cpu")
+    for _ in range(2):
+        model[0].grad = torch.randn_like(model[0])
+        with Count() as count:
+            trainer.step()
+    assert 0 < count.passes <= 17

@@ -198,8 +198,10 @@ def update(
                 row, grad, whole, None, rates, times, step, dither, noise, RULE, MODE, WEIGHT, GRAD, STATE, True
             )  # fmt: skip
         else:  # in parts, or its scalar addresses would set the registers, and so the occupancy, of both branches
-            for first in range(0, tl.minimum(size - start, BLOCK).to(tl.int32), BLOCK // 8):
-                at = start + first + tl.arange(0, BLOCK // 8)
+            end = tl.minimum(start + BLOCK, size)
+            while start < end:
+                at = start + tl.arange(0, BLOCK // 8)
                 _step_block(
                     row, grad, at, at < size, rates, times, step, dither, noise, RULE, MODE, WEIGHT, GRAD, STATE, False
                 )  # fmt: skip
+                start += BLOCK // 8

@@ -108,7 +108,7 @@ class Guard:
 
     def after_step(self, step: int, batches: Sequence[Any], loss: Tensor | float | None) -> None:
         """Check the step that was just taken, or off the CPU those whose outcome has reached the host."""
-        if self._saved is not None and self.state.applied is not True:
+        if self._saved is not None and (self.state.applied is not True or not self.state.scaling):
             self._restore_statistics(self._saved)
         if self.outcomes.late:
             self._check_late(step, batches, loss)
@@ -175,9 +175,8 @@ class Guard:
 
     def _end_search(self, revision: int, scale: float) -> None:
         self._search = None
-        if any(
-            self.weights.strategy.world.gather(self.revision() != revision)
-        ):  # it was no fault of the scale's
+        repaired = any(self.weights.strategy.world.gather(self.revision() != revision))
+        if repaired:  # so the overflows were no fault of the scale's
             self._bad_steps.clear()
             self._in_a_row = 0
             self.state.set_scale(max(scale, self.state.scale.value))
