@@ -1,4 +1,5 @@
 import copy
+import gc
 
 import pytest
 import torch
@@ -7,7 +8,9 @@ from torch import nn
 from toys import classes, mlp, relative_error, trainer_for
 
 from prectrain import PrecisionPolicy, Trainer
+from prectrain.base import device
 from prectrain.precision import emulation
+from prectrain.precision.calls import Call
 
 OPERATIONS = {
     "conv1d": (F.conv1d, [(2, 8, 20), (4, 8, 3), (4,)]),
@@ -109,3 +112,47 @@ def test_it_runs_only_where_needed_and_only_during_a_call(monkeypatch, native, e
     trainer.fit(classes([4]))
     assert seen == [emulated] and not installed()
     assert ("emulated" in trainer.plan.kernels) == emulated
+
+
+def test_an_own_loop_installs_the_kernels_a_few_times_only_and_they_go_with_its_trainer(monkeypatch):
+    installs, install = [], emulation._Kernels._install
+    monkeypatch.setattr(emulation._Kernels, "_install", lambda self: installs.append(self) or install(self))
+    trainer = trainer_for(mlp(), PrecisionPolicy("bf16-pure", emulate="always"))
+    for batch in classes() * 10:
+        with trainer.autocast():
+            loss = trainer.compute_loss(batch)
+        trainer.backward(loss)
+        trainer.step()
+    assert installs.count(emulation.emulate) <= 4
+    del trainer
+    gc.collect()
+    assert "emulation.py" not in torch._C._dispatch_dump("aten::mm")
+
+
+@pytest.mark.parametrize("policy", ["bf16-amp", "fp16-amp", "bf16-pure"])
+@pytest.mark.parametrize("options", [{}, {"proj_size": 3, "bidirectional": True, "bias": False}])
+def test_an_rnns_half_weights_reach_its_kernel_in_one_buffer(policy, options, monkeypatch):
+    def flatten(weights, *layout):
+        """What cuDNN's does, apart from the order."""
+        layouts.append(layout)
+        flat = torch.cat([weight.flatten() for weight in weights]).split([w.numel() for w in weights])
+        for weight, part in zip(weights, flat, strict=True):
+            weight.data = part.view_as(weight)
+
+    def lstm(self):
+        storages.append(len({weight.untyped_storage().data_ptr() for weight in self.args[2]}))
+        return run(self)
+
+    layouts, storages, run, rnn = [], [], Call.run, nn.LSTM(6, 12, 2, **options)
+    monkeypatch.setattr(device, "uses_cudnn", lambda tensor: True)
+    monkeypatch.setattr(torch, "_cudnn_rnn_flatten_weight", flatten)
+    monkeypatch.setattr(Call, "run", lambda self: lstm(self) if self.name == "lstm" else run(self))
+    exact, x = copy.deepcopy(rnn), torch.randn(7, 4, 6)
+    exact(x)[0].sum().backward()
+    with Trainer(rnn, precision=PrecisionPolicy(policy, emulate="never"), device="cpu").autocast():
+        rnn(x)[0].sum().backward()
+    per_layer, mode = len(rnn.all_weights[0]), int(torch._C._cudnn.RNNMode.lstm)
+    assert layouts == [(per_layer, 6, mode, 12, rnn.proj_size, 2, False, rnn.bidirectional)] and storages == [
+        1
+    ]
+    assert relative_error(rnn.weight_ih_l0.grad, exact.weight_ih_l0.grad) < 0.03

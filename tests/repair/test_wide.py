@@ -160,6 +160,8 @@ def test_a_large_activation_keeps_its_dtype_and_nothing_is_reported(name, policy
     [
         lambda h: h.float().to(h.dtype),  # it needs a gradient
         lambda h: torch.ones(300, 300).to(h.dtype),
+        lambda h: torch.ones(1, 128, 64).to(h.dtype),
+        lambda h: torch.cat([torch.tensor([], dtype=h.dtype), h]),  # as a key-value cache starts
         lambda h: (h > 0).to(h.dtype),
         lambda h: h.float() @ h.float().T,
         lambda h: F.linear(torch.ones(1, 8), nn.Parameter(torch.ones(8, 8), requires_grad=False)),
@@ -227,3 +229,15 @@ def test_compiled_in_one_graph_with_the_eager_result(policy):
     rows = [trainer.fit(classes(), epochs=2)[-1] for trainer in (eager, compiled)]
     assert rows[1] == pytest.approx(rows[0], rel=1e-3)
     assert [repair.op for repair in compiled.repairs] == [repair.op for repair in eager.repairs] != []
+
+
+def test_a_repair_that_matters_only_later_is_reported_at_the_next_audited_step():
+    def forward(m, x):
+        h = m.first(x)
+        return h + torch.arange(len(h), dtype=h.dtype)[:, None].sin()
+
+    trainer = trainer_for(Net(forward, first=nn.Linear(6, 3)), "bf16-amp")
+    trainer.fit(classes([16] * 2))
+    assert not trainer.repairs
+    trainer.fit(classes([600] * 4))
+    assert [repair.op for repair in trainer.repairs] == ["arange"]

@@ -55,12 +55,9 @@ class FrozenWrites:
     def __init__(self, roots: Mapping[str, nn.Module], report: Reporter) -> None:
         self.report = report
         named = {name: param for key, root in roots.items() for name, param in root.named_parameters(key)}
-        # FSDP's sharded parameters, and lazy or quantised ones, have a type of their own.
-        plain = {name: param for name, param in named.items() if type(param) is nn.Parameter}
-        self.params = {
-            n: p for n, p in plain.items() if p.dtype in HALF and not p.requires_grad and p.numel()
-        }
-        trained = {param.shape for param in plain.values() if param.requires_grad}
+        named = {name: param for name, param in named.items() if _is_plain(param)}
+        self.params = {n: p for n, p in named.items() if p.dtype in HALF and not p.requires_grad}
+        trained = {param.shape for param in named.values() if param.requires_grad}
         self._followers = [name for name, param in self.params.items() if param.shape in trained]
         self.widened: list[str] = []
         self._due: set[str] = set()  # to be widened before the next pass
@@ -92,7 +89,7 @@ class FrozenWrites:
             return
         name = None
         with suppress(RuntimeError):  # sparse tensors, and those inside vmap, have no storage
-            name = self._owners.get(tensor.untyped_storage())
+            name = self._owners.get(_inner(tensor).untyped_storage())
         if name is None or (param := self.params[name]).requires_grad:
             return
         if name not in self.widened:
@@ -103,7 +100,7 @@ class FrozenWrites:
                 return
             self._widen(name)
         if tensor is not param and not assigns:
-            tensor.data = param.detach().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            _point(tensor, param.detach().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()))
 
     def _report(self, op: str, name: str) -> None:
         short, module = dtype_name(self.params[name].dtype), name.partition(".")[0]
@@ -112,7 +109,7 @@ class FrozenWrites:
 
     def _widen(self, name: str) -> None:
         if (param := self.params.get(name)) is not None:
-            param.data = param.detach().float()
+            _point(param, param.detach().float())
         self.widened.append(name)
 
     def amended(self, plan: Plan) -> Plan:
@@ -149,7 +146,7 @@ class FrozenWrites:
         if self._followers and self._is_watching():
             self._armed = []
             for name in self._followers:
-                param = self.params[name]
+                param = _inner(self.params[name])
                 with suppress(RuntimeError):  # mapped and shared memory cannot be marked
                     if param.dtype in HALF and (param.is_cpu or param.is_cuda):
                         torch._lazy_clone(param)
@@ -162,20 +159,20 @@ class FrozenWrites:
         if self._stamps and not self._is_watching():
             return
         is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
-        cleared = {name for name in self._armed if not is_marked(self.params[name])}
+        cleared = {name for name in self._armed if not is_marked(_inner(self.params[name]))}
         self._armed = []
         for name, param in self.params.items():
-            stamp = param._version, param.data_ptr()  # asking for the address clears the mark
+            stamp = param._version, _inner(param).data_ptr()  # asking for the address clears the mark
             known, self._stamps[name] = self._stamps.get(name), stamp
             if param.dtype not in HALF or param.requires_grad or (stamp == known and name not in cleared):
                 continue
-            self._owners[param.untyped_storage()] = name
+            self._owners[_inner(param).untyped_storage()] = name
             if known is None or name in self._due:
                 continue
             if 0 < self._passes - self._last_write.get(name, -_PERIOD) <= _WATCHED * 4:
                 self._report("an update between steps", name)
                 self._due.add(name)
-                self._lerp = self._lerp or _promoting_lerp(param.device.type)
+                self._lerp = self._lerp or _promoting_lerp(param)
             self._last_write[name] = self._passes
 
     def state_dict(self) -> dict[str, Any]:
@@ -198,28 +195,50 @@ class FrozenWrites:
         self._passes, self._last_write = state.get("passes", 0), dict(state.get("last_write", {}))
         self._stamps, self._armed = {}, []
         if state.get("between_passes") and self.params:
-            self._lerp = _promoting_lerp(next(iter(self.params.values())).device.type)
+            self._lerp = _promoting_lerp(next(iter(self.params.values())))
+
+
+def _inner(tensor: Tensor) -> Tensor:
+    """Return the tensor that holds the values. On a device written in Python, each tensor wraps another."""
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    return tensor if flatten is None else getattr(tensor, flatten()[0][0])
+
+
+def _is_plain(param: Tensor) -> bool:
+    """Lazy, sparse and quantised parameters are not, and FSDP alone may replace the shards of its own."""
+    if nn.parameter.is_lazy(param) or hasattr(param, "placements") or param.layout != torch.strided:
+        return False
+    inner = _inner(param)
+    return type(inner) in (Tensor, nn.Parameter) and (inner.dtype, inner.shape) == (param.dtype, param.shape)
+
+
+def _point(tensor: Tensor, values: Tensor) -> None:
+    """Make `tensor` an alias of `values`, dtype and all."""
+    tensor.data = values
+    vars(tensor).update(vars(values))  # what `_inner` finds
 
 
 _LERPS = (".{}", "_.{}", ".{}_out")
 _LIBRARIES: "weakref.WeakValueDictionary[str, torch.library.Library]" = weakref.WeakValueDictionary()
 
 
-def _promoting_lerp(device_type: str) -> torch.library.Library:
+def _promoting_lerp(param: Tensor) -> torch.library.Library:
     """Let `teacher.lerp_(student, rate)` mix dtypes, as `add_` does, for as long as the result is kept.
 
     It worked while both were in half precision, and between passes there is no mode to repair it.
     """
+    device_type = _inner(param).device.type
     if (library := _LIBRARIES.get(device_type)) is None:
         library = _LIBRARIES[device_type] = torch.library.Library("aten", "IMPL")
         key = torch._C._dispatch_key_for_device(device_type)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns that a kernel is overridden, which is the intent
             for name in (f"lerp{form}".format(kind) for form in _LERPS for kind in ("Scalar", "Tensor")):
-                stock = torch.library.get_kernel(f"aten::{name}", key).call_boxed
-                library.impl(
-                    name, _promoting(stock, in_place=name.startswith("lerp_")), key, with_keyset=True
-                )
+                with suppress(RuntimeError):  # a device need not have every form
+                    stock = torch.library.get_kernel(f"aten::{name}", key).call_boxed
+                    library.impl(
+                        name, _promoting(stock, in_place=name.startswith("lerp_")), key, with_keyset=True
+                    )
     return library
 
 

@@ -24,6 +24,7 @@ FEW = 4  # numbers in a row of coordinates
 
 _ASKED = "_prectrain_dtype"  # on a held tensor. fp32 marks one that is only followed for the report.
 _ARITHMETIC = ("add", "sub", "rsub", "mul")
+_JOINS = ("cat", "concat", "concatenate", "stack", "hstack", "vstack")
 _CASTS = ("to", "type", "float")
 # These give fp32 whatever they are given.
 _WIDENING = frozenset((*rules.ALWAYS_FP32, *rules.CUDA_FP32_LIST, *rules.UNLISTED_TOTALS, *losses.PARAMETERS))
@@ -65,6 +66,12 @@ def is_small(tensor: Tensor, limit: int = SMALL) -> bool:
     if size(tensor) <= limit or tensor.dim() == 1:
         return True
     return tensor.dim() <= 3 and not tensor.is_nested and tensor.shape[-1] <= FEW
+
+
+def is_worth_holding(tensor: Tensor) -> bool:
+    """With three axes or more, all but the smallest tensors are features, masks or finished rotary tables."""
+    table = tensor.dim() < 3 or tensor.is_nested or tensor.shape[-1] <= FEW
+    return size(tensor) > 0 and is_small(tensor, SMALL if table else SMALL_ACTIVATION)
 
 
 class Held:
@@ -122,7 +129,7 @@ class Held:
         if call.name == "view" and isinstance(call.get(1, "dtype"), torch.dtype):  # it reads the bits
             return then(narrowed(call))
         large = max([0, *[size(tensor) for tensor in halves if not is_small(tensor, SMALL_ACTIVATION)]])
-        if large and call.name in _ARITHMETIC and _fits_in(halves[0], tensors):
+        if large and (call.name in _JOINS or (call.name in _ARITHMETIC and _fits_in(halves[0], tensors))):
             return then(call.map(lambda t: _narrow(t, dtype, call.name) if asked_dtype(t) else t))
         result = then(call)
         if call.name in _CASTS and (call.name == "float" or torch.float32 in _given_dtypes(call)):
@@ -131,7 +138,7 @@ class Held:
         if call.name in _WIDENING or (promoted and call.name not in rules.NORMS):
             return result
         is_wide = isinstance(result, Tensor) and result.dtype == torch.float32
-        if large and is_wide and (call.name in ("cat", "concat", "stack") or size(result) <= large):
+        if large and is_wide and size(result) <= large:
             return _narrow(result, dtype, call.name)
         for part in _wide_parts(result):
             self.hold(part, dtype)

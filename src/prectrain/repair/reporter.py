@@ -40,6 +40,7 @@ class Reporter:
         self.roots = roots
         self.repairs: list[Repair] = []
         self.careful = True  # whether values are checked even where that makes the host wait
+        self.audited = False  # the host waits for the audit anyway, so reports may read values
         self._said: set[tuple[object, ...]] = set()
 
     def repaired(self, op: str, what: str, fix: str) -> None:

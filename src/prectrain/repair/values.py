@@ -32,7 +32,7 @@ def require_binary(tensor: Tensor, report: Reporter, op: str, noun: str, fix: st
 
 def is_checked(report: Reporter) -> bool:
     """Whether this call may read values."""
-    return not torch.compiler.is_compiling() and report.careful
+    return not torch.compiler.is_compiling() and (report.careful or report.audited)
 
 
 @contextmanager

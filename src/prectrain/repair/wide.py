@@ -9,7 +9,7 @@ from prectrain.precision import rules
 from prectrain.precision.calls import Call, Rule, Run
 from prectrain.precision.policy import HALF, dtype_name
 from prectrain.repair import values
-from prectrain.repair.held import Held, asked_dtype, is_small
+from prectrain.repair.held import Held, asked_dtype, is_small, is_worth_holding
 
 _GRIDS = ("arange", "range", "linspace", "logspace", "fftfreq", "rfftfreq")
 _WINDOWS = tuple(f"{kind}_window" for kind in ("hann", "hamming", "blackman", "bartlett", "kaiser"))
@@ -57,7 +57,7 @@ class Wide:
                 return then(call)
         result = then(call.with_arguments(call.args, {**call.kwargs, "dtype": torch.float32}))
         if (call.name in _LITERALS or call.name in _FILLED) and (
-            result.requires_grad or not is_small(result)
+            result.requires_grad or not is_worth_holding(result)
         ):
             return result.to(dtype)
         result = self.held.hold(_other_than(result, call), dtype)
@@ -93,7 +93,7 @@ class Wide:
         if source.dtype not in _ROUNDED or source.requires_grad or isinstance(source, torch.nn.Parameter):
             return then(call)
         dtype, device = _target(call)
-        if dtype not in self.halves or source.layout != torch.strided or not is_small(source):
+        if dtype not in self.halves or source.layout != torch.strided or not is_worth_holding(source):
             return then(call)
         if device is None and call.name == "to":
             wide = call.map(lambda given: torch.float32, torch.dtype)
@@ -107,8 +107,11 @@ class Wide:
 
     def _multiply(self, then: Run, call: Call) -> Any:
         """Autocast is for products with weights and for attention, not for rotary angles or a fixed blur."""
-        if call.args and isinstance(call.args[0], Tensor) and call.args[0].dtype != torch.float32:
-            return then(call)
+        for arg in call.args[:2]:  # nearly every product is settled here, at little cost
+            if isinstance(arg, Tensor) and (
+                arg.dtype != torch.float32 or (type(arg) is torch.nn.Parameter and arg.requires_grad)
+            ):
+                return then(call)
         if not _is_weightless(call) or (dtype := call.compute()) == torch.float32:
             return then(call)
         result = self.held.hold(then(call.computing_in(torch.float32)), dtype)

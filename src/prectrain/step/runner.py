@@ -35,7 +35,7 @@ class Runner:
 
     def forward(self) -> AbstractContextManager[None]:
         """Return a context that runs its block under the policy."""
-        training = torch.is_grad_enabled()
+        training, self.scope.report.audited = torch.is_grad_enabled(), self.eagerly
         if training in self._checked and not self.scope.needs_eager(training):
             return self.scope.forward(False, () if self.eagerly else self._fast_patches())
         return self.scope.forward(True) if self.scope.depth else self._checked_pass(training)
