@@ -18,8 +18,8 @@ import transformers as hf
 
 from prectrain import Trainer
 
-POLICIES = ("bf16-amp", "fp16-amp", "bf16-pure", "fp16-pure")
-STEPS = 16  # steps 1, 4 and 16 are audited, and the first validation batch
+POLICIES = ("bf16-pure", "fp16-amp")
+STEPS = 4  # the first and the last are audited, and the validation batch after them
 
 with contextlib.redirect_stdout(io.StringIO()):
     import this

@@ -236,7 +236,11 @@ class Loop:
             engine.strategy.release()
         logs = averages.means("train/")
         state.global_step += 1
-        engine.guard.after_step(state.global_step, [each.batch for each in window], logs.get("train/loss"))
+        if engine.guard.after_step(
+            state.global_step, [each.batch for each in window], logs.get("train/loss")
+        ):
+            state.global_step -= 1
+            return self._step(window)
         late: dict[str, float] = {}
         engine.outcomes.readback.add(None, partial(self._account, averages, logs, late))
         engine.strategy.after_step(engine.weights.buffers)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from prectrain.base.errors import PrectrainError
 from prectrain.parallel.world import World
+from prectrain.step.alerts import NOT_AGAIN
 from prectrain.step.engine import Engine
 
 _UNREAD = (
@@ -57,9 +57,9 @@ def explain(
     Unless `alone`, every rank calls this.
     """
     alerts = engine.guard.alerts
-    replays = [] if alone and engine.strategy.shards else [partial(replay, batch) for batch in batches]
-    found = alerts.find(engine.auditor.schedule.step, batches, replays, World() if alone else engine.world)
+    again = None if alone and engine.strategy.shards else lambda: [replay(batch) for batch in batches]
+    found = alerts.find(engine.auditor.schedule.step, batches, again, World() if alone else engine.world)
     if found and found.is_precision and torch.float16 in engine.plan.halves:
         raise PrectrainError(f"The model's output is not finite. {found.text}")
-    cause = found.text if found else "A second run of the batch was finite, so look at what is random in it."
+    cause = found.text if found else NOT_AGAIN
     alerts.once(f"the {what} is not finite", cause)

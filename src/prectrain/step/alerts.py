@@ -13,6 +13,7 @@ from prectrain.repair.audit.schedule import is_milestone
 from prectrain.step.auditor import Auditor, Explanation
 from prectrain.step.shadowing import Replay
 
+NOT_AGAIN = "Its batch was finite when run again, after a repair or with other random numbers."
 _FEW_SKIPS = 8  # as the loss scale comes down from its start in any run
 
 
@@ -25,20 +26,20 @@ class Alerts:
         self._bad_losses, self._was_at_floor = 0, False
 
     def find(
-        self, step: int, batches: Sequence[Any], replays: Sequence[Replay], world: World
+        self, step: int, batches: Sequence[Any], replay: Replay | None, world: World
     ) -> Explanation | None:
         """Return the input or the operation at fault, on the first rank of `world` that has one."""
         plan = self.engine.plan
         own = next(filter(None, (tracing.input_fault(batch, plan) for batch in batches)), None)
         if fault := next(filter(None, world.gather(own)), None):
             return Explanation(fault, is_precision=True)
-        return next(filter(None, world.gather(self.auditor.explain(step, replays))), None)
+        return next(filter(None, world.gather(self.auditor.explain(step, replay))), None)
 
     def cause(
-        self, step: int, batches: Sequence[Any], replays: Sequence[Replay], overflowed: list[Tensor]
+        self, step: int, batches: Sequence[Any], replay: Replay | None, overflowed: list[Tensor]
     ) -> str:
         """As `find`, and failing that, name the last of the `overflowed` parameters."""
-        if found := self.find(step, batches, replays, self.engine.world):
+        if found := self.find(step, batches, replay, self.engine.world):
             return found.text
         spoilt = set(overflowed)
         names = [name for name, param in self.engine.weights.params.items() if param in spoilt][-1:]
@@ -50,31 +51,33 @@ class Alerts:
             self._said.add(cause)
             notice(f"{what}. {cause}")
 
-    def bad_loss(self, step: int, batches: Sequence[Any], replays: Sequence[Replay], skipped: bool) -> None:
+    def bad_loss(self, step: int, batches: Sequence[Any], replay: Replay | None, skipped: bool) -> None:
         """Only a step that was `skipped` is known to every rank."""
         what = f"the training loss is not finite at step {step}" + ", which was skipped" * skipped
         if not skipped and self.engine.world.size > 1:
             self.once(what, "Its gradients are finite. Look for a batch in which every label is ignored.")
             return
         self._bad_losses += 1
-        if is_milestone(self._bad_losses) and (found := self.find(step, batches, replays, self.engine.world)):
-            self.once(what, found.text)
+        if is_milestone(self._bad_losses):
+            found = self.find(step, batches, replay, self.engine.world)
+            if found or replay:
+                self.once(what, found.text if found else NOT_AGAIN)
 
     def at_floor(
-        self, step: int, batches: Sequence[Any], replays: Sequence[Replay], overflowed: list[Tensor]
+        self, step: int, batches: Sequence[Any], replay: Replay | None, overflowed: list[Tensor]
     ) -> None:
         """Each skipped step halves the loss scale, so a run that skips many soon has it at its floor."""
         if not self._was_at_floor:
             self._was_at_floor, skipped = True, self.auditor.schedule.skipped
             what = f"{skipped} of {step} steps were skipped, and the loss scale is at its floor of {FLOOR:g}"
-            notice(f"{what}. {self.cause(step, batches, replays, overflowed)}")
+            notice(f"{what}. {self.cause(step, batches, replay, overflowed)}")
 
     def finish(
         self,
         steps: int,
         skipped: int,
         batches: Sequence[Any],
-        replays: Sequence[Replay],
+        replay: Replay | None,
         overflowed: list[Tensor],
     ) -> None:
         """Speak up for a run of `steps` steps that ended before its loss scale could reach the floor."""
@@ -88,4 +91,4 @@ class Alerts:
                 f"all {steps} steps were skipped while the loss scale came down, so no weight has moved yet."
             )
         step = self.auditor.schedule.step
-        notice(what if skipped <= _FEW_SKIPS else f"{what} {self.cause(step, batches, replays, overflowed)}")
+        notice(what if skipped <= _FEW_SKIPS else f"{what} {self.cause(step, batches, replay, overflowed)}")

@@ -1,6 +1,6 @@
 """Auditing a run: shadowing the passes that are due, and acting on what they show."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
 from typing import Any, NamedTuple
@@ -147,9 +147,9 @@ class Auditor:
         self._called |= dict.fromkeys(shadow.locator.called)
         return merged(faults_of(shadow.faults))
 
-    # Between passes. `replays` are those of a step's batches, and there are none in the user's own loop.
+    # Between passes. `replay` runs a step's batches again, and there is none in the user's own loop.
 
-    def after_step(self, step: int, replays: Sequence[Replay]) -> bool:
+    def after_step(self, step: int, replay: Replay | None) -> bool:
         """Act on this step's audit, if it had one. Return whether the plan has changed. Call it on every rank."""
         if self._own_blocks:
             self._end_own_step()
@@ -159,18 +159,16 @@ class Auditor:
             return False
         faults = self._of_all_ranks(self.ledger.news(faults, is_step=True))
         if self.widens:
-            return self._widen(faults, step, replays[:1])
+            return self._widen(faults, step, replay)
         self._report(faults, step, say=self.engine.world.is_main)
         return False
 
-    def cure(self, step: int, replays: Sequence[Replay]) -> bool:
+    def cure(self, step: int, replay: Replay | None) -> bool:
         """Under `audit=widen`, widen what made a step non-finite, and return whether anything did."""
-        if not self.widens or not replays:
-            return self.widens and self.after_step(step, replays)
-        faults = merged(
-            [fault for replay in replays for fault in self._faults_of(self.shadows.replay(replay))]
-        )
-        changed = self._widen(self._of_all_ranks(self.ledger.news(faults)), step, replays)
+        if not self.widens or replay is None:
+            return self.widens and self.after_step(step, replay)
+        faults = self._faults_of(self.shadows.replay(replay))
+        changed = self._widen(self._of_all_ranks(self.ledger.news(faults)), step, replay)
         self._faults = None if changed else self._faults
         return changed
 
@@ -179,7 +177,7 @@ class Auditor:
         faults, self._evaluation_faults = self._evaluation_faults, []
         if not faults and not is_finite and self.engine.world.size == 1:
             faults = self._faults_of(self.shadows.replay(replay))
-        return self._widen(self.ledger.news(faults), self.schedule.step, [replay])
+        return self._widen(self.ledger.news(faults), self.schedule.step, replay)
 
     def _of_all_ranks(self, faults: list[Fault]) -> list[Fault]:
         parts = self.engine.world.gather((faults, list(self._called)))
@@ -193,27 +191,26 @@ class Auditor:
             policy = cure.untried(plan, self.ledger.layers, list(self._called), faults)
             self.ledger.add(faults, step, plan.policy, policy, say=say)
 
-    def _widen(self, faults: list[Fault], step: int, replays: Sequence[Replay]) -> bool:
+    def _widen(self, faults: list[Fault], step: int, replay: Replay | None) -> bool:
         if not faults:
             return False
         before, known = self.engine.plan.policy, self.ledger.layers
-        faults = widen(self.shadows, faults, list(self._called), replays, known, self._of_all_ranks)
+        faults = widen(self.shadows, faults, list(self._called), replay, known, self._of_all_ranks)
         after = self.engine.plan.policy
         if after == before:
             self.ledger.layers += [name for fault in faults for name in fault.suspects[0]]
-        self.schedule.training |= not replays  # the next step has to show whether that was enough
+        self.schedule.training |= replay is None  # the next step has to show whether that was enough
         self.ledger.add(faults, step, before, after, applied=True, say=self.engine.world.is_main)
         return after != before
 
-    def explain(self, step: int, replays: Sequence[Replay]) -> Explanation | None:
+    def explain(self, step: int, replay: Replay | None) -> Explanation | None:
         """Say where these batches go non-finite on this rank, if they do again."""
-        found = []
-        for replay in replays:  # all of them, as the other ranks may be waiting inside one
-            shadow = self.shadows.replay(replay, trace=True, bounded=False)
-            found.append(self._explanation(shadow))
-            if self._chosen.audit != "off" and not self.widens:
-                self._report(self.ledger.news(self._faults_of(shadow)), step, say=False)
-        return next(filter(None, found), None) if replays else self._own_cause
+        if replay is None:
+            return self._own_cause
+        shadow = self.shadows.replay(replay, trace=True, bounded=False)
+        if self._chosen.audit != "off" and not self.widens:
+            self._report(self.ledger.news(self._faults_of(shadow)), step, say=False)
+        return self._explanation(shadow)
 
     def _explanation(self, shadow: Shadow) -> Explanation | None:
         if (cause := shadow.non_finite) is None:

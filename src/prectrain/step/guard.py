@@ -18,6 +18,7 @@ from prectrain.step.alerts import Alerts
 from prectrain.step.auditor import Auditor
 from prectrain.step.gradients import Gradients
 from prectrain.step.shadowing import Replay
+from prectrain.step.start import StepStart
 
 _MOST_SKIPS_IN_A_ROW = 40  # the scale falls from its start to its floor in 24
 _ROUTINE_SKIPS = 16  # in a row, which bring the scale down to 1
@@ -34,11 +35,18 @@ class _BadStep(NamedTuple):
     bad_loss: bool
     in_a_row: int
     scale: float  # after it
+    replay: Replay | None
 
     @property
     def routine(self) -> bool:
         """Whether a lower loss scale is likely to cure it."""
         return not self.bad_loss and self.in_a_row <= _ROUTINE_SKIPS
+
+
+def _replayed(run: Callable[[Any], object], batches: Sequence[Any], start: StepStart | None) -> list[object]:
+    if start:
+        start.rewind_randomness()
+    return [run(batch) for batch in batches]
 
 
 def _due(step: int) -> int:
@@ -70,6 +78,7 @@ class Guard:
         self._bad_steps: deque[_BadStep] = deque()  # read, and not yet checked
         self._last_skipped: _BadStep | None = None
         self._saved: Tensor | None = None
+        self._start: StepStart | None = None
         norms = [m for m in plan.roots[""].modules() if isinstance(m, STATISTICS_NORM)]
         goes_on = self.state.scaling or plan.policy.audit == "widen"
         self._norms = [m for m in norms if m.track_running_stats] if goes_on else []
@@ -98,6 +107,9 @@ class Guard:
         self.outcomes.stepped.clear()
         if self._norms and (statistics := self._statistics()):
             self._saved = torch.cat(statistics)
+        self._start, self._is_cured = None, False
+        if self.replay and (self.state.scaling or self.auditor.widens):
+            self._start = StepStart(self.weights, self.plan.device, with_buffers=self.auditor.widens)
 
     def _restore_statistics(self, saved: Tensor) -> None:
         statistics = self._statistics()
@@ -106,26 +118,36 @@ class Guard:
             restored = torch.where(now.isfinite(), now, saved.to(now.device))
             torch._foreach_copy_(statistics, restored.split_with_sizes([len(each) for each in statistics]))
 
-    def after_step(self, step: int, batches: Sequence[Any], loss: Tensor | float | None) -> None:
-        """Check the step that was just taken, or off the CPU those whose outcome has reached the host."""
+    def after_step(self, step: int, batches: Sequence[Any], loss: Tensor | float | None) -> bool:
+        """Check the step that was just taken, or off the CPU those whose outcome has reached the host.
+
+        Return whether to take it again: it was not finite and has been undone, and the plan is now wider.
+        """
         if self._saved is not None and (self.state.applied is not True or not self.state.scaling):
             self._restore_statistics(self._saved)
+        replay = self.replay and partial(_replayed, self.replay, batches, self._start)
+        note = partial(self._note, step, batches, replay)
         if self.outcomes.late:
-            self._check_late(step, batches, loss)
+            self._check_late(step, batches, loss, note)
         else:
-            self._note(step, batches, loss)
+            note(loss)
             self._check_all()
         if self.auditor.widens:  # or a bad step would be cured at a step that depends on timing
             self.synchronize()
-        self.auditor.after_step(step, self._replays(batches))
+        # Of several optimizers, some may have made their update.
+        if self._is_cured and self._start and len(self.weights.optimizers) == 1:
+            self._start.go_back()
+            self.state.skipped -= 1
+            return True
+        self.auditor.after_step(step, replay)
+        return False
 
-    def _replays(self, batches: Sequence[Any]) -> list[Replay]:
-        return [partial(self.replay, batch) for batch in batches] if self.replay else []
-
-    def _check_late(self, step: int, batches: Sequence[Any], loss: Tensor | float | None) -> None:
+    def _check_late(
+        self, step: int, batches: Sequence[Any], loss: Tensor | float | None, note: Callable[[Any], None]
+    ) -> None:
         readback, unread, self._step = self.outcomes.readback, self._unread, step
         unread.append((step, sum(each.numel() * each.element_size() for _, each in named_tensors(batches))))
-        readback.add(loss, partial(self._note, step, batches))
+        readback.add(loss, note)
         readback.poll()
         is_due = unread and (_due(unread[0][0]) <= step or sum(size for _, size in unread) > _MOST_BYTES)
         if is_due or self.outcomes.failed or self._search:
@@ -140,7 +162,7 @@ class Guard:
         self.outcomes.readback.wait()
         self._check_all()
 
-    def _note(self, step: int, batches: Sequence[Any], loss: Any) -> None:
+    def _note(self, step: int, batches: Sequence[Any], replay: Replay | None, loss: Any) -> None:
         outcomes = self.outcomes
         if self._unread:
             self._unread.popleft()
@@ -151,7 +173,7 @@ class Guard:
         if overflowed or bad_loss:
             self._in_a_row += bool(overflowed)
             self._bad_steps.append(
-                _BadStep(step, batches, overflowed, bad_loss, self._in_a_row, self.state.scale.value)
+                _BadStep(step, batches, overflowed, bad_loss, self._in_a_row, self.state.scale.value, replay)
             )
         else:
             self._in_a_row = 0
@@ -182,13 +204,10 @@ class Guard:
             self.state.set_scale(max(scale, self.state.scale.value))
 
     def _check(self, bad: _BadStep) -> None:
-        step, batches, overflowed, bad_loss, in_a_row, scale = bad
+        step, batches, overflowed, bad_loss, in_a_row, scale, replay = bad
         self.on_non_finite(bad.routine)
-        replays, scaling = self._replays(batches), self.state.scaling
-        if overflowed and self.auditor.cure(step, replays):
-            self._go_on()
-            self.skipped_last, self._in_a_row = True, 0
-            self.state.skipped += not scaling
+        scaling = self.state.scaling
+        if overflowed and self.auditor.widens and self._cure(bad):
             return
         if overflowed and not scaling:
             self._stop(f"The {'loss' if bad_loss else 'gradient'} is not finite at step {step}", bad)
@@ -201,7 +220,7 @@ class Guard:
                     raise PrectrainError(f"The loss is not finite at step {step}. {fault}")
         if any(self.weights.strategy.world.gather(bad_loss)) if overflowed else bad_loss:
             self._bad_losses.append(step)
-            self.alerts.bad_loss(step, batches, replays, skipped=bool(overflowed))
+            self.alerts.bad_loss(step, batches, replay, skipped=bool(overflowed))
         if len(self._bad_losses) == _MOST_BAD_LOSSES and self._bad_losses[0] > step - 100:
             self._stop(f"The loss was not finite in {_MOST_BAD_LOSSES} of the steps up to {step}", bad)
         if in_a_row >= _MOST_SKIPS_IN_A_ROW:
@@ -209,7 +228,21 @@ class Guard:
                 f"{in_a_row} steps in a row, up to step {step}, were skipped for non-finite gradients", bad
             )
         if overflowed and scale <= FLOOR:
-            self.alerts.at_floor(step, batches, replays, overflowed)
+            self.alerts.at_floor(step, batches, replay, overflowed)
+
+    def _cure(self, bad: _BadStep) -> bool:
+        scaling = self.state.scaling
+        if self._start:
+            self._start.mend_buffers()
+        if not self.auditor.cure(bad.step, bad.replay):
+            return False
+        self._go_on()
+        self._is_cured = self.skipped_last = True
+        self.state.applied, self._in_a_row = False, 0
+        self.state.skipped += not scaling
+        if scaling and self.state.scaling:  # the step was no fault of the scale's
+            self.state.set_scale(2 * bad.scale)
+        return True
 
     def finish(self, steps: int) -> None:
         """Check a whole run of `steps` steps, which may have been too short for the limits above."""
@@ -220,14 +253,12 @@ class Guard:
         if last and steps:
             if self._in_a_row >= steps and self._bad_losses:
                 self._stop(f"All {steps} steps were skipped, as the loss was not finite", last)
-            self.alerts.finish(
-                steps, min(skipped, steps), last.batches, self._replays(last.batches), last.overflowed
-            )
+            self.alerts.finish(steps, min(skipped, steps), last.batches, last.replay, last.overflowed)
         for name, param in self.weights.params.items():
             if param.requires_grad and not torch.nn.parameter.is_lazy(param) and not is_finite(param):
                 advice = tracing.advice(self.plan, [name.rpartition(".")[0]])
                 raise PrectrainError(f"The parameter {name!r} is not finite after the last step. {advice}")
 
     def _stop(self, what: str, bad: _BadStep) -> NoReturn:
-        cause = self.alerts.cause(bad.step, bad.batches, self._replays(bad.batches), bad.overflowed)
+        cause = self.alerts.cause(bad.step, bad.batches, bad.replay, bad.overflowed)
         raise PrectrainError(f"{what}. {cause}")

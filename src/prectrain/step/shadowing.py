@@ -19,7 +19,7 @@ from prectrain.repair.audit.store import Store, unwrapped
 from prectrain.step.runner import Runner
 from prectrain.step.settings import Settings
 
-Replay = Callable[[], Any]  # runs one batch again without an update, and returns its result
+Replay = Callable[[], Any]  # runs a step's batches again without an update, and returns its result
 
 
 class Audited(Protocol):

@@ -1,6 +1,6 @@
 """`audit=widen`: trying wider plans on the model itself, between two steps."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import PrecisionPolicy
@@ -14,7 +14,7 @@ def widen(
     shadows: Shadows,
     faults: list[Fault],
     called: list[str],
-    replays: Sequence[Replay],
+    replay: Replay | None,
     incurable: Collection[str],
     of_all_ranks: Callable[[list[Fault]], list[Fault]],
 ) -> list[Fault]:
@@ -27,14 +27,13 @@ def widen(
             engine.rebuild(Plan.of(policy, plan.roots, plan.device))
 
     def attempt(policy: PrecisionPolicy) -> list[Fault]:
+        assert replay is not None
         follow(policy)
-        damages = [
-            each for replay in replays for each in shadows.replay(replay, tolerance=SEARCH_TOLERANCE).faults
-        ]
+        damages = shadows.replay(replay, tolerance=SEARCH_TOLERANCE).faults
         found = [fault for fault in faults_of(damages) if counts_small_gradients or not fault.needs_repeat]
         return of_all_ranks([fault for fault in found if not set(fault.suspects[0]) <= set(incurable)])
 
-    if not replays:
+    if replay is None:
         layers = [name for fault in faults for name in fault.suspects[0]]
         if cure.widened(plan, layers, called) == plan.policy:  # they have been tried
             layers += [name for fault in faults for name in fault.suspects[1]]

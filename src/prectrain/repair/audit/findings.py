@@ -106,7 +106,7 @@ def merged(faults: Sequence[Fault]) -> list[Fault]:
     """One line of code is one fault, however many layers or ranks run it."""
     by_line: dict[tuple[Any, ...], Fault] = {}
     for fault in faults:
-        first = by_line.setdefault(key := (*fault.origin[:3], fault.site.backward), fault)
+        first = by_line.setdefault(key := fault.origin[:3], fault)
         groups = [list(dict.fromkeys(a + b)) for a, b in zip(first.suspects, fault.suspects, strict=True)]
         by_line[key] = first._replace(suspects=groups, needs_repeat=first.needs_repeat and fault.needs_repeat)
     return list(by_line.values())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-_CHUNK = 2**18  # elements
+_CHUNK = 2**16  # elements
 _MASK = 1e30  # "very negative", as attention masks hold it
 
 

@@ -19,7 +19,8 @@ _SELECTIONS = {
     *("flip", "masked_fill", "masked_select", "relu", "abs", "neg", "max", "min", "amax", "amin", "topk"),
     *("sort", "maximum", "minimum", "constant_pad_nd", "max_pool2d_with_indices", "tril", "triu"),
 }
-# Which side of a kink a value is on is a decision, like a comparison. The shadow follows the real one.
+# Which side of a step or a kink a value is on is a decision, like a comparison. The shadow follows the real one.
+_STEPS = {"sign", "sgn", "round", "floor", "ceil", "trunc", "heaviside", "floor_divide"}
 _KINKS = {"threshold", "leaky_relu", "hardtanh", "hardswish", "hardsigmoid", "hardshrink", "softshrink"}
 # Under any dispatch mode, torch differentiates these by another formula, which gives other bits.
 _OTHER_DERIVATIVE = {
@@ -60,6 +61,7 @@ class Operator:
     operands: int | None
     is_sum: bool
     is_selection: bool
+    is_step: bool
     is_kink: bool
     has_other_derivative: bool
 
@@ -91,6 +93,7 @@ def operator(op: Any) -> Operator:
         operands=3 if "attention" in name and "backward" not in name else None,
         is_sum=name in _SUMS,
         is_selection=name in _SELECTIONS,
+        is_step=name in _STEPS or name.startswith("fake_quantize"),
         is_kink=name.endswith("_backward") and name.removesuffix("_backward") in _KINKS,
         has_other_derivative=name in _OTHER_DERIVATIVE,
     )

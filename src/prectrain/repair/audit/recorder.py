@@ -64,7 +64,7 @@ class Recorder:
             for name, tensor in named
             if (plain := unwrapped(tensor)) is not None
         }
-        self.tracer = Tracer(self._name_of) if trace else None
+        self.tracer = Tracer({key: name for key, (name, _) in self._weights.items()}) if trace else None
         self._writes = Writes(store, [pair for pair in named if not pair[1].requires_grad])
         self._order, self._last_gradient = count(), (0, 0)
 
@@ -174,8 +174,8 @@ class Recorder:
             if slot or any(output.untyped_storage() is each.untyped_storage() for each in call.inputs):
                 return None
             slot = self.store.add(output, is_new=True)
-            if torch.is_grad_enabled():  # its gradient, and the one computed from that
-                self.store.expect(2 * output.nbytes)
+            if torch.is_grad_enabled():  # for its gradient
+                self.store.expect(output.nbytes)
         return slot or self.store.add(output, is_new=False) if output.is_floating_point() else None
 
     def _shadows(self, call: Pending, result: Any, outputs: list[Tensor]) -> list[Tensor]:

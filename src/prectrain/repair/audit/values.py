@@ -1,6 +1,7 @@
 """The record of a pass: how far off each value is, and what it was computed from. It holds no tensors."""
 
 import heapq
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Literal
@@ -128,6 +129,10 @@ def _shares(last: Value) -> tuple[dict[Value, float], list[tuple[Value, float]]]
             continue
         # The two norms differ by chance, and a small remainder would send the blame far upstream.
         own = 1.0 if not total or value.rounding >= 0.9 * value.error else (value.rounding / value.error) ** 2
+        if (
+            value.narrows and last.error == math.inf
+        ):  # NaN comes from a few elements, of which norms say little
+            own = 1.0
         shares[value] = share * own
         carried.append((value, share))
         for source, weight in value.sources if own < 1 else ():
