@@ -15,6 +15,7 @@ data:
   channels: 1
   parity: true
 trainer:
+  cuda_graph: auto
   metrics:
     accuracy: prectrain.models.accuracy
 callbacks:

@@ -13,6 +13,7 @@ data:
 optimizer:
   lr: 2e-3
 trainer:
+  cuda_graph: auto
   clip_norm: 1.0
   metrics:
     accuracy: prectrain.models.accuracy

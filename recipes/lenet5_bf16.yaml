@@ -13,5 +13,6 @@ data:
 optimizer:
   lr: 2e-3
 trainer:
+  cuda_graph: auto
   metrics:
     accuracy: prectrain.models.accuracy

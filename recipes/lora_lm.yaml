@@ -16,6 +16,7 @@ optimizer:
   lr: 3e-4
   weight_decay: 0.0
 trainer:
+  cuda_graph: auto
   clip_norm: 1.0
 callbacks:
   checkpoint:

@@ -15,5 +15,6 @@ data:
   batch_size: 64
   channels: 1
 trainer:
+  cuda_graph: auto
   metrics:
     accuracy: prectrain.models.accuracy

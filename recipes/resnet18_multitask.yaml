@@ -14,5 +14,6 @@ data:
   batch_size: 64
   channels: 3
 trainer:
+  cuda_graph: auto
   metrics:
     accuracy: prectrain.models.multitask.digit_accuracy

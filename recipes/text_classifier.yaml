@@ -12,6 +12,7 @@ data:
 optimizer:
   lr: 5e-5
 trainer:
+  cuda_graph: auto
   clip_norm: 1.0
   metrics:
     accuracy: prectrain.models.accuracy

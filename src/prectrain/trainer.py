@@ -19,7 +19,7 @@ from prectrain.precision.policy import PrecisionPolicy
 from prectrain.repair.audit.findings import Finding
 from prectrain.repair.reporter import Repair
 from prectrain.run import evaluation, snapshot
-from prectrain.run.attributes import Computed, Delegated, Setting
+from prectrain.run.attributes import Computed, Delegated, RunCounter, Setting
 from prectrain.run.callback import Callback, checked_callbacks
 from prectrain.run.feed import Feed, check_batches
 from prectrain.run.loop import Limits, Loop
@@ -52,6 +52,7 @@ class Trainer:
         accumulate: batches in each step.
         clip_norm: the largest norm of each optimizer's gradients.
         compile: True, or options for `torch.compile`.
+        cuda_graph: True, or "auto" for wherever that is safe, to replay each training pass as a CUDA graph.
         strategy: auto, ddp or fsdp, for a job with several ranks.
         inputs: the key or attribute of a batch that the model takes, or a list of them.
         targets: the same for what the loss and the metrics take after the model's output.
@@ -69,9 +70,9 @@ class Trainer:
     accumulate = Setting("_engine")
     clip_norm = Setting("_engine")
 
-    epoch = Delegated("_state")
-    global_step = Delegated("_state")
-    examples_seen = Delegated("_state")
+    epoch = RunCounter("_state")
+    global_step = RunCounter("_state")
+    examples_seen = RunCounter("_state")
     history = Delegated("_state")
     total_steps = Delegated("_state")
     should_stop = Delegated("_state")
@@ -92,6 +93,7 @@ class Trainer:
         accumulate: int = 1,
         clip_norm: float | None = None,
         compile: bool | Mapping[str, Any] = False,
+        cuda_graph: bool | str = False,
         strategy: str = "auto",
         inputs: Keys = None,
         targets: Keys = None,
@@ -113,6 +115,7 @@ class Trainer:
             accumulate=accumulate,
             clip_norm=clip_norm,
             compile=compile,
+            cuda_graph=cuda_graph,
             strategy=strategy,
             inputs=inputs,
             targets=targets,
@@ -200,7 +203,8 @@ class Trainer:
         Under loss scaling off the CPU, that is a flag on the device, and testing it waits for the device.
         `closure` returns the loss, for an optimizer that evaluates it again. `fit` needs none: it repeats `train_step`.
         """
-        return self._engine.step(optimizer, self._state.count_step, closure)
+        step = partial(self._engine.step, optimizer, self._state.count_step, closure)
+        return self._engine.runner.around_step(step)
 
     def log(self, name: str, value: Any) -> None:
         """Record a value, to be averaged under train/`name` or val/`name`."""

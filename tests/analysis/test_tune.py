@@ -99,3 +99,15 @@ def test_the_task_writes_a_file_that_a_run_can_pin(tmp_path, capsys):
     assert summary["policy"] == tuning["policy"] and summary["precision"] == "bf16-pure"
     assert main([recipe, "task=tune", "+tune.gaol=memory", f"hydra.run.dir={tmp_path / 'typo'}"]) == 1
     assert "Did you mean 'goal'" in capsys.readouterr().err
+
+
+def test_compiling_is_a_row_when_asked_for(model, batches, monkeypatch):
+    def step_times(twin, batches, device, warm_up):
+        twin.run(batches[0], step=True)
+        yield {"bf16-amp": 2.0}.get(twin.plan.policy.name, 3.0) - bool(twin._engine.settings.compile)
+
+    monkeypatch.setattr("prectrain.analysis.tuning._step_times", step_times)
+    result = tune(make(model), batches, compile=True)
+    assert list(result.measurements) == [*NAMES, "bf16-amp + compile"]
+    assert (result.policy.name, result.options) == ("bf16-amp", {"compile": True})
+    assert str(result).count("chosen") == 1 and str(result).endswith(", compile=True.")

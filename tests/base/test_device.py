@@ -9,9 +9,6 @@ from toys import ADAM, POLICIES, classes, mlp, run_python
 from prectrain import Callback, PrecisionPolicy, PrectrainError, Trainer
 from prectrain.base import device
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-needs_mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs Apple's MPS")
-
 
 def pretend(monkeypatch, cuda, mps):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(cuda))
@@ -67,13 +64,13 @@ def test_on_the_simulated_device():
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("check", device_checks.CHECKS)
 @pytest.mark.parametrize(
-    "name", [pytest.param("cuda", marks=needs_cuda), pytest.param("mps", marks=needs_mps)]
+    "name", [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("mps", marks=pytest.mark.gpu("mps"))]
 )
 def test_on_real_hardware(name, check, policy):
     check(name, policy)
 
 
-@needs_cuda
+@pytest.mark.gpu
 @pytest.mark.parametrize("policy", ["fp32", "bf16-amp", "bf16-pure"])
 def test_a_healthy_cuda_step_neither_waits_nor_uses_tf32(policy):
     class ForbidWaiting(Callback):

@@ -7,7 +7,8 @@ from prectrain.optim.fused import Variant
 triton = pytest.importorskip("triton")
 
 
-def test_the_fused_update_through_the_trainer():
+@pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_the_fused_update_through_the_trainer(gpu):
     """In a process of its own, since Triton reads on import whether to interpret."""
     result = run_python(ROOT / "tests/optim/kernel_checks.py")
     assert result.returncode == 0, result.stdout + result.stderr[-4000:]

@@ -7,7 +7,7 @@ from torch import nn
 from torch._dynamo.backends.debugging import aot_eager
 from toys import COMPUTE, POLICIES, Net, classes, trainer_for
 
-from prectrain import PrecisionPolicy
+from prectrain import PrecisionPolicy, Trainer
 
 
 class Awkward(nn.Module):
@@ -74,3 +74,49 @@ def test_the_default_compiler_with_emulation():
         expected, rel=0.01
     )
     assert counts["unique_graphs"] == before + 1
+
+
+class Shifted(Trainer):
+    def compute_loss(self, batch):
+        logits = self.model(batch[0])
+        self.log("top", logits.amax())
+        return F.cross_entropy(logits[1:], batch[1][1:])
+
+
+@pytest.mark.parametrize("kind", [Trainer, Shifted])
+def test_the_loss_is_in_the_models_graph(kind):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append({node.target for node in graph.graph.nodes})
+        return graph
+
+    options = {"precision": "bf16-amp", "kind": kind, "metrics": {"top": lambda out, y: out.amax()}}
+    model = nn.Linear(6, 3)
+    expected = trainer_for(copy.deepcopy(model), **options).fit(classes(), classes(), epochs=2)
+    history = trainer_for(model, compile={"backend": backend}, **options).fit(classes(), classes(), epochs=2)
+    assert history == [pytest.approx(row, rel=1e-5) for row in expected]
+    with_loss = [{F.linear, F.cross_entropy} <= targets for targets in graphs]
+    assert with_loss.count(True) == 2  # for training, and for evaluation
+
+
+def test_the_default_compiler_makes_no_fp32_copy_of_the_logits():
+    from torch._inductor.utils import run_and_get_code
+
+    trainer = trainer_for(nn.Linear(6, 1000), PrecisionPolicy("bf16-amp", audit="off"), compile=True)
+    code = "".join(run_and_get_code(trainer.fit, classes((16, 16)))[1])
+    assert "(16, 1000), (1000, 1), torch.bfloat16" in code
+    assert "(16, 1000), (1000, 1), torch.float32" not in code
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_loss_that_cannot_be_traced_still_trains(fullgraph, caplog):
+    def loss(out, y):
+        return F.cross_entropy(out, y) * (2 if out.sum() > 0 else 1)
+
+    model, options = nn.Linear(6, 3), {"backend": "eager", "fullgraph": fullgraph}
+    expected = trainer_for(copy.deepcopy(model), loss=loss).fit(classes(), epochs=2)[-1]
+    assert trainer_for(model, loss=loss, compile=options).fit(classes(), epochs=2)[-1] == pytest.approx(
+        expected
+    )
+    assert ("only the model is compiled" in caplog.text) == fullgraph

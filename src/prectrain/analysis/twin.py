@@ -81,11 +81,11 @@ def cloned(batch: Any) -> Any:
 class Twin:
     """Starts from the trainer's weights at their best precision, and from the generators as they are now."""
 
-    def __init__(self, trainer: Trainer, policy: PrecisionPolicy, compiled: bool = False) -> None:
+    def __init__(self, trainer: Trainer, policy: PrecisionPolicy, **runner: Any) -> None:
+        """It runs eagerly, unless `runner` sets `compile` or `cuda_graph`."""
         twin, settings = copy_of(trainer)
-        settings = replace(
-            settings, policy=replace(policy, audit="off"), compile=compiled and settings.compile
-        )
+        runner = {"compile": False, "cuda_graph": False} | runner
+        settings = replace(settings, policy=replace(policy, audit="off"), **runner)
         self._engine = Engine(settings, twin.device, World())
         attach(twin, self._engine)
         twin.epoch, twin.global_step, twin.total_steps = (

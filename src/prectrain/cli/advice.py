@@ -27,18 +27,20 @@ def diagnose(job: Job) -> None:
 
 
 def tune(job: Job) -> None:
-    options = job.options("tune", "goal", "budget", "limit")
+    options = job.options("tune", "goal", "budget", "limit", "compile")
     path = job.folder / "precision.yaml"
     result = prectrain.tune(*_start(job), path=path if job.is_main else None, **options)
     job.summary["tuning"] = {
         "policy": result.policy.to_dict(),
+        "options": result.options,
         "measurements": {
             name: vars(each) | {"policy": each.policy.to_dict()} for name, each in result.measurements.items()
         },
     }
     if job.is_main:
         print(f"\n{result}\n")
-    job.show("to pin it", shlex.quote(f"precision={path}"))
+    switches = [f"trainer.{key}=true" for key in result.options]
+    job.show("to pin it", shlex.join([f"precision={path}", *switches]))
 
 
 def _start(job: Job) -> tuple[prectrain.Trainer, Iterable[Any]]:

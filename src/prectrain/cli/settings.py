@@ -21,7 +21,10 @@ KEYS = (
 _POLICY_KEYS = tuple(PrecisionPolicy().to_dict())
 _NESTED_KEYS = (
     *(f"precision.{key}" for key in _POLICY_KEYS),
-    *(f"trainer.{key}" for key in ("accumulate", "clip_norm", "compile", "strategy", "metrics")),
+    *(
+        f"trainer.{key}"
+        for key in ("accumulate", "clip_norm", "compile", "cuda_graph", "strategy", "metrics")
+    ),
     *(f"trainer.{key}" for key in ("param_groups", "inputs", "targets")),
     *("optimizer.lr", "optimizer.weight_decay", "data.batch_size", "data.root", "data.path"),
     *("tune.goal", "tune.budget", "sweep.metric", "sweep.mode"),

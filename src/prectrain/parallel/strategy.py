@@ -17,7 +17,7 @@ class Strategy:
     """
 
     def __init__(self, world: World) -> None:
-        self.world = world
+        self.world, self.overlap = world, True
         self.shards: dict[str, Any] = {}
         self.global_of: dict[Tensor, Any] = {}
 

@@ -40,6 +40,15 @@ class Delegated:
         setattr(part, self.name, value)
 
 
+class RunCounter(Delegated):
+    """A count of the run's progress. A step that reads one may not be replayed, so the runner is told."""
+
+    def __get__(self, trainer: Any, owner: type | None = None) -> Any:
+        if engine := getattr(trainer, "_engine", None):
+            engine.runner.note_read(self.name)
+        return super().__get__(trainer, owner)
+
+
 class Setting(Delegated):
     """One of an Engine's settings. Assigning it checks the value, and rebuilds what depends on it."""
 

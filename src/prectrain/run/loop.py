@@ -186,7 +186,9 @@ class Loop:
         self._stop_if_asked()
         if not self._goes_on():
             return False
-        self._open()
+        with self.engine.mover.pinning_ahead(self.feed.loader):
+            self._open()
+        self.engine.runner.start_epoch()
         position = self.state.position
         while True:
             if position.taken and not self._at_end():

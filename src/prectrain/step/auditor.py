@@ -67,12 +67,12 @@ class Auditor:
     def _new_shadow(self, trace: bool = False) -> Shadow | None:
         return None if self._chosen.audit == "off" else self.shadows.new(trace=trace)
 
-    def run(self, method: Callable[[Any], Any], batch: Any, training: bool) -> Any:
-        """Return `method(batch)`, run under the policy."""
+    def run(self, run_pass: Callable[[], Any], training: bool) -> Any:
+        """Return `run_pass()`, which is audited if that is due."""
         if not self._is_due(training):
-            return self.engine.runner.run(method, batch)
+            return run_pass()
         with self.shadows.watching(shadow := self._new_shadow()):
-            result = self.engine.runner.run(method, batch)
+            result = run_pass()
         self._conclude(shadow, result, training, can_widen=True)
         return result
 

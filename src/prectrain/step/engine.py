@@ -26,7 +26,7 @@ from prectrain.precision.plan import STATISTICS_NORM, Plan
 from prectrain.precision.policy import HALF
 from prectrain.repair.mode import Lifted
 from prectrain.repair.reporter import Reporter
-from prectrain.step import objective
+from prectrain.step import memory, objective
 from prectrain.step.auditor import Auditor
 from prectrain.step.batches import Mover
 from prectrain.step.gradients import Gradients
@@ -35,7 +35,8 @@ from prectrain.step.guard import Guard
 from prectrain.step.layout import Layout
 from prectrain.step.optimizers import adopt_loss_parameters, make_updates, optimizers_by_name
 from prectrain.step.own_loop import OwnLoop
-from prectrain.step.runner import CompiledRunner, Runner
+from prectrain.step.runner import Runner
+from prectrain.step.runners import check_graphs, runner_for
 from prectrain.step.scope import Scope
 from prectrain.step.settings import Settings
 from prectrain.step.weighting import Weighting
@@ -63,6 +64,7 @@ class Engine:
 
     def __init__(self, settings: Settings, device: torch.device, world: World) -> None:
         self.settings, self.device, self.world = settings, device, world
+        check_graphs(settings, device)
         trained = _trained(settings)
         trains = bool(optimizers_by_name(settings.optimizer, trained))
         self.mover = Mover(device)
@@ -73,7 +75,8 @@ class Engine:
         plan = Plan.of(settings.policy, {"": settings.model, **settings.frozen}, device)
         old_names = {param: name for name, param in named_parameters(trained).items()}
         unrounded = _to_be_rounded(plan) if trains else {}
-        _place(plan, trained)
+        with memory.placing(plan):
+            _place(plan, trained)
         if world.size > 1:
             unrounded = {name: value.to(device) for name, value in unrounded.items()}
             buffers = [buffer for module in trained.values() for buffer in module.buffers()]
@@ -136,12 +139,25 @@ class Engine:
     def call(self, method: Callable[[Any], Any], batch: Any) -> Any:
         training = self.micro_batch is not None
         try:
-            return self.auditor.run(method, batch, training)
+            return self.auditor.run(partial(self._pass, method, batch), training)
         except (TypeError, AttributeError) as error:
             # Code that converts NumPy arrays by itself, as with torch.from_numpy or astype, gets them.
             if "Tensor" not in str(error) or (batch := self.mover.with_arrays(batch)) is None:
                 raise
-        return self.auditor.run(method, batch, training)
+        return self.auditor.run(partial(self._pass, method, batch), training)
+
+    def _pass(self, method: Callable[[Any], Any], batch: Any) -> Any:
+        micro_batch = self.micro_batch
+        try:
+            if micro_batch is None:
+                return self.runner.run(method, batch)
+            return self.runner.train(method, batch, micro_batch.last, self.logged)
+        except RuntimeError as error:
+            if not memory.is_out_of_memory(error):
+                raise
+            raise memory.explained(
+                error, self.plan, self.settings, self.weights, bool(micro_batch)
+            ) from error
 
     def dry_run(self, train_step: Callable[[Any], Any], batch: Any) -> dict[str, Any]:
         """Run a checked training pass that changes nothing, so that a shadow can watch it."""
@@ -160,13 +176,22 @@ class Engine:
         self, loss: Any, optimizer: Optimizer | str | None, retain: bool, weigh: Callable[[Any], float | None]
     ) -> None:
         with Lifted(self.scope.mode), self.auditor.backward():
-            name = self.gradients.names(optimizer)[0]
-            share, last = self.micro_batch or self._own_micro_batch(name, weigh)
-            if self.scope.saw_fp16_gradient and not self.plan.loss_scaling:
-                self._start_scaling()
-            run = partial(self.runner.backward, retain=retain)
             total = objective.loss_terms(loss)[0]
-            self.gradients.backward(run, total, None if optimizer is None else name, share, last)
+            self.runner.around_backward(partial(self._backward, optimizer, retain, weigh), total)
+
+    def _backward(
+        self,
+        optimizer: Optimizer | str | None,
+        retain: bool,
+        weigh: Callable[[Any], float | None],
+        total: Tensor,
+    ) -> None:
+        name = self.gradients.names(optimizer)[0]
+        share, last = self.micro_batch or self._own_micro_batch(name, weigh)
+        if self.scope.saw_fp16_gradient and not self.plan.loss_scaling:
+            self._start_scaling()
+        run = partial(self.runner.backward, retain=retain)
+        self.gradients.backward(run, total, None if optimizer is None else name, share, last)
 
     def step(
         self,
@@ -301,6 +326,7 @@ class Engine:
             self.auditor.start()
         else:
             self.settings = new
+            self.runner.settings_changed()
             self._follow_settings()
 
     def rebuild(self, plan: Plan, settings: Settings | None = None) -> None:
@@ -344,10 +370,7 @@ class Engine:
         self.scope = Scope(self.plan, self.report, self.weights.modules.get(LOSS))
         self.guard.on_non_finite = self.scope.after_non_finite
         self.guard.revision = partial(getattr, self.scope, "revision")
-        options = self.settings.compile
-        self.runner = (
-            CompiledRunner(self.scope, {} if options is True else options) if options else Runner(self.scope)
-        )
+        self.runner = runner_for(self.settings, self.scope, self.weights)
         self._follow_settings()
 
     def _follow_settings(self) -> None:

@@ -24,6 +24,7 @@ class Settings:
     accumulate: int = 1
     clip_norm: float | None = None
     compile: bool | Mapping[str, Any] = False
+    cuda_graph: bool | str = False
     strategy: str = "auto"
     inputs: Any = None
     targets: Any = None
@@ -42,6 +43,8 @@ class Settings:
         )
         is_compile = isinstance(self.compile, bool | Mapping)
         require(is_compile, "compile", self.compile, "true, false or options for torch.compile")
+        is_choice = isinstance(self.cuda_graph, bool) or self.cuda_graph == "auto"
+        require(is_choice, "cuda_graph", self.cuda_graph, "true, false or 'auto'")
         require(isinstance(self.frozen or {}, Mapping), "frozen", self.frozen, "a dict by name")
         for name, module in (self.frozen or {}).items():
             require(isinstance(module, nn.Module), f"frozen[{name!r}]", module, "an nn.Module")

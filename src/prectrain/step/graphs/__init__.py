@@ -1,0 +1,1 @@
+"""Training passes that are recorded as CUDA graphs and replayed."""
