@@ -42,7 +42,7 @@ def prectrain(model, loss_fn, precision, device, compile=False, optimizer=ADAM):
     return Trainer(model, loss_fn, optimizer(model.parameters()), precision, device, compile=compile).fit
 
 
-def lightning(model, loss_fn, precision, device):
+def lightning(model, loss_fn, precision, device, optimizer=ADAM, before_step=lambda: None):
     import lightning
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
@@ -54,8 +54,11 @@ def lightning(model, loss_fn, precision, device):
             return loss_fn(self.model(batch[0]), batch[1])
 
         def configure_optimizers(self):
-            built.append(built[0] if built else ADAM(self.parameters()))
+            built.append(built[0] if built else optimizer(self.parameters()))
             return built[0]
+
+        def on_before_optimizer_step(self, optimizer):
+            before_step()
 
     module = Module()
     module.model = model

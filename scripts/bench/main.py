@@ -5,7 +5,6 @@ import platform
 import subprocess
 import sys
 import tempfile
-import warnings
 from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
@@ -14,6 +13,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from contestants import ADAM, accelerate, by_hand, ignite, lightning, prectrain
+from gpu import PARTS, run_part
 from timing import breakdown, now, race, step_time
 from torch import nn
 from update_rate import update_rate
@@ -204,35 +204,16 @@ def scaling(device, _):
     )
 
 
-def gpu(device, _):
-    if device != "cuda":
-        print("\nThe GPU rows need CUDA, and were not run.")
-        return
-    models = {
-        "ResNet-50, batch 128": (torchvision.models.resnet50, labelled(128, 3, 224, 224)),
-        "GPT-2 size, 8 x 1024 tokens": (
-            partial(GPT, 768, 12, 12, 1024, 50304),
-            tokens(8, 1024, vocabulary=50304),
-        ),
-    }
-    for title, (make, task) in models.items():
-        for compile in (False, True):
-            for name in ("bf16-amp", "fp16-amp"):
-                setup = partial(entry, make=make, task=task, precision=name, device=device, steps=20)
-                ways = {"by hand": by_hand, "prectrain": prectrain}
-                entries = {key: setup(way, compile=compile, optimizer=FUSED) for key, way in ways.items()}
-                race(f"{title}, {name}, {'compiled' if compile else 'eager'}", entries, 5)
-                short, long = (waits(entries["prectrain"].args[0], [task[1]] * steps) for steps in (10, 30))
-                print(f"\nHost synchronisations in each prectrain step: {(long - short) / 20:g}")
-
-
-def waits(run, batches):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        run(batches)
-        torch.cuda.set_sync_debug_mode("default")
-    return sum("synchroniz" in str(warning.message) for warning in caught)
+def gpu(device, parts, smoke):
+    if device != "cuda" and not smoke:
+        print("\nThe GPU rows need CUDA, and were not run. --smoke runs tiny versions of them here.")
+    elif len(parts) == 1 or smoke:
+        for name in parts:
+            run_part(name, device, smoke)
+    else:
+        commands = ([sys.executable, __file__, *sys.argv[1:], "--part", name] for name in parts)
+        # One part that runs out of memory should not cost the others.
+        sys.exit(max(abs(subprocess.run(command).returncode) for command in commands))
 
 
 def main():
@@ -245,6 +226,10 @@ def main():
     )
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--root", help="a folder with Fashion-MNIST; by default it is downloaded")
+    parser.add_argument("--part", nargs="+", choices=PARTS, default=PARTS, help="of the gpu row")
+    parser.add_argument(
+        "--smoke", action="store_true", help="run the gpu row on tiny models, to test its code"
+    )
     arguments = parser.parse_args()
     if len(arguments.only) > 1:
         # A process for each row: what earlier rows leave in the allocator changes how often memory is paged in.
@@ -255,7 +240,8 @@ def main():
     cpu = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()})"
     hardware = torch.cuda.get_device_name() if arguments.device == "cuda" else cpu
     print(f"\n{hardware}, {arguments.threads} threads, torch {torch.__version__}")
-    rows[arguments.only[0]](arguments.device, arguments.root)
+    given = (arguments.part, arguments.smoke) if arguments.only == ["gpu"] else (arguments.root,)
+    rows[arguments.only[0]](arguments.device, *given)
 
 
 if __name__ == "__main__":

@@ -13,15 +13,16 @@ KINDS = {"products, convolutions, attention": "mm$|conv(?!ert)|attention", "cast
 class Timed:
     """Batches that note when the first is asked for, so that a framework's start-up does not count."""
 
-    def __init__(self, batches):
-        self.batches, self.started = batches, None
+    def __init__(self, batches, untimed=0):
+        self.batches, self.untimed, self.started = batches, untimed, None
 
     def __len__(self):
         return len(self.batches)
 
     def __iter__(self):
+        yield from self.batches[: self.untimed]
         self.started = now()
-        yield from self.batches
+        yield from self.batches[self.untimed :]
 
 
 def now():
@@ -30,10 +31,10 @@ def now():
     return time.perf_counter()
 
 
-def step_time(run, batches):
-    timed = Timed(batches)
+def step_time(run, batches, untimed=0):
+    timed = Timed(batches, untimed)
     run(timed)
-    return (now() - timed.started) / len(batches)
+    return (now() - timed.started) / (len(batches) - untimed)
 
 
 def interleave(entries, rounds):
