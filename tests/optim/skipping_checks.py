@@ -228,7 +228,7 @@ def a_non_finite_step_changes_nothing():
         *product(["fp32", "bf16-pure"], [optim.AdamW, SGD, optim.NAdam, optim.Adafactor]),
         (stochastic, ADAM),
     ]
-    cases += [("fp32", Odd), ("bf16-amp", partial(ADAM, fused=True))]
+    cases += [("fp32", Odd), ("bf16-pure", Odd), ("bf16-amp", partial(ADAM, fused=True))]
     for (policy, optimizer), at in [
         *product(cases, [2]),
         (("fp32", SGD), 0),

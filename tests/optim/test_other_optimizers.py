@@ -293,6 +293,21 @@ def test_state_keeps_the_dtype_that_the_optimizer_chose(policy, tmp_path):
     )
 
 
+def test_an_optimizer_inside_another_resumes_with_fp32_state(tmp_path):
+    lookahead = pytest.importorskip("timm.optim").Lookahead
+
+    def make():
+        torch.manual_seed(0)
+        return trainer_for(mlp(), "bf16-pure", optimizer=lambda params: lookahead(optim.Adam(params), k=3))
+
+    whole, stopped, resumed = make(), make(), make()
+    whole.fit(classes(), epochs=2)
+    stopped.fit(classes())
+    stopped.save(tmp_path / "a.pt")
+    resumed.fit(classes(), epochs=2, resume=tmp_path / "a.pt")
+    assert_same(resumed.weights(), whole.weights())
+
+
 @pytest.mark.parametrize("policy", ["fp32", "bf16-pure"])
 @pytest.mark.parametrize("kind", ["AdamW8bit", "AdamW4bit"])
 def test_state_that_is_a_tensor_subclass_saves_and_loads(kind, policy, tmp_path):

@@ -116,8 +116,7 @@ class WholeUpdate(Update):
         grads = {param: param.grad for param in narrow}
         try:
             for param, data in narrow.items():
-                param.grad = None
-                param.data = self.weights.widen(data, extras[param])
+                _point(param, self.weights.widen(data, extras[param]))
                 self._widen_state(param)
             yield
         finally:
@@ -125,8 +124,7 @@ class WholeUpdate(Update):
             for param, data in narrow.items():
                 if param.dtype not in HALF:
                     self.weights.round(param.data, data, extras[param], noise)
-                param.grad = None
-                param.data = data
+                _point(param, data)
                 param.grad = grads[param]
             self._note_half_keys()
 
@@ -158,14 +156,12 @@ class WholeUpdate(Update):
             wide = {param: param.data for param in self._narrow}
             try:
                 for param, data in self._narrow.items():
-                    param.grad = None
-                    param.data = data.copy_(wide[param])
+                    _point(param, data.copy_(wide[param]))
                 loss, grads, factor = closure.evaluate()
                 multiply_plain(grads, factor)
             finally:
                 for param, data in wide.items():
-                    param.grad = None
-                    param.data = data
+                    _point(param, data)
             self._hand_over(grads, factor, None)
             return loss
 
@@ -199,9 +195,18 @@ class WholeUpdate(Update):
         for state in saved["state_dict"].get("state", {}).values():
             if isinstance(state, dict):
                 self._half_keys.update(key for key, value in state.items() if _is_half(value))
-        super()._load(saved)
+        with self._widened():  # or an optimizer inside this one would round its state to the weights' dtype
+            super()._load(saved)
         if self.modes:
             self.modes.load_state_dict(saved)
+
+
+def _point(param: Any, data: Tensor) -> None:
+    """Have `param` be `data`, with no gradient. Assigning `.data` alone leaves the tensors inside a subclass."""
+    param.grad = None
+    param.data = data
+    for name in param.__tensor_flatten__()[0] if hasattr(param, "__tensor_flatten__") else ():
+        setattr(param, name, getattr(data, name))
 
 
 def _is_half(value: Any) -> bool:
