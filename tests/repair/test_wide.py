@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.backends.debugging import aot_eager
+from torch.utils.checkpoint import checkpoint
 from toys import COMPUTE, HALF_POLICIES, Net, classes, relative_error, trainer_for
 
 from prectrain import PrecisionPolicy, PrectrainError, Trainer
@@ -214,12 +215,16 @@ def test_the_list_respects_a_dtype_and_autocast_being_off():
 
 @pytest.mark.parametrize("policy", ["bf16-pure", "fp16-amp"])
 def test_compiled_in_one_graph_with_the_eager_result(policy):
-    def forward(m, x):
-        h = m.first(x)
+    def block(h):
         position = torch.arange(4000, 4000 + len(h), dtype=h.dtype)
         angle = position[:, None] @ RATES.to(h)[None] + TIMES[:, None] @ RATES[None]
-        h = h + angle.sin().repeat(1, 64) * (1 - SCHEDULE.type_as(h)[3]) * 1e4
-        assert h.dtype == COMPUTE[policy]
+        first, second = angle.chunk(2, 1)
+        rows = torch.arange(len(h)).flip(0)
+        return h.index_select(0, rows) + torch.cat([first.sin(), second.cos()], 1).repeat(1, 64)
+
+    def forward(m, x):
+        h = checkpoint(block, m.first(x), use_reentrant=False) * (1 - SCHEDULE.to(COMPUTE[policy])[3]) * 1e4
+        assert h.dtype == COMPUTE[policy] and torch.randn_like(h).dtype == torch.float32
         return m.head(h * h.softmax(1).cumsum(1))
 
     torch.compiler.reset()

@@ -14,6 +14,7 @@ from prectrain.repair.mode import PrecisionMode
 from prectrain.repair.overflow import call_site
 from prectrain.repair.ranges import nearest
 from prectrain.repair.rulebook import Rulebook
+from prectrain.repair.wide import FACTORIES
 
 
 def compiled(call: Any, options: Mapping[str, Any], repairs_assignments: bool) -> Callable[..., Any]:
@@ -27,7 +28,10 @@ def compiled(call: Any, options: Mapping[str, Any], repairs_assignments: bool) -
 
 def prepare_tracer(rulebook: Rulebook) -> None:
     from torch._dynamo import eval_frame, mark_static_address, types  # private, and slow to import
+    from torch._dynamo.variables.torch import get_overridable_functions
 
+    # The tracer shows function modes only some of the factories that eager code does. This is its cached list.
+    get_overridable_functions().update(getattr(torch, name) for name in FACTORIES if hasattr(torch, name))
     mark_static_address(rulebook.bounds.excess)  # or a graph that writes to it could not be a CUDA graph
     torch.compiler.assume_constant_result(op_name)  # the tracer cannot read a built-in's name
     torch.compiler.assume_constant_result(call_site)  # nor the stack

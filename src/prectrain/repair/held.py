@@ -123,7 +123,7 @@ class Held:
         destination, halves = call.destination, [tensor for tensor in tensors if tensor.dtype in HALF]
         if destination is not None:
             if asked_dtype(destination) is not None:
-                return then(call.map(lambda t: t.float() if t.dtype in HALF else t))
+                return self._hold_all(then(call.map(lambda t: t.float() if t.dtype in HALF else t)), dtype)
             promotes = call.name.removesuffix("_") in (*_ARITHMETIC, "div")
             return then(narrowed(call) if destination.dtype in HALF and not promotes else call)
         if call.name == "view" and isinstance(call.get(1, "dtype"), torch.dtype):  # it reads the bits
@@ -140,8 +140,17 @@ class Held:
         is_wide = isinstance(result, Tensor) and result.dtype == torch.float32
         if large and is_wide and size(result) <= large:
             return _narrow(result, dtype, call.name)
+        return self._hold_all(result, dtype)
+
+    def _hold_all(self, result: Any, dtype: torch.dtype) -> Any:
+        if torch.compiler.is_dynamo_compiling() and isinstance(result, tuple | list):
+            if type(result) is not tuple and type(result) is not list:
+                return result
+            # The tracer can set no attribute on one of several results, but can on a view of it.
+            result = type(result)([p.view_as(p) if isinstance(p, Tensor) else p for p in result])
         for part in _wide_parts(result):
-            self.hold(part, dtype)
+            if asked_dtype(part) is None:
+                self.hold(part, dtype)
         return result
 
     def _compare(self, call: Call, tensors: list[Tensor], result: Any) -> None:

@@ -63,11 +63,26 @@ class PrecisionMode(overrides.TorchFunctionMode):
         return route
 
     def _traced(self, call: Call) -> Any:
+        if call.name == "tag_activation_checkpoint":
+            return self._traced_checkpoint(call)
         if call.name in self.learned:
             for fix in self.learned[call.name].get(_signature(call), ()):
                 call = fix(call, self.report)
         marked = self.rulebook.may_hold and held.any_marked((call.args, tuple(call.kwargs.values())))
         return self.rulebook.chain(call.name, marked)(call)
+
+    def _traced_checkpoint(self, call: Call) -> Any:
+        """To the tracer a checkpointed block is one call, and the mode is off while it handles a call."""
+        # Private. Entering a mode counts as a side effect, which such a block must otherwise not have.
+        unchecked = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+
+        def block(*args: Any, **kwargs: Any) -> Any:
+            unchecked(self.__enter__)
+            result = call.args[0](*args, **kwargs)
+            unchecked(self.__exit__, None, None, None)
+            return result
+
+        return call.func(block, *call.args[1:], **call.kwargs)
 
     def _differentiate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Keep the mode on in a backward pass that the user starts, as for a gradient penalty."""

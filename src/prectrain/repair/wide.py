@@ -17,6 +17,7 @@ _UNIFORM = ("rand", "rand_like")
 _RANDOM = (*_UNIFORM, "randn", "randn_like", "normal", "randint", "randint_like", "randperm")
 _LITERALS = ("tensor", "as_tensor", "asarray", "new_tensor", "scalar_tensor")
 _FILLED = {"full": 1, "full_like": 1, "new_full": 2}  # where each takes its value
+FACTORIES = frozenset((*_GRIDS, *_WINDOWS, *_RANDOM, *_LITERALS, *_FILLED))
 _DRAWN_IN_PLACE = ("uniform_", "exponential_")
 _NAMED_CASTS = {"half": torch.float16, "bfloat16": torch.bfloat16}
 _ROUNDED = (
@@ -38,7 +39,7 @@ class Wide:
 
     def rules(self) -> list[Rule]:
         return [
-            Rule(frozenset((*_GRIDS, *_WINDOWS, *_RANDOM, *_LITERALS, *_FILLED)), self._make),
+            Rule(FACTORIES, self._make),
             Rule(frozenset(_DRAWN_IN_PLACE), self._draw),
             Rule(frozenset(("to", "type", "type_as", *_NAMED_CASTS)), self._cast),
             Rule(frozenset((*_MATRIX_PRODUCTS, *_FILTERS, *_OTHER_PRODUCTS)), self._multiply),
