@@ -69,8 +69,13 @@ class _Kernels:
             self._leases -= 1
             self._remove_if_unused()
 
-    def _remove_if_unused(self) -> None:
-        if self._library is not None and not self._leases and not self.users.total():
+    def remove_if_idle(self) -> None:
+        """Uninstall the kernels unless a block is using them. A loop that kept them installs them again."""
+        with _lock:
+            self._remove_if_unused(leased_too=True)
+
+    def _remove_if_unused(self, leased_too: bool = False) -> None:
+        if self._library is not None and (leased_too or not self._leases) and not self.users.total():
             library, self._library = self._library, None
             library._destroy()  # private, and the only way to unregister at a known moment
 

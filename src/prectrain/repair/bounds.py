@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from prectrain.base.errors import PrectrainError
-from prectrain.precision.calls import Call, Run
+from prectrain.precision.calls import Call, Run, size
 from prectrain.repair import losses, values
 from prectrain.repair.reporter import Reporter
 
@@ -16,6 +16,7 @@ _SELECTIONS = ("gather", "index_select")
 _LABELLED = (*losses.BY_CLASS, "ctc_loss", "multilabel_margin_loss", "binary_cross_entropy")
 GUARDED = frozenset((*_LOOKUPS, *_SELECTIONS, *_LABELLED, "one_hot"))
 _SLOTS = 64
+_MOST_SELECTED = 2**17  # more indices than this are no labels, and a clamped copy would be saved for backward
 _WRAPPED = (
     "A negative id usually comes from an integer overflow, as when ids above 32767 are stored as int16. "
     "Store them in a wider dtype. If it marks padding, use a valid id with padding_idx."
@@ -156,6 +157,8 @@ class BoundsGuard:
         if tensor.dtype not in ((torch.float32,) if fractional else (torch.int64, torch.int32)):
             return call  # it fails on its dtype, and comes here again once repaired
         if tensor.device != self.device or tensor.is_nested or not tensor.numel() or _is_batched(tensor):
+            return call
+        if call.name in _SELECTIONS and size(tensor) > _MOST_SELECTED:
             return call
         key = (call.name, bound.noun, None if call.name in _SELECTIONS else bound.most)
         if key not in self.slots:

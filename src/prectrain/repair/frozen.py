@@ -131,7 +131,7 @@ class FrozenWrites:
 
     def start_pass(self, training: bool) -> None:
         """Widen what has been written since the last pass."""
-        self._look()
+        self.look()
         due, self._due = sorted(self._due - set(self.widened)), set()
         for name in due:
             self._widen(name)
@@ -155,8 +155,9 @@ class FrozenWrites:
     def _is_watching(self) -> bool:
         return self._passes < _PERIOD or self._passes % _PERIOD < _WATCHED
 
-    def _look(self) -> None:
-        if self._stamps and not self._is_watching():
+    def look(self) -> None:
+        """Note which parameters have been written since the last look."""
+        if not self.params or (self._stamps and not self._is_watching()):
             return
         is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
         cleared = {name for name in self._armed if not is_marked(_inner(self.params[name]))}
@@ -176,8 +177,7 @@ class FrozenWrites:
             self._last_write[name] = self._passes
 
     def state_dict(self) -> dict[str, Any]:
-        if self.params:
-            self._look()  # before the save itself clears the marks
+        self.look()  # before the save itself clears the marks
         return {
             "widened": list(self.widened),
             "due": sorted(self._due),

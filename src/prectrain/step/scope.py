@@ -80,8 +80,14 @@ class Scope:
     @contextmanager
     def session(self) -> Iterator[None]:
         """Hold the process-wide settings around many passes. At the end, raise for any bad id among them."""
-        with self._settings():
-            yield
+        _remove_idle_kernels()
+        try:
+            with self._settings():
+                yield
+        finally:
+            _remove_idle_kernels()
+        if not self._sessions:
+            self.rulebook.frozen.look()  # which leaves no mark on the weights
         self.rulebook.bounds.raise_recorded()
 
     @contextmanager
@@ -215,6 +221,12 @@ class _Forward:
             # nn.MultiheadAttention checks its masks before any call that the mode could see.
             found = f"An attention layer called from {user_line(error)} got an integer mask ({error})."
             raise PrectrainError(f"{found}\n{ATTENTION_MASK_ADVICE}") from error
+
+
+def _remove_idle_kernels() -> None:
+    """Those that a loop of the user's own has left installed would slow down every fp32 product of a run."""
+    emulate.remove_if_idle()
+    sum_in_fp32.remove_if_idle()
 
 
 def _shape_check(rnn: nn.RNNBase) -> Callable[..., None]:
