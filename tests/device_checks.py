@@ -80,7 +80,24 @@ def faults_are_explained(device, policy):
     assert trainer.global_step < 100
 
 
+def the_audit_works_as_on_the_cpu(device, policy):
+    if policy not in ("bf16-amp", "fp16-pure"):
+        return
+    divides = Net(lambda m, h: h / ((h.abs() + 3008 + 0.5) - 3008))  # the divisor rounds to zero
+    model = nn.Sequential(nn.Linear(6, 8), divides, nn.Linear(8, 3))
+    trainer = Trainer(
+        copy.deepcopy(model), F.cross_entropy, ADAM, PrecisionPolicy(policy, audit="widen"), device
+    )
+    assert trainer.fit(classes(), epochs=2)[-1]["train/loss"] < 1.1
+    assert [finding.layer for finding in trainer.findings] == ["1"] and not trainer.skipped_steps
+    assert "device_checks.py" in trainer.findings[0].where
+    if policy == "fp16-pure":
+        with pytest.raises(PrectrainError, match=r"output is not finite.* module '1'"):
+            Trainer(model, F.cross_entropy, None, policy, device).evaluate(classes())
+
+
 CHECKS = [
+    the_audit_works_as_on_the_cpu,
     placed_and_trained_as_on_the_cpu,
     tensors_made_on_the_cpu_are_moved,
     ties_and_layer_exceptions_survive_the_move,

@@ -4,6 +4,7 @@ import json
 import math
 import pickle
 import random
+import re
 import shlex
 import subprocess
 import sys
@@ -367,3 +368,46 @@ def test_the_task_reads_a_checkpoint_and_its_override_can_be_pasted(tmp_path, st
     assert not found["healthy"] and "<svg" in (tmp_path / "large" / "diagnosis.html").read_text()
     mended = run("mended", f"resume={tmp_path / 'large.pt'}", *shlex.split(found["override"]))
     assert mended["healthy"] and mended["policy"] == found["policy"]
+
+
+def test_a_cause_names_its_operation_and_line():
+    (cause,) = diagnose(make(mlp(Apply(cancel)), "bf16-amp"), vectors()).causes.values()
+    assert re.match(rf"sub at .*test_diagnose.py:{cancel.__code__.co_firstlineno + 1} is 100% off", cause)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("whole", [False, True])
+def test_scripted_models(whole):
+    def build(bias):
+        model = mlp(nn.Linear(32, 32), nn.LayerNorm(32))
+        nn.init.constant_(model[2].bias, bias)
+        scripted = torch.jit.script(model)
+        return scripted if whole else nn.Sequential(scripted, nn.Linear(4, 4))
+
+    healthy = diagnose(make(build(0), "fp16-amp"), vectors())
+    assert healthy.healthy and 0 < healthy.error < 0.01
+    report = diagnose(make(build(3000), "fp16-amp"), vectors())
+    assert report.policy == (PrecisionPolicy("fp32") if whole else PrecisionPolicy("fp16-amp", {"0": "fp32"}))
+
+
+def test_a_subclass_with_slots_callbacks_and_a_model_that_cannot_be_copied():
+    class Counts(Callback):
+        seen = 0
+
+    class Unusual(Trainer):
+        __slots__ = ("net",)
+
+        def __init__(self, model):
+            super().__init__(model, nn.CrossEntropyLoss(), ADAM, "bf16-amp", "cpu", [Counts()])
+            self.net, self._wanted, self.parts = model, PrecisionPolicy(), [model, threading.Lock()]
+
+        def compute_loss(self, batch):
+            self.callbacks[0].seen += 1
+            assert self._wanted.name == "fp32" and self.parts[0] is self.net is self.model
+            return F.cross_entropy(self.net(batch[0]), batch[1])
+
+    model = mlp(Apply(cancel))
+    model[2].lock = threading.Lock()
+    trainer = Unusual(model)
+    assert diagnose(trainer, vectors()).policy.layers == {"2": "fp32"}
+    assert trainer.callbacks[0].seen == 0

@@ -4,13 +4,25 @@ import json
 import math
 import shlex
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.backends.debugging import aot_eager
-from toys import ADAM, POLICIES, Net, assert_same, classes, mlp, precise_state, regression, trainer_for
+from toys import (
+    ADAM,
+    POLICIES,
+    Net,
+    assert_same,
+    classes,
+    mlp,
+    precise_state,
+    regression,
+    run_python,
+    trainer_for,
+)
 
 from prectrain import PrecisionPolicy, PrectrainError, Trainer
 from prectrain.callbacks import EMA
@@ -251,3 +263,16 @@ def test_findings_are_in_the_summary_and_the_report_and_their_override_can_be_pa
         finding["message"] in capsys.readouterr().out
         and "update=nearest rounds" in (tmp_path / "report.html").read_text()
     )
+
+
+def test_a_fault_on_one_of_two_ranks():
+    launch = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
+    done = run_python(*launch, Path(__file__).with_name("audited_ranks.py"))
+    assert done.returncode == 0, done.stderr[-3000:]

@@ -11,7 +11,7 @@ from types import FrameType
 
 logger = logging.getLogger("prectrain")
 
-_NOT_THE_USERS = ("prectrain", "torch", "hydra", "contextlib", "functools", "runpy")
+_NOT_THE_USERS = ("prectrain", "torch", "torchao", "hydra", "contextlib", "functools", "runpy")
 
 
 class PrectrainError(Exception):

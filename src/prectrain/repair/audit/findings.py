@@ -25,6 +25,7 @@ class Fault(NamedTuple):
         feeders: the layers whose narrow results the origin works on. Widening those may cure it too.
         is_range: whether a value is out of its dtype's range, and not just short of digits.
         needs_repeat: whether it counts only if a later step has it too.
+        floor: if the loss is at its rounding floor, the prediction's rounding over its spread.
     """
 
     site: Site
@@ -35,12 +36,15 @@ class Fault(NamedTuple):
     feeders: tuple[str, ...] = ()
     is_range: bool = False
     needs_repeat: bool = False
+    floor: float = 0.0
 
     def describe(self, with_layer: bool = True) -> str:
         site, origin = self.site, self.origin
         text = f"{'the gradient of ' * site.backward}{_place(site, with_layer)} {self.what}"
         if origin[:4] != site[:4]:
             text += f", from rounding that began in {_place(origin, origin.layer != site.layer)}"
+        if self.floor:
+            text += f". That puts a floor under the loss, as it amounts to {percent(self.floor)} of the data's spread"
         return text
 
 
@@ -136,14 +140,15 @@ def _fault(damage: Damage) -> Fault:
         what = "is NaN or infinite where fp32 is finite"
     else:
         what = f"is {off} off fp32"
-    if damage.is_floor:
-        what += f", as the loss is at its rounding floor: rounding is {percent(value.noise)} of the signal's spread"
     is_range = damage.kind in ("overflow", "underflow")
-    return Fault(value.site, origin.site, what, value.error, suspects, tuple(origin.feeders()), is_range)
+    fault = Fault(value.site, origin.site, what, value.error, suspects, tuple(origin.feeders()), is_range)
+    return fault._replace(floor=value.noise * damage.is_floor)
 
 
 def _place(site: Site, with_layer: bool = False) -> str:
-    return f"{site.op} at {site.where}" + f" (layer {site.layer!r})" * (with_layer and bool(site.layer))
+    return f"{site.op} at {site.where}" + f" (layer {site.layer!r})" * (
+        with_layer and site.in_model and bool(site.layer)
+    )
 
 
 def percent(share: float | None) -> str:

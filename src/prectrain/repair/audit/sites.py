@@ -93,6 +93,8 @@ class Locator:
                 layer = self._names.get(id(frame.f_locals["self"])) if layer is None else layer
             elif code is _BACKWARD and stop_at_backward:
                 break
+            elif code.co_name == "__torch_dispatch__":  # what came before is a tensor subclass's own code
+                file, line = "", 0
             elif not file:
                 if (is_users := self._is_users.get(code)) is None:
                     is_users = self._is_users[code] = is_user_frame(frame)
