@@ -204,7 +204,9 @@ def test_a_teacher_that_stops_moving(spelling):
     assert [dict(finding.policy.layers) for finding in trainer.findings] == [{"teacher": "fp32"}]
     cured = trainer_for(model, trainer.findings[0].policy)
     cured.fit(classes(), epochs=4)
-    assert not cured.findings
+    repaired = trainer_for(copy.deepcopy(trainer.model), "bf16-pure")
+    repaired.fit(classes(), epochs=4)
+    assert not cured.findings and not repaired.findings
 
 
 @pytest.mark.parametrize("update", ["nearest", "stochastic", "auto"])

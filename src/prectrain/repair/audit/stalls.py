@@ -49,6 +49,8 @@ class Writes:
 
     def stalls(self, limits: Limits) -> Iterator[Damage]:
         for each in self._watched.values():
+            if each.tensor.dtype not in LIMITS:  # a repair has widened it since
+                continue
             slot = self._store.find(each.tensor)
             if slot and slot.is_new and slot.shadow is not None:
                 each.exact, each.last = _sample(slot.shadow), slot.value
