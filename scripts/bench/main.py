@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 import torchvision
+from audit import audit
 from contestants import ADAM, accelerate, by_hand, ignite, lightning, prectrain
 from gpu import PARTS, run_part
 from timing import breakdown, now, race, step_time
@@ -217,7 +218,7 @@ def gpu(device, parts, smoke):
 
 
 def main():
-    every = (overhead, half, profile, updates, update_rate, options, epoch, memory, scaling, gpu)
+    every = (overhead, half, profile, updates, update_rate, options, epoch, memory, audit, scaling, gpu)
     rows = {row.__name__: row for row in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=rows, default=list(rows))
