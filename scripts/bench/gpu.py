@@ -85,11 +85,8 @@ def lora(smoke):
 
 
 def resnet(depth, smoke):
-    from torchvision.models import resnet
-
     if smoke:
-        block = resnet.BasicBlock if depth == 18 else resnet.Bottleneck
-        return resnet.ResNet(block, [1] * 4, num_classes=10)
+        return nn.Sequential(nn.Conv2d(3, 4, 8, 8), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(64, 10))
     return torchvision.models.get_model(f"resnet{depth}", num_classes=10 if depth == 18 else 1000)
 
 
@@ -167,10 +164,19 @@ def run_part(name, device, smoke):
         # A round is an epoch, whose first step a graphed run compares with its recording. Real epochs are long.
         return partial(step_time, run, [batch] * (steps + 1), untimed=1)
 
-    syncs = {}
+    syncs, title = {}, f"A tiny stand-in for {part.title}" if smoke else part.title
     baseline = entry(reference, first)
     for heat in [[each] for each in others] if part.is_large else [others]:
-        race(part.title, {reference: baseline} | {label: entry(label, way) for label, way in heat}, rounds)
+        entries = {reference: baseline}
+        for label, way in heat:
+            try:
+                entries[label] = entry(label, way)
+            except Exception as error:  # one contestant should not cost the others their rows
+                if smoke:
+                    raise
+                print(f"\n{label} cannot run: {error}")
+        race(title, entries, rounds)
+        del entries
         gc.collect()
         torch.cuda.empty_cache()
     if syncs:

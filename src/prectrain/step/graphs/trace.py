@@ -138,9 +138,9 @@ class Tracer(TorchDispatchMode):
         if problem := self._problem(func, args, kwargs, tensors, on_device):
             self.refuse(f"{name} at {where} {problem}")
             return func(*args, **kwargs)
-        if on_device:
+        if on_device and not func.is_view:  # a view shows in the strides of what uses it
             self.note(name, leaves, where)
-            self.busy = self.busy or not func.is_view
+            self.busy = True
         given = {id(tensor.untyped_storage()) for tensor in tensors if func is not aten.lift_fresh.default}
         result = func(*args, **kwargs)
         for index, part in enumerate(_leaves(result)):

@@ -1,0 +1,24 @@
+"""Two ranks on the simulated device, which do not replay the same steps."""
+
+import os
+
+import graph_checks
+import simulated_device  # noqa: F401
+import torch
+from toys import classes
+
+torch.distributed.init_process_group("gloo")
+torch.distributed.group.WORLD._register_backend(
+    torch.device("sim"),
+    torch.distributed.ProcessGroup.BackendType.GLOO,
+    torch.distributed.group.WORLD._get_backend(torch.device("cpu")),
+)
+rank = int(os.environ["RANK"])
+os.environ["LOCAL_RANK"] = "0"  # there is one such device
+batches = classes((16,) * 16 if rank else (16, 16, 16, 16, 16, 16, 8, 4) * 2, seed=rank)
+trainer, said = graph_checks.as_eager("sim", batches=batches, accumulate=2, epochs=1)
+assert graph_checks.replays(trainer) >= 4 and not said
+with graph_checks.notices() as said:
+    graph_checks.make("sim", "auto")
+assert rank or "all-reduce" in said[0]
+print("holds")
