@@ -15,6 +15,7 @@ import torchvision
 from audit import audit
 from contestants import ADAM, accelerate, by_hand, ignite, lightning, prectrain
 from gpu import PARTS, run_part
+from ranks import ranks
 from timing import breakdown, now, race, step_time
 from torch import nn
 from update_rate import update_rate
@@ -218,7 +219,7 @@ def gpu(device, parts, smoke):
 
 
 def main():
-    every = (overhead, half, profile, updates, update_rate, options, epoch, memory, audit, scaling, gpu)
+    every = (overhead, half, profile, updates, update_rate, options, epoch, memory, audit, scaling, ranks, gpu)
     rows = {row.__name__: row for row in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=rows, default=list(rows))

@@ -54,6 +54,8 @@ class Trainer:
         compile: True, or options for `torch.compile`.
         cuda_graph: True, or "auto" for wherever that is safe, to replay each training pass as a CUDA graph.
         strategy: auto, ddp or fsdp, for a job with several ranks.
+        rank_data: whether each rank is given the "same" data or its part of data that is "split" already, or
+            "auto" to find out. A dict says it for "train" and "val" apart.
         inputs: the key or attribute of a batch that the model takes, or a list of them.
         targets: the same for what the loss and the metrics take after the model's output.
         param_groups: optimizer options, or {"frozen": True}, by the patterns that a policy's `layers` takes.
@@ -95,6 +97,7 @@ class Trainer:
         compile: bool | Mapping[str, Any] = False,
         cuda_graph: bool | str = False,
         strategy: str = "auto",
+        rank_data: str | Mapping[str, str] = "auto",
         inputs: Keys = None,
         targets: Keys = None,
         param_groups: Mapping[str, Mapping[str, Any]] | None = None,
@@ -117,12 +120,15 @@ class Trainer:
             compile=compile,
             cuda_graph=cuda_graph,
             strategy=strategy,
+            rank_data=rank_data,
             inputs=inputs,
             targets=targets,
             param_groups=param_groups,
         )
         self.device = local_device(device)
-        attach(self, Engine(settings, self.device, join_job(self.device)))
+        world = join_job(self.device)
+        with world.together("Trainer()"):
+            attach(self, Engine(settings, self.device, world))
 
     # What subclasses override. Each runs under the policy, on a batch that is on the device.
 
@@ -261,23 +267,25 @@ class Trainer:
         `val` may be a dict of named sets. `resume` is a checkpoint's path, or "auto" for the newest whole one
         of the Checkpoint callback, if there is one.
         """
-        self._engine.gradients.names(None)
-        self._check_model()
-        self._engine.check_trainable(self.model)
-        check_batches("train", train)
-        if val is None and val_every is not None:
-            raise PrectrainError("val_every was given, but no validation data. Pass val= too.")
-        limits = Limits(epochs, max_steps, val_every)
-        Loop(self, self._engine, self._state, self._metrics, limits).run(train, val, resume)
+        with self._engine.world.together("fit"):
+            self._engine.gradients.names(None)
+            self._check_model()
+            self._engine.check_trainable(self.model)
+            check_batches("train", train)
+            if val is None and val_every is not None:
+                raise PrectrainError("val_every was given, but no validation data. Pass val= too.")
+            limits = Limits(epochs, max_steps, val_every)
+            Loop(self, self._engine, self._state, self._metrics, limits).run(train, val, resume)
         return list(self.history)
 
     def evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
         """Return the loss and each metric, averaged over `batches`."""
         check_batches("batches", batches)
         self._check_model()
-        return evaluation.evaluate(
-            self, self._engine, self._metrics, Feed(batches, self._engine.world, exact=True)
-        )
+        engine = self._engine
+        with engine.world.together("evaluate"):
+            feed = Feed(batches, engine.world, engine.settings.rank_data["val"], "evaluation")
+            return evaluation.evaluate(self, engine, self._metrics, feed)
 
     def predict(self, batches: Iterable[Any]) -> list[Any]:
         """Return the output for each batch, on the CPU, with half precision widened."""
@@ -285,9 +293,14 @@ class Trainer:
         self._check_model()
         return evaluation.predict(self, self._engine, batches)
 
-    def save(self, path: str | os.PathLike[str], *, trainable_only: bool = False) -> None:
-        """Write a checkpoint, atomically, and if asked without frozen weights. Call this on every rank."""
-        snapshot.save(path, self._engine, self._state, self.callbacks, trainable_only)
+    def save(
+        self, path: str | os.PathLike[str], *, trainable_only: bool = False, sharded: bool | None = None
+    ) -> None:
+        """Write a checkpoint, atomically, and if asked without frozen weights. Call this on every rank.
+
+        Under fsdp each rank writes its own shards if `sharded`, which by default is if `path` has no suffix.
+        """
+        snapshot.save(path, self._engine, self._state, self.callbacks, trainable_only, sharded)
 
     def load(self, path: str | os.PathLike[str], strict: bool = True) -> None:
         """Load a checkpoint saved under any policy or device, or a plain state_dict or safetensors file.

@@ -133,11 +133,15 @@ def local_part(tensor: Tensor) -> Tensor:
 
 def placed_like(tensor: Tensor, like: Any) -> Tensor:
     """Return `tensor` on the device of `like`, and if that is a DTensor, sharded as it is."""
-    if hasattr(like, "full_tensor") and not hasattr(tensor, "full_tensor"):
-        from torch.distributed.tensor import distribute_tensor  # slow to import
+    if not hasattr(like, "full_tensor"):
+        return whole(tensor).to(like.device)
+    from torch.distributed.tensor import DTensor, distribute_tensor  # slow to import
 
-        return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
-    return tensor.to(like.device)
+    mesh, placements = like.device_mesh, like.placements
+    if not isinstance(tensor, DTensor):
+        return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+    own = tensor.to_local().to(like.device)  # a shard from a checkpoint is on the CPU
+    return DTensor.from_local(own, mesh, placements, shape=like.shape, stride=like.stride())
 
 
 def checksum(tensor: Tensor) -> Tensor:

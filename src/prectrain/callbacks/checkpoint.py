@@ -1,5 +1,6 @@
 """Saving checkpoints during a run."""
 
+import inspect
 import os
 import re
 import tempfile
@@ -10,6 +11,7 @@ from typing import Any
 from prectrain.base.errors import PrectrainError, notice, require, whole_number
 from prectrain.base.files import move_aside
 from prectrain.callbacks.monitor import Monitor
+from prectrain.checkpoint.folders import remove_shard_folders, shard_folders
 from prectrain.parallel.world import join_job
 from prectrain.run.callback import Change, Stage
 from prectrain.trainer import Trainer
@@ -23,6 +25,9 @@ class Checkpoint(Monitor):
     - step-N.pt: every `every` steps. With `keep`, only the newest so many stay.
 
     With `trainable_only`, the files leave out frozen weights.
+
+    Under fsdp each rank writes its own shards, into a folder beside the file. By default best.pt, which is the
+    one to take away, is gathered into one file. `sharded` says it for all.
     """
 
     _stage = Stage.SAVE
@@ -36,9 +41,12 @@ class Checkpoint(Monitor):
         *,
         keep: int | None = None,
         trainable_only: bool = False,
+        sharded: bool | None = None,
     ) -> None:
         super().__init__(monitor or "val/loss", mode)
         require(isinstance(trainable_only, bool), "trainable_only", trainable_only, "true or false")
+        require(sharded in (None, True, False), "sharded", sharded, "true, false or None")
+        self.sharded = sharded
         self.folder, self._keeps_best = Path(folder).expanduser(), monitor is not None
         self.every = None if every is None else whole_number("every", every)
         self.keep = None if keep is None else whole_number("keep", keep)
@@ -72,7 +80,7 @@ class Checkpoint(Monitor):
             tempfile.TemporaryFile(dir=self.folder).close()
             if not self._owns_folder and (earlier := self.saved()):
                 notice(
-                    f"{self.folder} held another run's checkpoints, which were moved to {move_aside(earlier)}. "
+                    f"{self.folder} held another run's checkpoints, which were moved to {_move_aside(earlier)}. "
                     "To continue a run instead, use resume=auto."
                 )
         except OSError as error:
@@ -85,7 +93,7 @@ class Checkpoint(Monitor):
         super().on_run_changed(trainer, change)
         if had_best and self.best is None and trainer.is_main and (best := self.folder / "best.pt").exists():
             notice(
-                f"scores are no longer comparable with that of {best}, so it was moved to {move_aside([best])}."
+                f"scores are no longer comparable with that of {best}, so it was moved to {_move_aside([best])}."
             )
 
     def on_step_end(self, trainer: Trainer, logs: Mapping[str, float]) -> None:
@@ -96,6 +104,7 @@ class Checkpoint(Monitor):
                 # By age, not by step: after a rollback, the files of later steps are the stale ones.
                 for path in [path for path in self.saved() if _step_of(path)][self.keep :]:
                     path.unlink()
+                    remove_shard_folders(path)
 
     def observe(self, trainer: Trainer, logs: Mapping[str, float]) -> None:
         # A custom eval_step need not report a loss, and that should not break the default.
@@ -121,11 +130,19 @@ class Checkpoint(Monitor):
         self._ended = True
 
     def _save(self, trainer: Trainer, path: Path) -> None:
-        trainer.save(path, **self._options)
+        options = dict(self._options)
+        # A subclass that overrides `save`, as to upload the file, expects one file.
+        if "sharded" in inspect.signature(trainer.save).parameters:
+            options["sharded"] = path.stem != "best" if self.sharded is None else self.sharded
+        trainer.save(path, **options)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._owns_folder = True
+
+
+def _move_aside(paths: list[Path]) -> Path:
+    return move_aside([*paths, *(folder for path in paths for folder in shard_folders(path))])
 
 
 def _step_of(path: Path) -> int:

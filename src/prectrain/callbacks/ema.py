@@ -101,8 +101,7 @@ class EMA(Remembering):
 
     def state_dict(self) -> dict[str, Any]:
         self._update()
-        averages = {name: whole(value) for name, value in self._averages.items()}
-        return {"weights": averages, "updates": int(self._updates)}
+        return {"weights": dict(self._averages), "updates": int(self._updates)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)

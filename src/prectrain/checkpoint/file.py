@@ -12,6 +12,7 @@ import torch
 from prectrain.base.errors import PrectrainError
 from prectrain.base.files import atomic_write, remove_partial_files
 from prectrain.base.tensors import map_tensors
+from prectrain.checkpoint.folders import remove_shard_folders
 from prectrain.checkpoint.migrations import VERSION, migrated
 from prectrain.checkpoint.streaming import save
 
@@ -38,10 +39,15 @@ def write(state: dict[str, Any], path: Path) -> None:
         ) from error
     except (OSError, RuntimeError) as error:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise PrectrainError(
-            f"Could not write the checkpoint {path}: {cause}. Any earlier checkpoint there is intact. "
-            "Free some disk space, or choose another folder."
-        ) from error
+        raise not_written(path, cause) from error
+    remove_shard_folders(path, but=state.get("shards", {}).get("folder"))
+
+
+def not_written(path: Path, cause: BaseException) -> PrectrainError:
+    return PrectrainError(
+        f"Could not write the checkpoint {path}: {cause}. Any earlier checkpoint there is intact. "
+        "Free some disk space, or choose another folder."
+    )
 
 
 def _plain(value: Any) -> Any:
@@ -80,18 +86,18 @@ def _unpickled(path: Path) -> Any:
         start = file.read(4)
     is_zip = b"PK\x03\x04".startswith(start)
     if is_zip and not zipfile.is_zipfile(path):
-        raise _damaged(path)
+        raise damaged(path)
     try:
         if is_zip:
             with zipfile.ZipFile(path) as archive:
                 # torch does not verify the checksums that it writes, unless it was told to write none.
                 if all(item.CRC or not item.file_size for item in archive.infolist()) and archive.testzip():
-                    raise _damaged(path)
+                    raise damaged(path)
         return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
     except PrectrainError:
         raise
     except zipfile.BadZipFile as error:
-        raise _damaged(path) from error
+        raise damaged(path) from error
     except Exception as error:  # what the unpickler raises on arbitrary bytes has no common type
         raise _foreign(path, "torch cannot read it without running code from it, if at all") from error
 
@@ -103,10 +109,10 @@ def _safetensors(path: Path) -> dict[str, torch.Tensor]:
     try:
         return load_file(path)
     except SafetensorError as error:
-        raise _damaged(path) from error
+        raise damaged(path) from error
 
 
-def _damaged(path: Path) -> PrectrainError:
+def damaged(path: Path) -> PrectrainError:
     return UnreadableFile(f"{path} is truncated or damaged. Copy it again, or use an earlier checkpoint.")
 
 

@@ -16,7 +16,9 @@ from prectrain import PrecisionPolicy, Trainer
 from prectrain.base.errors import PrectrainError, notice
 from prectrain.base.files import atomic_write
 from prectrain.callbacks import Checkpoint, JsonLines, TensorBoard
-from prectrain.checkpoint.file import UnreadableFile, read
+from prectrain.checkpoint.file import UnreadableFile
+from prectrain.checkpoint.folders import shard_folders
+from prectrain.checkpoint.storage import check
 from prectrain.cli.job import Job
 
 _MARK = "settings.sha256"
@@ -112,7 +114,7 @@ def _newest_whole(folders: Sequence[Path]) -> Path | None:
     paths = sorted(written, key=lambda path: -written[path])
     for path in paths:
         try:
-            read(path)
+            check(path)
         except UnreadableFile:
             if path == paths[-1]:  # starting afresh would hide that a run's work is lost
                 raise
@@ -136,6 +138,8 @@ def _move_checkpoints_aside(job: Job, folder: Path) -> None:
 def _copy_best(source: Path, folder: Path) -> None:
     """A run that continues in another folder may never beat its best checkpoint."""
     if (source / "best.pt").is_file():
+        for shards in shard_folders(source / "best.pt"):
+            shutil.copytree(shards, folder / shards.name, dirs_exist_ok=True)
         with (source / "best.pt").open("rb") as original, atomic_write(folder / "best.pt") as copy:
             shutil.copyfileobj(original, copy)
         shutil.copystat(source / "best.pt", folder / "best.pt")  # or it would pass for the newest checkpoint

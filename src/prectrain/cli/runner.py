@@ -23,6 +23,7 @@ from prectrain.cli.job import Job
 from prectrain.cli.launchers import allow_loader_workers, is_time_out, submitit_job
 from prectrain.cli.settings import check, comparable
 from prectrain.cli.tasks import TASKS
+from prectrain.parallel.launch import launch
 from prectrain.parallel.world import join_job
 
 
@@ -50,9 +51,14 @@ def run_job(config: DictConfig, swept: Collection[str] = ()) -> float | None:
     if hydra.mode == RunMode.MULTIRUN:
         gc.collect()  # reference cycles keep the last job's Trainer, and its memory, alive
     try:
-        _prepare(job, config, hydra, swept)
-        TASKS[job.settings["task"]](job)
-        result = job.goal.result(job.summary.get("metrics", {}))
+        device = OmegaConf.select(config, "device", throw_on_resolution_failure=False)
+        job.world = join_job(str(device or "auto"))
+        with job.world.together(
+            "the job"
+        ):  # or in a sweep, a rank that failed would start the next one alone
+            _prepare(job, config, hydra, swept)
+            TASKS[job.settings["task"]](job)
+            result = job.goal.result(job.summary.get("metrics", {}))
         job.summary["status"] = "finished"
     except (KeyboardInterrupt, SystemExit):
         job.summary["status"] = "interrupted"
@@ -71,12 +77,11 @@ def run_job(config: DictConfig, swept: Collection[str] = ()) -> float | None:
 
 
 def is_main() -> bool:
-    """Whether this is rank 0, as torchrun says before there is a process group."""
-    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+    """Whether this is rank 0, as the launcher says before there is a process group."""
+    return launch().rank == 0
 
 
 def _prepare(job: Job, config: DictConfig, hydra: Any, swept: Collection[str]) -> None:
-    job.world = join_job(str(OmegaConf.select(config, "device", throw_on_resolution_failure=False) or "auto"))
     job.folder = job.world.broadcast(job.folder)
     with read_write(hydra):
         hydra.runtime.output_dir = str(job.folder)

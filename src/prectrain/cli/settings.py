@@ -23,7 +23,7 @@ _NESTED_KEYS = (
     *(f"precision.{key}" for key in _POLICY_KEYS),
     *(
         f"trainer.{key}"
-        for key in ("accumulate", "clip_norm", "compile", "cuda_graph", "strategy", "metrics")
+        for key in ("accumulate", "clip_norm", "compile", "cuda_graph", "strategy", "rank_data", "metrics")
     ),
     *(f"trainer.{key}" for key in ("param_groups", "inputs", "targets")),
     *("optimizer.lr", "optimizer.weight_decay", "data.batch_size", "data.root", "data.path"),

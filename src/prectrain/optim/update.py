@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from prectrain.base.errors import notice
-from prectrain.base.tensors import map_tensors, whole
+from prectrain.base.tensors import map_tensors
 from prectrain.optim import rounding
 from prectrain.optim.modes import Modes
 from prectrain.optim.rates import Rates, RateTable, rates_of, rule_of
@@ -185,7 +185,7 @@ class Update(ABC):
         """Return one parameter's optimizer state where it belongs. A step narrows what it narrows."""
 
         def placed(key: Any, tensor: Tensor) -> Tensor:
-            if wraps_tensors(tensor, type(param)):
+            if wraps_tensors(tensor, type(param)) and not hasattr(tensor, "to_local"):  # but not a saved shard
                 return unpacked(packed(tensor, type(param)), param.device)
             if key in SCALAR_STATE and not tensor.dim():
                 on_device = group.get("fused") or group.get("capturable")
@@ -210,17 +210,15 @@ class Update(ABC):
     def state_dict(self) -> dict[str, Any]:
         params, strategy, state = self.params, self.weights.strategy, dict(self.optimizer.state_dict())
 
-        def gathered(key: Any, values: Any) -> Any:
+        def saved(key: Any, values: Any) -> Any:
             if not isinstance(key, int) or key >= len(params):
                 return values
             if params[key] not in strategy.global_of:
                 return map_tensors(partial(packed, plain=type(params[key])), values)
-            return map_tensors(lambda tensor: whole(strategy.spread(tensor, params[key])).cpu(), values)
+            return map_tensors(lambda tensor: strategy.spread(tensor, params[key]), values)
 
-        if "state" in state:  # sorted, as every rank must gather in the same order
-            state["state"] = {
-                key: gathered(key, state["state"][key]) for key in sorted(state["state"], key=str)
-            }
+        if "state" in state:  # in one order, whichever had a gradient first
+            state["state"] = {key: saved(key, state["state"][key]) for key in sorted(state["state"], key=str)}
         return {
             "class": type(self.optimizer).__name__,
             "state_dict": state,

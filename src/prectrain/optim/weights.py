@@ -118,6 +118,7 @@ class Weights:
     @torch.no_grad()
     def assign(self, values: Mapping[str, Any]) -> None:
         """Set parameters by name, keeping what precision the update mode can."""
+        self.strategy.release()
         held = {p for each in self.optimizers for group in each.param_groups for p in group["params"]}
         for name, value in values.items():
             if (param := self.params.get(name)) is not None:
@@ -141,14 +142,14 @@ class Weights:
             state = module.state_dict()  # for its metadata
             for key in list(state):
                 if dotted(prefix, key) in values and dotted(prefix, key) not in self.strategy.shards:
-                    state[key] = values[dotted(prefix, key)]
+                    state[key] = map_tensors(whole, values[dotted(prefix, key)])
                 else:
                     del state[key]
             module.load_state_dict(state, strict=False)
         self.assign(values)
 
     def module_state(self, prefix: str, leave_out: Collection[str] = ()) -> dict[str, Any]:
-        """Return a module's state_dict with whole, precise weights. Those that take memory to make are deferred."""
+        """Return a module's state_dict with precise weights, and shards as DTensors. Costly ones are deferred."""
         state = self.modules[prefix].state_dict()
         made: dict[Tensor, Any] = {}  # tied weights are stored once
         for key in list(state):
@@ -167,7 +168,7 @@ class Weights:
 
     def _saved(self, param: Tensor) -> Any:
         if param in self.strategy.global_of:
-            return whole(self.strategy.spread(self.precise(param), param)).cpu()
+            return self.strategy.spread(self.precise(param), param)
         if param in self.extra:
             return Deferred(partial(self.precise, param), param.shape, torch.float32)
         return param.detach()
@@ -176,7 +177,7 @@ class Weights:
         frozen = self.frozen() if trainable_only else set()
         return {
             **{SECTIONS[prefix]: self.module_state(prefix, frozen) for prefix in self.modules},
-            "training_weights": map_tensors(whole, self._training_values()),
+            "training_weights": self._training_values(),
             "left_out": {name: self.sample(name) for name in sorted(frozen)},
         }
 

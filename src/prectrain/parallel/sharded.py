@@ -6,22 +6,25 @@ under ddp. Optimizers see each rank's shard as an ordinary tensor.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.modules import entry_modules
 from prectrain.parallel.replicated import Replicated
+from prectrain.parallel.units import Unit, owns_parameters, start_as_root
 from prectrain.parallel.world import World
 from prectrain.precision.plan import Plan
 
 _PRODUCTS = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
 _LISTS = (nn.ModuleList, nn.Sequential)
+_SMALL = 2**22  # parameters of a block that is not worth several collectives
 
 
 class Sharded(Replicated):
@@ -29,10 +32,11 @@ class Sharded(Replicated):
 
     def __init__(self, model: nn.Module, plan: Plan, world: World) -> None:
         super().__init__(world)
-        self.units: list[Any] = []
-        mesh = init_device_mesh(plan.device.type, (world.size,))
+        self.overlap = self._always_exchange = False  # DDP's hooks would race with FSDP's for the network
+        self.units: list[Unit] = []
+        mesh = DeviceMesh.from_group(world.link.device, plan.device.type)
         formats = _formats(model, plan)
-        owners = Counter(param for module in model.modules() for param in module.parameters(recurse=False))
+        uses = _uses(model)
         sizes: Counter[tuple[torch.dtype, torch.dtype]] = Counter()
         for param, form in formats.items():
             sizes[form] += param.numel()
@@ -41,38 +45,74 @@ class Sharded(Replicated):
         inside = Counter(param for top in tops for param in top.parameters())
         whole = {p for p in model.parameters() if formats.get(p) != main or inside[p] != 1}
         precision = MixedPrecisionPolicy(main[1], reduce_dtype=torch.float32, cast_forward_inputs=False)
+        names = {module: repr(name) if name else "the model" for name, module in model.named_modules()}
         for top in tops:
-            blocks = [b for m in top.modules() if isinstance(m, _LISTS) for b in entry_modules(m.children())]
-            # A tied weight must lie in a unit that holds all its users.
-            blocks = [
-                b for b in dict.fromkeys(blocks) if all(owners[p] == 1 for p in b.parameters() if p in owners)
-            ]
-            for unit in [*reversed(blocks), top]:
-                if unit is top or any(p in formats and p not in whole for p in unit.parameters()):
-                    self.units.append(fully_shard(unit, mesh=mesh, mp_policy=precision, ignored_params=whole))
+            largest = max(_size(top) // 8, _SMALL)
+            blocks = list(_blocks(top, largest, uses))
+            taken: set[nn.Module] = set()
+            for module in dict.fromkeys([*reversed(blocks), top]):
+                if module is top or any(p in formats and p not in whole for p in module.parameters()):
+                    fully_shard(module, mesh=mesh, mp_policy=precision, ignored_params=whole)
+                    parts = [
+                        m for m in module.modules() if m not in taken and m is not module and _is_sharded(m)
+                    ]
+                    taken.update(module.modules())
+                    if owns_parameters(module):
+                        self.units.append(Unit(module, names[module], parts, world))
+            start_as_root(top)
+        self._roots = [unit for unit in self.units if unit.module in tops]
         named = model.named_parameters(remove_duplicate=False)
         sharded: dict[str, Any] = {name: param for name, param in named if isinstance(param, DTensor)}
         shards = {id(p): nn.Parameter(p.detach().to_local(), p.requires_grad) for p in sharded.values()}
         self.shards = {name: shards[id(param)] for name, param in sharded.items()}
         self.global_of = {self.shards[name]: param for name, param in sharded.items()}
 
+    def follow(self, optimizers: int, closures: bool) -> None:
+        self._always_exchange = optimizers > 1  # FSDP's sums cannot be told apart by optimizer
+
+    def gathering(self, method: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def gathered(batch: Any) -> Any:
+            for unit in self._roots:
+                unit.open()
+            try:
+                return method(batch)
+            except RuntimeError as error:
+                if "DTensor" not in str(error):
+                    raise
+                raise PrectrainError(
+                    f"The code at {user_line(error)} computes with a weight that is sharded there. Under fsdp, the "
+                    "weights in a child of a ModuleList or Sequential are whole only once it, or a module in it, "
+                    "is called. Move the computation into its forward, use the optimizer's weight_decay for a "
+                    "penalty, or use ddp."
+                ) from error
+
+        return gathered
+
     def backward(
         self,
         run: Callable[[Sequence[Tensor] | None], None],
         inputs: Sequence[Tensor] | None,
         params: Collection[Tensor],
-        exchange: bool,
+        last: bool,
+        sums: Mapping[Tensor, Tensor] | None = None,
     ) -> None:
         for unit in self.units:
-            unit.set_requires_gradient_sync(exchange, recurse=False)
+            unit.before_backward(last or self._always_exchange)
         # FSDP's hooks need the whole backward pass, so what it adds outside `inputs` is dropped afterwards.
         kept = {param: param.grad for param in set(params) - set(inputs)} if inputs else {}
         for param in kept:
             param.grad = None
         run(None)
+        for unit in self.units:
+            unit.after_backward()
         self._collect_gradients(set(inputs) if inputs else None)
         for param, grad in kept.items():
             param.grad = grad
+
+    def reduce(self, params: Sequence[Tensor], grads: dict[Tensor, Tensor]) -> None:
+        for unit in self.units:  # what was gathered since the backward pass would be stale after the update
+            unit.reshard()
+        super().reduce(params, grads)
 
     def total_norms(self, norms: Tensor, params: Collection[Tensor]) -> Tensor:
         squares = norms.square()
@@ -84,11 +124,14 @@ class Sharded(Replicated):
         """Drop the gathered weights that a forward pass with no backward leaves behind."""
         for unit in self.units:
             unit.reshard()
+            unit.is_open = False
 
+    @torch.no_grad()
     def _collect_gradients(self, wanted: set[Tensor] | None) -> None:
         """Move the gradients that FSDP has reduced onto the local shards in `wanted`, and drop the others."""
         for local, param in self.global_of.items():
-            local.data = param.detach().to_local()  # FSDP may have moved it, to pad it
+            if param.requires_grad and not local.requires_grad:  # the user has unfrozen it in the model
+                local.requires_grad_()
             if param.grad is not None and (wanted is None or local in wanted):
                 grad = param.grad.to_local()
                 local.grad = grad if local.grad is None else local.grad + grad
@@ -96,7 +139,7 @@ class Sharded(Replicated):
 
     def local(self, tensor: Tensor, param: Tensor) -> Tensor:
         if isinstance(tensor, DTensor):
-            return tensor.to_local()
+            return tensor.to_local() if param in self.global_of else tensor.full_tensor()
         if param not in self.global_of or not tensor.dim():
             return tensor
         rows = -(-len(tensor) // self.world.size)  # as FSDP deals them
@@ -109,6 +152,30 @@ class Sharded(Replicated):
         return DTensor.from_local(
             tensor, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
         )
+
+
+def _blocks(module: nn.Module, largest: int, uses: Counter[Tensor]) -> Iterator[nn.Module]:
+    """Yield the children of lists, outermost first, and inside those only if they are larger than `largest`."""
+    is_list = isinstance(module, _LISTS)
+    for child in entry_modules(module.children()) if is_list else module.children():
+        # A tied weight must lie in a unit that holds all its users.
+        is_block = is_list and all(uses.get(param, count) == count for param, count in _uses(child).items())
+        if is_block:
+            yield child
+        if not is_block or _size(child) > largest:
+            yield from _blocks(child, largest, uses)
+
+
+def _uses(module: nn.Module) -> Counter[Tensor]:
+    return Counter(param for _, param in module.named_parameters(remove_duplicate=False))
+
+
+def _size(module: nn.Module) -> int:
+    return sum(param.numel() for param in module.parameters())
+
+
+def _is_sharded(module: nn.Module) -> bool:
+    return any(isinstance(param, DTensor) for param in module.parameters())
 
 
 def _formats(model: nn.Module, plan: Plan) -> dict[nn.Parameter, tuple[torch.dtype, torch.dtype]]:

@@ -1,6 +1,6 @@
 """How a model is spread over the ranks. This base class is the single process, in which it is not."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +14,7 @@ class Strategy:
     Attributes:
         shards: by parameter name, this rank's shard as a plain parameter that shares its memory.
         global_of: the DTensor that the model holds for each of those.
+        overlap: whether gradients may be exchanged by hooks during the backward pass. The same on all ranks.
     """
 
     def __init__(self, world: World) -> None:
@@ -21,15 +22,32 @@ class Strategy:
         self.shards: dict[str, Any] = {}
         self.global_of: dict[Tensor, Any] = {}
 
+    def follow(self, optimizers: int, closures: bool) -> None:
+        """Learn how many optimizers there are, and whether one repeats the passes inside its step."""
+
+    def gathering(self, method: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Return a step method such that any part of the model may be called in it."""
+        return method
+
     def backward(
         self,
         run: Callable[[Sequence[Tensor] | None], None],
         inputs: Sequence[Tensor] | None,
         params: Collection[Tensor],
-        exchange: bool,
+        last: bool,
+        sums: Mapping[Tensor, Tensor] | None = None,
     ) -> None:
-        """Have `run` backpropagate into `inputs`, or all `params`. With `exchange`, an update follows."""
+        """Have `run` backpropagate into `inputs`, or all `params`. `last` marks the end of a window.
+
+        `sums` are the window's half-precision gradients so far, where those are added up in fp32.
+        """
         run(inputs)
+
+    def after_backward(self, sums: Mapping[Tensor, Tensor]) -> None:
+        """Learn that the pass's half-precision gradients have been moved into `sums`."""
+
+    def abandon_step(self) -> None:
+        """Forget a step that an error on some rank has cut short."""
 
     def reduce(self, params: Sequence[Tensor], grads: dict[Tensor, Tensor]) -> None:
         """Make `grads` the mean over the ranks, where the backward pass has not."""

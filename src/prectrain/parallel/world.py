@@ -2,7 +2,9 @@
 
 import atexit
 import os
-from collections.abc import Callable, Iterator, Sequence
+import pickle
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -13,14 +15,20 @@ import torch.distributed as dist
 from torch import Tensor
 
 from prectrain.base.device import choose_device
-from prectrain.base.errors import PrectrainError
+from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.randomness import random_state, set_random_state
+from prectrain.base.tensors import widen
+from prectrain.parallel.launch import gloo_interface, launch, rendezvous_variables
+from prectrain.parallel.link import ROOM, Link, Place, is_known_to_all, known_to_all
 
 _BUCKET = 2**24  # elements in one collective
+_LINKS: dict[Any, Link] = {}  # by default group, which the user may end and start again
 
 
 @dataclass(frozen=True)
 class World:
+    """Each method that communicates must be called on every rank, and from the same function."""
+
     rank: int = 0
     size: int = 1
 
@@ -28,59 +36,89 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def link(self) -> Link:
+        return _LINKS[dist.group.WORLD]
+
+    def exchange(self, numbers: Sequence[float], place: Place | None = None) -> Sequence[Sequence[float]]:
+        """Return every rank's `numbers`, of which each has as many. Unlike `gather`, this pickles nothing."""
+        if self.size == 1:
+            return [numbers]
+        link = self.link
+        if len(numbers) <= ROOM:
+            return link.meet(place or _caller(), numbers)
+        link.meet(place or _caller())
+        own = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        everyone = own.new_empty(self.size, len(numbers))
+        dist.all_gather(list(everyone), own, group=link.host)
+        return everyone.tolist()
+
     def gather(self, value: Any) -> list[Any]:
         """Return every rank's `value`, in rank order."""
         if self.size == 1:
             return [value]
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=_host_group(dist.group.WORLD))
-        return values
+        pickled = pickle.dumps(value)
+        return self.link.gather(pickled, [int(size) for (size,) in self.exchange([len(pickled)])])
 
-    def exchange(self, numbers: Sequence[float]) -> list[Sequence[float]]:
-        """Return every rank's `numbers`, of which each has as many. Unlike `gather`, this pickles nothing."""
-        if self.size == 1:
-            return [numbers]
-        own = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-        everyone = own.new_empty(self.size * len(numbers))
-        dist.all_gather(list(everyone.chunk(self.size)), own, group=_host_group(dist.group.WORLD))
-        return everyone.view(self.size, -1).tolist()
-
-    def broadcast(self, value: Any) -> Any:
-        """Return rank 0's `value`."""
+    def broadcast(self, value: Any, source: int = 0) -> Any:
+        """Return the `value` of rank `source`."""
         if self.size == 1:
             return value
-        box = [value if self.is_main else None]
-        dist.broadcast_object_list(box, src=0, group=_host_group(dist.group.WORLD))
-        return box[0]
+        pickled = pickle.dumps(value) if self.rank == source else b""
+        received = self.link.broadcast(pickled, int(self.exchange([len(pickled)])[source][0]), source)
+        return value if self.rank == source else pickle.loads(received)
+
+    def agree(self, what: str, values: Mapping[str, Any]) -> None:
+        """Raise on every rank unless all have the same `values`."""
+        first, *others = self.gather(dict(values))
+        for rank, other in enumerate(others, start=1):
+            for key in first | other:
+                if first.get(key) != other.get(key):
+                    found = f"{key} is {first.get(key, 'missing')} on rank 0 and {other.get(key, 'missing')}"
+                    message = f"The ranks disagree on {what} at {user_line()}: {found} on rank {rank}."
+                    raise known_to_all(PrectrainError(f"{message} Give every rank the same."))
+
+    @contextmanager
+    def together(self, name: str) -> Iterator[None]:
+        """End the block on all ranks at once, and if it raises on any, with an error on all."""
+        if self.size == 1:
+            yield
+            return
+        handled_before = sys.exc_info()[1]
+        try:
+            yield
+        except Exception as error:
+            if is_known_to_all(error, handled_before) or (cause := self.link.fail(error)) is error:
+                raise
+            raise cause from None
+        except BaseException as error:
+            if not hasattr(error, "resumable"):  # an exit that the loop has not agreed with the other ranks
+                self.link.give_up()
+            raise
+        self.link.meet(Place(f"the end of {name}"))
 
     def on_main(self, action: Callable[[], object]) -> None:
-        """Have rank 0 do `action` while the others wait. If it is refused, all ranks raise."""
-        if self.size == 1:
-            action()
-            return
-        problem = None
-        try:
+        """Have rank 0 do `action` while the others wait. If it fails, all ranks raise."""
+        with self.together(_caller().name):
             if self.is_main:
                 action()
-        except PrectrainError as error:
-            problem = str(error)
-        if problem := self.broadcast(problem):
-            raise PrectrainError(problem)
 
     @torch.no_grad()
     def copy_from_main(self, tensors: Sequence[Tensor]) -> None:
         for bucket in _buckets(tensors) if self.size > 1 else ():
             flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
-            dist.broadcast(flat.view(torch.uint8), src=0)  # as bytes, which every backend can send
-            _scatter(flat, bucket)
+            # As bytes, which every backend can send.
+            dist.broadcast(flat.view(torch.uint8), src=0, group=self.link.device)
+            if not self.is_main:
+                _scatter(flat, bucket)
 
     @torch.no_grad()
     def average(self, tensors: Sequence[Tensor]) -> None:
-        """Replace each tensor with its mean over the ranks, summed in fp32."""
+        """Replace each tensor with its mean over the ranks, summed in fp32 at least."""
         reals = [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in tensors]
         for bucket in _buckets(reals) if self.size > 1 else ():
-            flat = torch.cat([tensor.reshape(-1) for tensor in bucket]).float()
-            dist.all_reduce(flat)
+            flat = widen(torch.cat([tensor.reshape(-1) for tensor in bucket]))
+            dist.all_reduce(flat, group=self.link.device)
             _scatter(flat.div_(self.size), bucket)
 
     @contextmanager
@@ -102,40 +140,63 @@ class World:
 
 
 def local_device(name: str | torch.device) -> torch.device:
-    """Like `choose_device`, but under torchrun a CUDA device without an index is this rank's own."""
-    device = choose_device(name)
-    if device.type == "cuda" and ":" not in str(name) and "LOCAL_RANK" in os.environ:
-        return choose_device(f"cuda:{os.environ['LOCAL_RANK']}")
-    return device
+    """Like `choose_device`, but in a job of several ranks a CUDA device without an index is this rank's own."""
+    device, index = choose_device(name), launch().local_rank
+    if device.type != "cuda" or ":" in str(name) or index is None:
+        return device
+    sees_only_its_own = torch.cuda.device_count() == 1 and "SLURM_PROCID" in os.environ  # --gpus-per-task=1
+    return choose_device(f"cuda:{0 if sees_only_its_own else index}")
 
 
 def join_job(device: str | torch.device = "auto") -> World:
-    """Return this job's world. Under torchrun, start the process group unless the user has."""
-    if not dist.is_available():
+    """Return this job's world. Under a launcher, start the process group unless the user has."""
+    job = launch()
+    if not dist.is_available() or (dist.get_world_size() if dist.is_initialized() else job.size) < 2:
         return World()
-    if not dist.is_initialized():
-        if int(os.environ.get("WORLD_SIZE", "1")) < 2:
-            return World()
-        chosen = local_device(device)
-        if chosen.type == "mps":
-            raise PrectrainError("torch.distributed does not run on mps. Use one process, or device=cpu.")
-        if chosen.type == "cuda":
-            torch.cuda.set_device(chosen)
-        dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo")
-        atexit.register(_leave)
+    if not dist.is_initialized() or dist.group.WORLD not in _LINKS:
+        if "GLOO_SOCKET_IFNAME" not in os.environ and (interface := gloo_interface(job)):
+            os.environ["GLOO_SOCKET_IFNAME"] = interface
+        starts = not dist.is_initialized()
+        if starts:
+            chosen = local_device(device)
+            if chosen.type == "mps":
+                raise PrectrainError("torch.distributed does not run on mps. Use one process, or device=cpu.")
+            if chosen.type == "cuda":
+                torch.cuda.set_device(chosen)
+            os.environ.update(rendezvous_variables(job))
+            backend = "nccl" if chosen.type == "cuda" else "gloo"
+            dist.init_process_group(backend, rank=job.rank, world_size=job.size)
+        _LINKS.clear()
+        _LINKS[dist.group.WORLD] = Link()
+        atexit.register(_leave, starts)
     return World(dist.get_rank(), dist.get_world_size())
 
 
-def _leave() -> None:
-    _host_group.cache_clear()
-    if dist.is_initialized():
-        dist.destroy_process_group()
+def _leave(owns_group: bool) -> None:
+    failed = hasattr(sys, "last_value") or any(link.broken for link in _LINKS.values())
+    if failed and dist.is_initialized():
+        for link in _LINKS.values():
+            link.give_up()
+    _LINKS.clear()
+    if owns_group and dist.is_initialized():
+        if failed and dist.get_backend() == "nccl":
+            # Private. The orderly way waits for ranks that are themselves waiting for this one.
+            dist.distributed_c10d._abort_process_group()
+        else:
+            dist.destroy_process_group()
+
+
+def _caller() -> Place:
+    """The innermost function outside this file."""
+    frame: Any = sys._getframe(2)
+    while frame.f_globals is globals() or frame.f_globals.get("__name__") == "contextlib":
+        frame = frame.f_back
+    return _place_of(frame.f_code, frame.f_globals.get("__name__", ""))
 
 
 @cache
-def _host_group(world: Any) -> Any:
-    """Small Python values travel between CPUs, so that they do not wait for a GPU's queue."""
-    return world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+def _place_of(code: Any, module: str) -> Place:
+    return Place(f"{module.rpartition('.')[2]}.{code.co_name}")
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:

@@ -115,7 +115,7 @@ def _in_step(batches: Iterable[Any], world: World) -> Iterator[tuple[Any, bool]]
         if not any(has):
             return
         donor = has.index(True)
-        lent = None if all(has) else world.gather(batch if world.rank == donor else None)[donor]
+        lent = None if all(has) else world.broadcast(batch if world.rank == donor else None, donor)
         yield (lent, False) if batch is NO_BATCH else (batch, True)
 
 
@@ -126,8 +126,11 @@ def predict(steps: Steps, engine: Engine, batches: Iterable[Any]) -> list[Any]:
 
     outputs = []
     with eval_mode(engine):
-        for batch in batches:
+        # Under fsdp, a forward pass takes every rank.
+        for batch, is_own in _in_step(batches, engine.world if engine.strategy.shards else World()):
             output = run(batch)
+            if not is_own:
+                continue
             if engine.auditor.widens and engine.auditor.cure_evaluation(
                 partial(run, batch), _is_sound(output)
             ):

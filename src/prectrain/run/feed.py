@@ -1,18 +1,17 @@
-"""This rank's batches: split across ranks, and able to return to any position after a restart."""
+"""This rank's batches, able to return to any position after a restart."""
 
 import copy
-import hashlib
-import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice, repeat
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from prectrain.base.errors import PrectrainError, notice
 from prectrain.base.randomness import preserved_randomness, random_state, set_random_state
-from prectrain.base.tensors import count_examples, named_tensors
+from prectrain.base.tensors import count_examples
+from prectrain.parallel.split import Split, is_indexed
 from prectrain.parallel.world import World
 from prectrain.run.position import Fingerprint, Position
 
@@ -51,10 +50,9 @@ def _holds_rows(source: Any) -> bool:
 
 
 class Feed:
-    def __init__(self, source: Any, world: World, exact: bool = False) -> None:
-        """With `exact`, no example may come twice, as DistributedSampler's padding would have it."""
-        self.source = self.loader = source
-        self.world = world
+    def __init__(self, source: Any, world: World, rank_data: str = "auto", name: str = "training") -> None:
+        """`name` is training, validation or evaluation."""
+        self.source, self.world = source, world
         samplers = [
             getattr(source, "sampler", None),
             getattr(getattr(source, "batch_sampler", None), "sampler", None),
@@ -64,80 +62,40 @@ class Feed:
         self.generators = list({id(g): g for g in generators if isinstance(g, torch.Generator)}.values())
         self.stateful = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
         self.persistent = bool(getattr(source, "persistent_workers", False))
-        self._stride: bool | None = False  # whether to take every n-th batch; None until the first is seen
         self._iterator: Iterator[Any] = iter(())
         self._begun: Iterator[Any] | None = None  # a pass of a generator, which cannot be started again
         self._before_peek: dict[str, Any] | None = None
         self.continues = False  # whether the user has shown that a position is one in this data
         self.in_place = False  # whether the source stands at that position already
         # A stream may reshuffle at any point, from a generator that dropout draws on too.
-        indexed = isinstance(source, DataLoader) and not isinstance(source.dataset, IterableDataset)
-        self._may_reshuffle = not (indexed or self.stateful or isinstance(source, list | tuple))
+        self._may_reshuffle = not (is_indexed(source) or self.stateful or isinstance(source, list | tuple))
         self._after_fetch: torch.Tensor | None = None
-        if world.size > 1:
-            self._split(exact)
-
-    def _split(self, exact: bool) -> None:
-        source = self.source
-        by_sampler = any(isinstance(part, DistributedSampler) for part in self._parts)
-        indexed = type(source) is DataLoader and not isinstance(source.dataset, IterableDataset)
-        if not indexed or source.batch_sampler is None:
-            self._stride = False if by_sampler else None
-        elif by_sampler and exact and source.batch_size:
-            in_order = BatchSampler(range(len(source.dataset)), source.batch_size, drop_last=False)
-            self.loader = _with_batches(source, _EveryNth(in_order, self.world))
-        elif not by_sampler:
-            with preserved_randomness(), self.world.shared_randomness(self.generators):
-                states = self.generator_states()
-                indices = list(islice(source.batch_sampler, 1))
-                first = [source.dataset[index] for batch in indices for index in batch[:1]]
-                self.set_generator_states(states)
-            if self._same_on_all_ranks(first, indices):
-                self.loader = _with_batches(source, _EveryNth(source.batch_sampler, self.world))
-
-    def _same_on_all_ranks(self, sample: Any, indices: Any = None) -> bool:
-        """Data that the user has split already must not be split again, or most of it would be lost."""
-        digest = hashlib.sha256(repr(indices).encode())
-        for _, tensor in named_tensors(sample):
-            digest.update(
-                tensor.detach().cpu().to_dense().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
-            )
-        same = len(set(self.world.gather(digest.digest()))) == 1
-        if not same and self.world.is_main:
-            notice("the ranks were given different data, so it is taken as already split between them.")
-        return same
-
-    def _own_length(self) -> int:
-        if self._stride is None and hasattr(self.loader, "__len__"):
-            with preserved_randomness(), self.world.shared_randomness(self.generators):
-                self._stride = self.stateful or self._same_on_all_ranks(list(islice(self.loader, 1)))
-        return -(-len(self.loader) // (self.world.size if self._stride else 1))
+        self._mark: tuple[dict[str, Any], dict[str, Any] | None] | None = None
+        self.split = (
+            Split(source, world, self._parts, self.generators, rank_data, name) if world.size > 1 else None
+        )
+        self.loader = self.split.loader if self.split else source
 
     def length(self) -> int | None:
         """Return the number of batches of the rank that has most, if that is known."""
         try:
-            return max(self.world.gather(self._own_length()))
+            own = self.split.length() if self.split else len(self.source)
         except TypeError:
-            return None
+            own = -1
+        lengths = [int(each) for (each,) in self.world.exchange([own])]
+        return None if -1 in lengths else max(lengths)
 
     def __iter__(self) -> Iterator[Any]:
-        if self.world.size == 1:
-            return iter(self.loader)
-        with self.world.shared_randomness(self.generators):
-            iterator = iter(self.loader)
-            first = list(islice(iterator, 1))
-        if self._stride is None:
-            self._stride = self._same_on_all_ranks(first)
-        batches = chain(first, iterator)
-        return _every_nth(batches, self.world) if self._stride else batches
+        return iter(self.split or self.source)
 
     def follow(self, earlier: "Feed | None", position: Position, resumed: bool) -> None:
         """Take over from the feed of an earlier `fit`, which stopped at `position`."""
         self.continues = resumed or (earlier is not None and earlier.is_over(self.source))
         if earlier is not None and earlier.source is self.source:
             self.in_place = isinstance(self.source, Iterator)
-            if self.stateful and position.taken:
-                position.loader = position.loader or earlier.snapshot()["loader"]
+            if self.stateful and position.taken and not position.loader:
+                snapshot = earlier.snapshot()
+                position.loader, position.split = snapshot["loader"], snapshot["split"]
 
     def is_over(self, source: Any) -> bool:
         """Whether `source` is this feed's, or a loader of the same data set."""
@@ -165,13 +123,22 @@ class Feed:
                 self._rewind(epoch, position.starts[-1])
                 if has_state:
                     self.source.load_state_dict(position.loader)
-                self._iterator = iter(self)
+                goes_on = has_state and self.split and position.split
+                self._iterator = self.split.resumed(position.split) if self.split and goes_on else iter(self)
                 if has_state:
                     self.set_generator_states(position.generators or [])
+                    if (
+                        self.split
+                    ):  # for a checkpoint before the next fetch, as a batch may have been read ahead
+                        self._before_peek = {
+                            "generators": position.generators or [],
+                            "loader": position.loader,
+                            "split": position.split,
+                        }
                 elif not self.in_place and not self._skip_to(position):
                     self.set_generator_states(own)
                     return False
-        position.generators = position.loader = None
+        position.generators = position.loader = position.split = None
         self.in_place = False
         return True
 
@@ -183,7 +150,23 @@ class Feed:
     def _on_any_rank(self, holds: bool) -> bool:
         return any(flag for (flag,) in self.world.exchange([holds]))
 
-    def undo_open(self, position: Position) -> None:
+    def mark(self) -> None:
+        """Note what `undo_fetch` needs. A fetch that succeeds here is void if a signal ends another rank's."""
+        if self.split:
+            # Only a loader's workers can be killed under it, and a loader with workers keeps its state ready.
+            has_workers = self.stateful and bool(getattr(self.source, "num_workers", None))
+            self._mark = random_state(), self.snapshot() if has_workers else None
+
+    def undo_fetch(self, position: Position) -> bool:
+        """Go back to the mark, as far as a checkpoint is concerned. Return whether the source's state allows it."""
+        if self._mark:
+            set_random_state(self._mark[0])
+            self._before_peek = self._mark[1] or self._before_peek
+        if not position.taken:
+            self._undo_open(position)
+        return not self.stateful or bool(position.taken and self._mark and self._mark[1])
+
+    def _undo_open(self, position: Position) -> None:
         """Put the generators back as they were before an epoch of which nothing was used."""
         set_random_state(position.starts[-1]["global"])
         self.set_generator_states(position.starts.pop()["own"])
@@ -306,32 +289,5 @@ class Feed:
         return self._before_peek or {
             "generators": self.generator_states(),
             "loader": self.source.state_dict() if self.stateful else None,
+            "split": self.split.state_dict() if self.split and self.stateful else None,
         }
-
-
-def _every_nth(items: Iterable[Any], world: World) -> Iterator[Any]:
-    """Read whole rounds, so that the source stands at the same place on every rank."""
-    iterator = iter(items)
-    while round_ := list(islice(iterator, world.size)):
-        yield from round_[world.rank : world.rank + 1]
-
-
-class _EveryNth:
-    """A batch sampler with this rank's share of another's batches, so that it loads no others."""
-
-    def __init__(self, batches: Any, world: World) -> None:
-        self.batches, self.world = batches, world
-
-    def __iter__(self) -> Iterator[Any]:
-        return _every_nth(self.batches, self.world)
-
-    def __len__(self) -> int:
-        return len(range(self.world.rank, len(self.batches), self.world.size))
-
-
-def _with_batches(loader: DataLoader[Any], batches: _EveryNth) -> DataLoader[Any]:
-    replaced = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")
-    keys = [
-        key for key in inspect.signature(DataLoader.__init__).parameters if key not in ("self", *replaced)
-    ]
-    return DataLoader(batch_sampler=batches, **{key: getattr(loader, key) for key in keys})

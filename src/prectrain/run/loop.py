@@ -59,10 +59,12 @@ class Loop:
         with engine.scope.session(), self.interrupts:
             try:
                 engine.guard.replay = self._dry_run
-                self._start()
-                self._train_to_the_end()
+                with engine.world.together("training"):  # so that all ranks' callbacks hear of an error
+                    self._start()
+                    self._train_to_the_end()
             except BaseException as error:
                 engine.gradients.discard()
+                engine.strategy.abandon_step()
                 engine.weights.swap_back()
                 hooks.tell("on_exception", error)
                 raise
@@ -70,6 +72,9 @@ class Loop:
                 engine.guard.replay = engine.gradients.before_update = engine.repeat = None
                 self.feed.close()
             hooks.tell("on_fit_end")
+            if engine.world.size > 1:
+                (number,) = max(engine.world.exchange([self.interrupts.number]), key=sum)
+                self.interrupts.number = self.interrupts.number or int(number)
             state.ended_on = (
                 (state.global_step, engine.weights.checksums()) if self.trainer.callbacks else None
             )
@@ -84,6 +89,12 @@ class Loop:
         engine, state = self.engine, self.state
         engine.outcomes.readback.wait()
         sets = {} if val is None else named_sets(val)
+        given = {
+            "val": list(sets) or "missing",
+            "resume": "given" if resume else "missing",
+            **vars(self.limits),
+        }
+        engine.world.agree("the arguments of fit", given | {"the step to start from": state.global_step})
         resumed = resume is not None and snapshot.resume_from(self.trainer, resume, engine)
         if resume is not None and not resumed and not state.global_step:
             self.hooks.tell("on_run_changed", "restart")
@@ -99,7 +110,7 @@ class Loop:
         state.restore_randomness(engine.device)
         if self.limits.epochs is None and self.limits.max_steps is None:
             self.limits = replace(self.limits, epochs=state.epoch + 1)
-        self.feed = Feed(train, engine.world)
+        self.feed = Feed(train, engine.world, engine.settings.rank_data["train"])
         self.feed.follow(state.feed, state.position, resumed)
         state.feed = self.feed
         self.windows = Windows(self.trainer, engine, self.feed, state, self.interrupts)

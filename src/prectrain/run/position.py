@@ -61,5 +61,6 @@ class Position:
     exhausted: bool = False
     starts: list[dict[str, Any]] = field(default_factory=list)  # the generators at the start of each epoch
     draws: dict[int, torch.Tensor] = field(default_factory=dict)  # torch's generator before certain batches
-    generators: list[torch.Tensor] | None = None  # these two are set only by a checkpoint
+    generators: list[torch.Tensor] | None = None  # these three are set only by a checkpoint
     loader: Any = None
+    split: Any = None

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from prectrain.base.errors import PrectrainError, notice
 from prectrain.base.tensors import copied, is_finite
-from prectrain.checkpoint import file
+from prectrain.checkpoint import file, storage
 from prectrain.checkpoint.matching import matched
 from prectrain.precision.policy import PrecisionPolicy
 from prectrain.run.callback import Callback, Stage, by_key
@@ -43,17 +43,18 @@ def save(
     run: RunState,
     callbacks: Iterable[Callback],
     trainable_only: bool,
+    sharded: bool | None = None,
 ) -> None:
     path, world = Path(path).expanduser(), engine.world
     if path.suffix == ".safetensors":
         raise PrectrainError(f"{path} would not be a safetensors file. Name it .pt, or use prectrain.export.")
-    with engine.evaluated_weights():
+    with world.together("save"), engine.evaluated_weights():
         state = take(engine, run, callbacks, trainable_only)
         if name := next(filter(None, world.gather(_not_finite(engine))), None):
             raise PrectrainError(
                 f"{name!r} is not finite, so nothing was written to {path}, and any checkpoint there is intact."
             )
-        world.on_main(lambda: file.write(state, path))
+        storage.write(state, path, engine.strategy, sharded)
 
 
 def _not_finite(engine: Engine) -> str | None:
@@ -73,7 +74,7 @@ def load(
     callbacks: Iterable[Callback],
     strict: bool = True,
 ) -> None:
-    state = matched(file.read(Path(path).expanduser()), engine.weights, path, strict)
+    state = matched(storage.read(Path(path).expanduser(), engine.strategy), engine.weights, path, strict)
     policy = engine.auditor.policy_for(state)
     if "policy" not in state:
         engine.weights.load_state_dict(state)

@@ -37,7 +37,8 @@ class Validation:
     ) -> None:
         self.engine, self.metrics, self.hooks = engine, metrics, hooks
         self.state, self.interrupts = hooks.state, hooks.interrupts
-        self.feeds = {prefix: Feed(batches, engine.world, exact=True) for prefix, batches in sets.items()}
+        stated = engine.settings.rank_data["val"]
+        self.feeds = {prefix: Feed(each, engine.world, stated, "validation") for prefix, each in sets.items()}
         for prefix, feed in self.feeds.items():
             before = self.state.val_feeds.get(prefix)
             feed.continues = resumed or (before is not None and before.is_over(feed.source))

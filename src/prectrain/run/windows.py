@@ -44,6 +44,7 @@ class Windows:
     def fetch(self, size: int) -> list[Weighted] | None:
         """Return the next `size` batches, less those that count for nothing, or None at the end of the epoch."""
         position, stopped_by = self.state.position, 0
+        self.feed.mark()
         try:
             batches = [] if position.exhausted else self.feed.take(size, position)
         except BaseException as error:
@@ -72,6 +73,7 @@ class Windows:
         position.examples += examples
         position.exhausted = count < size
         self.state.examples_seen += examples
+        self._check_split(batches, examples, position.exhausted)
         self._weightless = 0 if total else self._weightless + count
         if not total:
             self._check_progress(ended=not count)
@@ -90,6 +92,7 @@ class Windows:
     def peek(self) -> bool:
         """Return whether any rank has another batch."""
         more, stopped_by = False, 0
+        self.feed.mark()
         try:
             more = self.feed.peek(self.state.position)
         except BaseException as error:
@@ -100,15 +103,19 @@ class Windows:
         )
         if stopped_by:
             raise self._stop(stopped_by, 1)
+        if not anywhere:
+            self._check_split([], 0, ended=True)
         return bool(anywhere)
 
+    def _check_split(self, batches: list[Any], examples: int, ended: bool) -> None:
+        split = self.feed.split
+        if split and split.repeats and split.repeats.add(batches, examples, ended):
+            split.repeats = None
+
     def _stop(self, number: int, size: int) -> BaseException:
-        if not self.state.position.taken:
-            self.feed.undo_open(self.state.position)
         # A loader's own state may have counted batches that were fetched, and are now lost.
-        return self.interrupts.exception(
-            number, resumable=not self.feed.stateful or size == self.world.size == 1
-        )
+        resumable = self.feed.undo_fetch(self.state.position) or size == self.world.size == 1
+        return self.interrupts.exception(number, resumable)
 
     def _check_progress(self, ended: bool) -> None:
         taken, epoch = self.state.position.taken, self.state.epoch
@@ -133,5 +140,5 @@ class Windows:
         self._filler = window[-1].batch if window else self._filler
         if min(counts) == 0 < max(counts):
             donor = counts.index(max(counts))
-            self._filler = self.world.gather(self._filler if self.world.rank == donor else None)[donor]
+            self._filler = self.world.broadcast(self._filler, donor)
         return [Weighted(self._filler, Weight(0.0, 0.0), 0.0)] * (max(counts) - len(window))

@@ -26,7 +26,7 @@ from prectrain.precision.plan import STATISTICS_NORM, Plan
 from prectrain.precision.policy import HALF
 from prectrain.repair.mode import Lifted
 from prectrain.repair.reporter import Reporter
-from prectrain.step import memory, objective
+from prectrain.step import agreement, memory, objective
 from prectrain.step.auditor import Auditor
 from prectrain.step.batches import Mover
 from prectrain.step.gradients import Gradients
@@ -72,6 +72,8 @@ class Engine:
         groups = Groups(settings.param_groups, trained)
         groups.freeze()
         _freeze(settings)
+        if world.size > 1:
+            world.agree("the Trainer", agreement.setup(settings, trained, device.type))
         plan = Plan.of(settings.policy, {"": settings.model, **settings.frozen}, device)
         old_names = {param: name for name, param in named_parameters(trained).items()}
         unrounded = _to_be_rounded(plan) if trains else {}
@@ -85,6 +87,8 @@ class Engine:
         self.weights = Weights(trained, plan.policy.update, self.strategy)
         self.updates = make_updates(settings.optimizer, self.weights, old_names, groups, plan)
         self.optimizers = {name: update.optimizer for name, update in self.updates.items()}
+        if world.size > 1:
+            world.agree("the optimizer", agreement.optimizers(self.updates))
         self.weights.assign(unrounded)
         self.weights.note_frozen(self.weights.params)
         self.schedules = Schedules(
@@ -137,6 +141,7 @@ class Engine:
         return self.logged
 
     def call(self, method: Callable[[Any], Any], batch: Any) -> Any:
+        method = self.strategy.gathering(method)
         training = self.micro_batch is not None
         try:
             return self.auditor.run(partial(self._pass, method, batch), training)

@@ -32,6 +32,8 @@ class Gradients:
     ) -> None:
         self.weights, self.schedules, self.state = weights, schedules, state
         self.updates, self.strategy = schedules.updates, weights.strategy
+        closures = any(update.evaluates_again is not False for update in self.updates.values())
+        self.strategy.follow(len(self.updates), closures)
         self.outcomes = Outcomes(schedules, state, device)
         self.clip_norm: float | None = None
         self.before_update: Callable[[], None] | None = None
@@ -86,10 +88,12 @@ class Gradients:
         if inputs and len(inputs) == len({param for param in params if param.requires_grad}):
             inputs = None  # nothing to leave out, and re-entrant checkpointing refuses `inputs`
         seed = self.state.seed(loss, share * self._shrink)
-        # An exchange's sums cannot be told apart by optimizer, so with several there is one every time.
-        self.strategy.backward(partial(run, loss, seed), inputs, params, last or len(self.updates) > 1)
+        self.strategy.backward(
+            partial(run, loss, seed), inputs, params, last, self._sums if self.sum_in_fp32 else None
+        )
         if self.sum_in_fp32:
             self._add_to_sums()
+            self.strategy.after_backward(self._sums)
         if self.state.scaling and self._versions is not None:
             grads = (param.grad for param in inputs or params if param.grad is not None)
             self._versions = [(grad, grad._version) for grad in islice(grads, 1)]

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from prectrain.base.errors import one_of, require, whole_number
+from prectrain.parallel.split import checked_rank_data
 from prectrain.precision.policy import as_policy
 
 
@@ -26,6 +27,7 @@ class Settings:
     compile: bool | Mapping[str, Any] = False
     cuda_graph: bool | str = False
     strategy: str = "auto"
+    rank_data: Any = "auto"
     inputs: Any = None
     targets: Any = None
     param_groups: Any = None
@@ -53,6 +55,7 @@ class Settings:
             "policy": as_policy(self.policy),
             "accumulate": whole_number("accumulate", self.accumulate),
             "strategy": one_of("strategy", self.strategy, ("auto", "ddp", "fsdp")),
+            "rank_data": checked_rank_data(self.rank_data),
         }
         for key, value in cleaned.items():
             object.__setattr__(self, key, value)

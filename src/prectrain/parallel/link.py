@@ -1,0 +1,195 @@
+"""The connections between the ranks, over which they find out that one has failed or gone its own way.
+
+Whatever the hosts exchange begins with a header of one size, which says where in the code its sender is. So any
+two exchanges match, and ranks that are at different places raise, where they would have waited for each other.
+"""
+
+import pickle
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+from functools import cache
+from typing import Any, NamedTuple
+from zlib import crc32
+
+import torch
+import torch.distributed as dist
+
+from prectrain.base.errors import PrectrainError, user_line
+
+ROOM = 14  # for numbers in a header
+_FAILED = -1.0  # in place of a place's code
+_GRACE, _PATIENCE = 5.0, 30.0  # seconds that a failed rank waits before it cuts the others loose, and after
+_SAME_CALLS = "Every rank must make the same calls of fit, evaluate, step, save and load, in the same order."
+
+
+class Place(NamedTuple):
+    """A point at which the ranks meet, and what to tell the user if one is there and another is not."""
+
+    name: str
+    advice: str = _SAME_CALLS
+
+
+class _Report(NamedTuple):
+    """What the ranks tell each other once something is wrong."""
+
+    place: Place | None  # None for a rank that has failed
+    text: str
+    kind: type[PrectrainError]
+    collectives: int  # begun on the device group
+    severed: bool
+
+
+class Link:
+    """Attributes:
+    host: the gloo group for small values, which should not wait for a GPU's queue.
+    device: the group for weights and gradients. Under gloo it is replaced after a failure.
+    broken: whether the ranks have lost each other for good.
+    """
+
+    def __init__(self) -> None:
+        self._on_gloo = dist.get_backend() == "gloo"
+        world: Any = dist.group.WORLD
+        # Private: torch has no other way to tell the time-out that the user gave to init_process_group.
+        self._timeout = world._get_backend(world._device_types[0]).options._timeout
+        self.host = self._gloo_group()
+        self.device = self._gloo_group() if self._on_gloo else world
+        self.broken = False
+        with torch.inference_mode(False):
+            self._own = torch.zeros(ROOM + 1, dtype=torch.float64, device="cpu")
+            everyone = self._own.new_zeros(dist.get_world_size(), ROOM + 1)
+        self._rows, self._own_array, self._array = list(everyone), self._own.numpy(), everyone.numpy()
+
+    def _gloo_group(self) -> Any:
+        return dist.new_group(backend="gloo", timeout=self._timeout)
+
+    def meet(self, place: Place, numbers: Sequence[float] = ()) -> list[list[float]]:
+        """Return each rank's `numbers` once all are at `place`. If any is elsewhere or has failed, all raise."""
+        code = _code(place.name)
+        try:
+            self._send_header(code, numbers).wait()
+        except RuntimeError as error:
+            self.give_up()
+            raise _lost(error) from error
+        rows = self._array[:, : len(numbers) + 1].tolist()
+        if any(row[0] != code for row in rows):
+            raise _verdict(self._compare(place, user_line(), PrectrainError, severed=False))
+        return [row[1:] for row in rows]
+
+    def _send_header(self, code: float, numbers: Sequence[float]) -> Any:
+        if self.broken:
+            raise RuntimeError("an earlier failure has ended this job")
+        self._own_array[: len(numbers) + 1] = (code, *numbers)
+        return self.host.allgather([self._rows], [self._own])
+
+    def gather(self, pickled: bytes, sizes: Sequence[int]) -> list[Any]:
+        """Return every rank's value. The ranks must have met just before, and told each other its size."""
+        own = _as_tensor(pickled.ljust(max(sizes)))
+        everyone = own.new_empty(len(sizes), len(own))
+        self.host.allgather([list(everyone)], [own]).wait()
+        return [pickle.loads(row) for row in everyone.numpy()]  # which ignores the padding
+
+    def broadcast(self, pickled: bytes, size: int, source: int) -> Any:
+        buffer = _as_tensor(pickled.ljust(size))
+        dist.broadcast(buffer, source, self.host)
+        return buffer.numpy()
+
+    def fail(self, error: Exception) -> Exception:
+        """Tell the other ranks of `error`. Return it, or another rank's if this one only followed from that."""
+        try:
+            header = self._send_header(_FAILED, ())
+            # Ranks that wait for this one's weights or gradients cannot hear of it until that wait fails.
+            severed = not _completes(header, _GRACE) and self._on_gloo
+            if severed:
+                _sever(self.device)
+            if not _completes(header, _PATIENCE):
+                raise RuntimeError("the other ranks do not answer")
+            header.wait()
+            refusal = isinstance(error, PrectrainError)
+            text = str(error) if refusal else f"{type(error).__name__} at {user_line(error)}: {error}"
+            own_class = refusal and type(error).__module__.startswith("prectrain.")
+            reports = self._compare(None, text, type(error) if own_class else PrectrainError, severed)
+        except RuntimeError:
+            self.give_up()
+            return error
+        follows = isinstance(error, RuntimeError) and not severed and any(each.severed for each in reports)
+        return _verdict(reports) if follows else known_to_all(error)
+
+    def _compare(self, place: Place | None, text: str, kind: Any, severed: bool) -> list[_Report]:
+        """Gather the ranks' reports, and leave the device group fit for use or the link broken."""
+        begun = self.device._get_sequence_number_for_group()  # private, and the only count of collectives
+        reports: list[Any] = [None] * len(self._rows)
+        dist.all_gather_object(reports, _Report(place, text, kind, begun, severed), group=self.host)
+        if any(each.severed or each.collectives != begun for each in reports):
+            if self._on_gloo:
+                _sever(self.device)
+                dist.destroy_process_group(self.device)
+                self.device = self._gloo_group()
+            else:
+                self.broken = True
+        return reports
+
+    def give_up(self) -> None:
+        """Close the connections, so that no rank goes on waiting for this one."""
+        if not self.broken:
+            self.broken = True
+            _sever(self.host)
+            if self._on_gloo:
+                _sever(self.device)
+
+
+def known_to_all(error: Exception) -> Exception:
+    """Mark an error that every rank is raising, so that it is not told twice."""
+    error._known_to_all = True  # type: ignore[attr-defined]
+    return error
+
+
+def is_known_to_all(error: BaseException | None, handled_before: BaseException | None) -> bool:
+    """Whether `error` is marked, or came while one that is was being handled, `handled_before` aside."""
+    while error is not None and error is not handled_before:
+        if hasattr(error, "_known_to_all"):
+            return True
+        error = error.__context__
+    return False
+
+
+def _verdict(reports: list[_Report]) -> Exception:
+    failed = [(rank, report) for rank, report in enumerate(reports) if report.place is None]
+    if failed:
+        rank, report = max(failed, key=lambda pair: pair[1].severed)
+        return known_to_all(report.kind(f"Rank {rank} failed: {report.text}"))
+    places: dict[Any, str] = {}
+    for rank, report in enumerate(reports):
+        if report.place:
+            places.setdefault(report.place, f"rank {rank} is at {report.place.name}, from {report.text}")
+    advice = next((place.advice for place in places if place.advice != _SAME_CALLS), _SAME_CALLS)
+    return known_to_all(PrectrainError(f"The ranks are out of step: {'; '.join(places.values())}. {advice}"))
+
+
+def _lost(error: Exception) -> Exception:
+    found = f"Rank {dist.get_rank()} has lost the others at {user_line()}: {error}"
+    return known_to_all(PrectrainError(f"{found}\nLook for an error on another rank. {_SAME_CALLS}"))
+
+
+@cache
+def _code(name: str) -> float:
+    return float(crc32(name.encode()))
+
+
+def _as_tensor(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def _completes(work: Any, seconds: float) -> bool:
+    end = time.monotonic() + seconds
+    while not work.is_completed() and time.monotonic() < end:
+        time.sleep(0.002)
+    return bool(work.is_completed())
+
+
+def _sever(group: Any) -> None:
+    """gloo has no abort, but closes all of a group's connections when a receive times out."""
+    for peer in set(range(group.size())) - {group.rank()}:  # the connection to some may be closed already
+        with suppress(RuntimeError):
+            group.recv([torch.empty(1, device="cpu")], peer, 0).wait(timedelta(milliseconds=1))

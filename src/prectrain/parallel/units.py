@@ -1,0 +1,122 @@
+"""One FSDP unit, made safe for code that skips it, or calls only a part of it.
+
+FSDP's collectives carry no names. Ranks that call different units would gather each other's weights, and ranks with
+gradients for different parameters would add those up, with no error if the sizes happen to match. Nor does it gather
+for a call that bypasses the unit's `forward`. Its public interface reaches none of this, so all use of its private
+state is here.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+from zlib import crc32
+
+import torch
+from torch import nn
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+
+from prectrain.parallel.link import Place
+from prectrain.parallel.world import World
+
+_POLICY_OFF = (
+    torch._C.DisableTorchFunction
+)  # FSDP's own casts are not the model's, and no rule may change them
+_SAME_UNITS = (
+    "Under fsdp, all ranks must run the same children of a ModuleList or Sequential, in the same order, and take "
+    "the same ones into the loss, since each is gathered from all of them. Choose alike on every rank, or use ddp."
+)
+
+
+class Unit:
+    """Attributes:
+    is_open: whether this step has used the weights outside the unit's `forward`, where FSDP cannot see it.
+    """
+
+    def __init__(self, module: Any, name: str, parts: Iterable[nn.Module], world: World) -> None:
+        """`module` has been through `fully_shard`. `parts` are those of its modules that are in no other unit."""
+        self.module, self.world = module, world
+        self._state = module._get_fsdp_state()
+        group = self._group = self._state._fsdp_param_group
+        self._gathering = Place(f"the gathering of {name}", _SAME_UNITS)
+        self._reducing = Place(f"the gradients of {name}", _SAME_UNITS)
+        self._fsdp_unshard, self._fsdp_post_backward = group.unshard, group.post_backward
+        group.unshard, group.post_backward = self._unshard, self._post_backward
+        self.is_open = self._reduced = False
+        for part in parts:
+            if not isinstance(part, torch.jit.ScriptModule):
+                part.register_forward_pre_hook(self._before_part, prepend=True)
+
+    def _unshard(self, *args: Any, **kwargs: Any) -> None:
+        if not self._group.is_unsharded and self._group._all_gather_result is None:
+            self.world.exchange((), self._gathering)
+        with _POLICY_OFF():
+            self._fsdp_unshard(*args, **kwargs)
+
+    def _post_backward(self, *unused: Any) -> None:
+        self._reduced = True
+        if hasattr(self._group.fsdp_params[0], "_unsharded_param"):  # or else it has never been called
+            with _POLICY_OFF():
+                if self._group.reduce_grads:
+                    self._match_gradients()
+                self._fsdp_post_backward()
+
+    def _match_gradients(self) -> None:
+        """Give a zero gradient to each parameter that only other ranks used, and all gradients one dtype."""
+        params = self._group.fsdp_params
+        summed = [each.unsharded_accumulated_grad is not None for each in params]
+        used = [
+            has or each.unsharded_param.grad is not None for each, has in zip(params, summed, strict=True)
+        ]
+        if len({digest for (digest,) in self.world.exchange([crc32(bytes(used))], self._reducing)}) > 1:
+            anywhere = map(any, zip(*self.world.exchange(used, self._reducing), strict=True))
+            for each, here, elsewhere in zip(params, used, anywhere, strict=True):
+                if elsewhere and not here:
+                    each.unsharded_param.grad = torch.zeros_like(each.unsharded_param)
+        if any(summed):
+            for each, has in zip(params, summed, strict=True):
+                if not has:
+                    each.to_accumulated_grad_if_needed()
+
+    def _before_part(self, part: nn.Module, args: Any) -> None:
+        if not torch.compiler.is_compiling() and self._group._training_state == TrainingState.IDLE:
+            self.open()
+
+    def open(self) -> None:
+        """Gather the weights, and keep them until `reshard`, as no hook says when a pass is done with them."""
+        if not self.is_open:
+            self.module.set_reshard_after_forward(False, recurse=False)
+            self.module.set_reshard_after_backward(False, recurse=False)
+            self.is_open = True
+        if not self._group.is_unsharded:
+            self.module.unshard()
+
+    def before_backward(self, exchange: bool) -> None:
+        self.module.set_requires_gradient_sync(exchange, recurse=False)
+        self._reduced = False
+        if self.is_open:
+            self.open()
+
+    def after_backward(self) -> None:
+        """Reduce the gradients that FSDP's own hooks have not seen."""
+        if self.is_open or not self._reduced:
+            self._post_backward()
+            self._group.finalize_backward()
+        self.reshard()
+
+    def reshard(self) -> None:
+        """Drop the gathered weights, even where an exception has cut a pass short."""
+        group = self._group
+        group._training_state = self._state._training_state = TrainingState.IDLE
+        self._state._state_ctx.iter_forward_root = None
+        if group.is_unsharded:
+            for each in group.fsdp_params:  # the user's code may have frozen what it found in the model
+                each.sharded_param.requires_grad_(each.unsharded_param.requires_grad)
+            group.reshard()
+
+
+def start_as_root(module: Any) -> None:
+    """FSDP takes whichever unit is called first for the root."""
+    module._get_fsdp_state()._lazy_init()
+
+
+def owns_parameters(module: Any) -> bool:
+    return module._get_fsdp_state()._fsdp_param_group is not None
