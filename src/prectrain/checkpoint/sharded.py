@@ -68,7 +68,9 @@ def write_gathered(state: dict[str, Any], path: Path, world: World) -> None:
         return key and tensors[key].full_tensor()
 
     def write_file() -> None:
-        deferred = {key: Deferred(partial(gather, key), each.shape, each.dtype) for key, each in tensors.items()}
+        deferred = {
+            key: Deferred(partial(gather, key), each.shape, each.dtype) for key, each in tensors.items()
+        }
         file.write(_replaced(state, keys, deferred.__getitem__), path)
         gather(None)
 

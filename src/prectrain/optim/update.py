@@ -185,7 +185,9 @@ class Update(ABC):
         """Return one parameter's optimizer state where it belongs. A step narrows what it narrows."""
 
         def placed(key: Any, tensor: Tensor) -> Tensor:
-            if wraps_tensors(tensor, type(param)) and not hasattr(tensor, "to_local"):  # but not a saved shard
+            if wraps_tensors(tensor, type(param)) and not hasattr(
+                tensor, "to_local"
+            ):  # but not a saved shard
                 return unpacked(packed(tensor, type(param)), param.device)
             if key in SCALAR_STATE and not tensor.dim():
                 on_device = group.get("fused") or group.get("capturable")

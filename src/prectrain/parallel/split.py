@@ -3,23 +3,19 @@
 import copy
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from prectrain.base.errors import PrectrainError, notice, one_of, user_line
-from prectrain.base.randomness import preserved_randomness
 from prectrain.parallel.dealing import DrawnAlike, OwnBatches, own_share, rounds_of, with_batches
-from prectrain.parallel.digests import digest, leaf_digests
+from prectrain.parallel.digests import digest
 from prectrain.parallel.link import known_to_all
+from prectrain.parallel.loaders import PROBES, compare, is_indexed, looking, whole_sampler
 from prectrain.parallel.repeats import Repeats
 from prectrain.parallel.world import World
-
-_PROBES = 8  # examples by which data sets are compared
-_WHOLE_SAMPLERS = ("SequentialSampler", "RandomSampler", "_StatefulRandomSampler")  # torch's and torchdata's
 
 
 def checked_rank_data(value: Any) -> dict[str, str]:
@@ -31,10 +27,6 @@ def checked_rank_data(value: Any) -> dict[str, str]:
         for key, each in given.items()
     }
     return {"train": "auto", "val": "auto"} | checked
-
-
-def is_indexed(source: Any) -> bool:
-    return isinstance(source, DataLoader) and not isinstance(source.dataset, IterableDataset)
 
 
 class Split:
@@ -79,7 +71,8 @@ class Split:
             self.is_split = False
         elif own_sampler or stated == "split":
             self._decide(True, "has a DistributedSampler" * own_sampler, guessed=False)
-        elif is_indexed(source):
+        # A subclass's sampler may have state, so unless it is a stock one, only its batches can tell.
+        elif plain or (is_indexed(source) and whole_sampler(source)):
             self._compare_loaders(plain)
 
     def _decide(self, is_split: bool, evidence: str, guessed: bool = True) -> None:
@@ -100,84 +93,24 @@ class Split:
     ) -> None:
         raise known_to_all(PrectrainError(f"The ranks' {self.name} data at {user_line()} {found}. {fix}"))
 
-    @contextmanager
-    def _looking(self) -> Iterator[None]:
-        """A block in which the ranks draw alike, and after which nothing has been drawn."""
-        states = [generator.get_state() for generator in self.generators]
-        with preserved_randomness(), self.world.shared_randomness(self.generators):
-            yield
-        for generator, state in zip(self.generators, states, strict=True):
-            generator.set_state(state)
-
-    # Loaders of an indexed data set.
-
     def _compare_loaders(self, plain: bool) -> None:
-        source = self.source
-        sampler = source.batch_sampler
-        stock = type(sampler).__module__.startswith(("torch.", "torchdata."))
-        inner = getattr(sampler, "sampler", None) if stock else source.sampler if sampler is None else None
-        reads_all = type(inner).__name__ in _WHOLE_SAMPLERS and type(inner).__module__.startswith("torch")
-        if not (plain or reads_all):
-            return  # a subclass's sampler may have state, so only its batches can tell
-        if reads_all:
-            sizes = self.world.gather(len(source.dataset))
-            same = self._same_examples(_spaced(range(min(sizes))))
-            if same and len(set(sizes)) > 1 and min(sizes) >= _PROBES:
-                self._refuse(f"has the same examples, but {_listed(sizes)} of them")
-            same = same and len(set(sizes)) == 1
-        else:
-            same = self._same_sampling()
-        if not same and self._certain:
-            self._refuse("differs, though rank_data says that it is the same")
-        if not same:
+        found, batches = (
+            compare(self.source, self.world, self.generators, self._certain),
+            self.source.batch_sampler,
+        )
+        if found.same_examples and len(found.sizes) > 1 and min(found.sizes) >= PROBES:
+            self._refuse(f"has the same examples, but {_listed(found.sizes)} of them")
+        if not found.same_examples or len(found.sizes) > 1:
+            if self._certain:
+                self._refuse("differs, though rank_data says that it is the same")
             self._decide(True, "differs")
             return
         keys = ("batch_size", "drop_last")
-        self.world.agree(f"the {self.name} data", {key: getattr(sampler, key, None) for key in keys})
-        self._certain = True
+        self.world.agree(f"the {self.name} data", {key: getattr(batches, key, None) for key in keys})
+        self._certain, self._orders_differ = True, found.orders_differ
         self._decide(False, "has the same examples")
         if plain:
-            self._load_own(sampler, draws_all_along=not reads_all)
-            if reads_all:  # one rank may shuffle where another does not
-                self._orders_differ = len(set(self.world.gather(type(inner).__name__))) > 1
-
-    def _same_sampling(self) -> bool:
-        """A sampler of the user's own may split the data, or only shuffle it by a generator that is not shared."""
-        with self._looking():
-            batches = list(islice(self.source.batch_sampler, None if self._ends() else _PROBES))
-        indices = [index for batch in batches for index in batch]
-        orders, contents = zip(
-            *self.world.gather((_whole_digest(indices), _whole_digest(sorted(indices, key=str)))), strict=True
-        )
-        self._orders_differ = len(set(orders)) > 1
-        if self._orders_differ and not (self._ends() and (len(set(contents)) == 1 or self._certain)):
-            return False
-        return self._same_examples(self.world.broadcast(_spaced(indices)))
-
-    def _ends(self) -> bool:
-        try:
-            return len(self.source.batch_sampler) >= 0
-        except TypeError:
-            return False
-
-    def _same_examples(self, indices: Sequence[Any]) -> bool:
-        """Each is loaded twice, to leave out what an augmentation with a generator of its own changes."""
-        loads = []
-        for _ in range(2):
-            with self._looking():
-                loads.append([leaf_digests(self.source.dataset[index]) for index in indices])
-        steady = [
-            [a if a == b else None for a, b in zip(first, second, strict=False)]
-            for first, second in zip(*loads, strict=True)
-        ]
-        ranks = self.world.gather(steady)
-        # A part that changed in any example is left out of all: a flip leaves half of them as they were.
-        changing = {n for rank in ranks for example in rank for n, each in enumerate(example) if each is None}
-        kept = [
-            [[each for n, each in enumerate(example) if n not in changing] for example in rank]
-            for rank in ranks
-        ]
-        return all(rank == kept[0] for rank in kept)
+            self._load_own(batches, draws_all_along=not whole_sampler(self.source))
 
     def _load_own(self, batches: Any, draws_all_along: bool = False) -> None:
         self._sampler = OwnBatches(batches, self.world, draws_all_along)
@@ -198,7 +131,7 @@ class Split:
         if isinstance(source, list | tuple):
             self._list_order()
             return
-        with self._looking():
+        with looking(self.world, self.generators):
             stateful = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
             state = copy.deepcopy(source.state_dict()) if stateful else None
             first = list(islice(source, 1))
@@ -300,14 +233,6 @@ class Split:
         with self.world.shared_randomness(self.generators):
             batches = iter(self.loader)
             return batches if self.is_split else self._dealt(batches, state["random"])
-
-
-def _spaced(items: Sequence[Any]) -> list[Any]:
-    return list(items[:: max(len(items) // _PROBES, 1)][:_PROBES])
-
-
-def _whole_digest(indices: list[Any]) -> int:
-    return digest(repr(indices))
 
 
 def _listed(numbers: Sequence[int]) -> str:

@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from prectrain.base.errors import PrectrainError, notice
 from prectrain.base.randomness import preserved_randomness, random_state, set_random_state
 from prectrain.base.tensors import count_examples
-from prectrain.parallel.split import Split, is_indexed
+from prectrain.parallel.loaders import is_indexed
+from prectrain.parallel.split import Split
 from prectrain.parallel.world import World
 from prectrain.run.position import Fingerprint, Position
 
