@@ -21,9 +21,7 @@ class Distiller(Trainer):
 
 
 def mlp(width):
-    return nn.Sequential(
-        nn.Flatten(), nn.Linear(16 * 16, width), nn.ReLU(), nn.Dropout(0.1), nn.Linear(width, 10)
-    )
+    return nn.Sequential(nn.Flatten(), nn.Linear(16 * 16, width), nn.ReLU(), nn.Dropout(0.1), nn.Linear(width, 10))
 
 
 def main(precision="fp32"):

@@ -37,9 +37,7 @@ def main(precision="fp32"):
     points = torch.randn(30, 64, 2) * 0.5 + torch.tensor([2.0, -1.0])
     adam = partial(torch.optim.Adam, betas=(0.5, 0.9))
     optimizers = {"G": partial(adam, lr=1e-3), "D": partial(adam, lr=1e-2)}
-    trainer = GanTrainer(
-        nn.ModuleDict({"G": mlp(4, 2), "D": mlp(2, 1)}), optimizer=optimizers, precision=precision
-    )
+    trainer = GanTrainer(nn.ModuleDict({"G": mlp(4, 2), "D": mlp(2, 1)}), optimizer=optimizers, precision=precision)
     return trainer.fit(list(points), epochs=8)
 
 

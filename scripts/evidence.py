@@ -67,10 +67,7 @@ def table(title, make_model, loss, make_data, rates, steps, seeds, device, setup
             right = [100 * score["accuracy"] for score in scores]
             mean_loss = statistics.mean(score["loss"] for score in scores)
             gap = mean_loss / reference.setdefault(lr, mean_loss) - 1
-            cells += [
-                f"{statistics.mean(right):.2f} ± {statistics.stdev(right):.2f}",
-                f"{mean_loss:.4f} ({gap:+.2%})",
-            ]
+            cells += [f"{statistics.mean(right):.2f} ± {statistics.stdev(right):.2f}", f"{mean_loss:.4f} ({gap:+.2%})"]
         print(f"| {setup} | {' | '.join(cells)} |", flush=True)
 
 

@@ -83,9 +83,7 @@ ARCHITECTURES = {
     "bloom": partial(language, CAUSAL, hf.BloomConfig, hidden_size=64, n_layer=3, n_head=4),
     "mamba": partial(language, CAUSAL, hf.MambaConfig, hidden_size=32, num_hidden_layers=2),
     "deberta_v2": partial(language, MASKED, hf.DebertaV2Config, **SMALL, relative_attention=True),
-    "t5": partial(
-        language, SEQ2SEQ, hf.T5Config, d_model=64, d_ff=128, num_layers=2, decoder_start_token_id=0
-    ),
+    "t5": partial(language, SEQ2SEQ, hf.T5Config, d_model=64, d_ff=128, num_layers=2, decoder_start_token_id=0),
     "pretrained_resnet18": partial(vision, partial(timm.create_model, "resnet18.a1_in1k", pretrained=True)),
     "pretrained_distilgpt2": partial(pretrained, CAUSAL, "distilbert/distilgpt2"),
     "pretrained_bert": partial(

@@ -56,9 +56,7 @@ def tensors_made_on_the_cpu_are_moved(device, policy):
     model = Net(lambda m, x: m.body(x * m.gain + torch.zeros(len(x), 6)), body=mlp(), gain=torch.ones(6))
     expected = Trainer(copy.deepcopy(model), loss, ADAM, policy, "cpu").fit(classes(), epochs=3)
     trainer = Trainer(model, loss, ADAM, policy, device)
-    assert trainer.fit(classes(), epochs=3)[-1]["train/loss"] == pytest.approx(
-        expected[-1]["train/loss"], rel=0.05
-    )
+    assert trainer.fit(classes(), epochs=3)[-1]["train/loss"] == pytest.approx(expected[-1]["train/loss"], rel=0.05)
     assert [repair.op for repair in trainer.repairs] == ["mul", "add", "cross_entropy"]
 
 
@@ -85,9 +83,7 @@ def the_audit_works_as_on_the_cpu(device, policy):
         return
     divides = Net(lambda m, h: h / ((h.abs() + 3008 + 0.5) - 3008))  # the divisor rounds to zero
     model = nn.Sequential(nn.Linear(6, 8), divides, nn.Linear(8, 3))
-    trainer = Trainer(
-        copy.deepcopy(model), F.cross_entropy, ADAM, PrecisionPolicy(policy, audit="widen"), device
-    )
+    trainer = Trainer(copy.deepcopy(model), F.cross_entropy, ADAM, PrecisionPolicy(policy, audit="widen"), device)
     assert trainer.fit(classes(), epochs=2)[-1]["train/loss"] < 1.1
     assert [finding.layer for finding in trainer.findings] == ["1"] and not trainer.skipped_steps
     assert "device_checks.py" in trainer.findings[0].where

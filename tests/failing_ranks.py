@@ -35,14 +35,10 @@ def check_the_tasks_are_one_job(world, folder):
 
 
 DISAGREEMENTS = {
-    "precision is fp32 on rank 0 and bf16-amp": lambda rank: trainer_for(
-        mlp(), "bf16-amp" if rank else "fp32"
-    ),
+    "precision is fp32 on rank 0 and bf16-amp": lambda rank: trainer_for(mlp(), "bf16-amp" if rank else "fp32"),
     "accumulate is 1 on rank 0 and 2": lambda rank: trainer_for(mlp(), accumulate=1 + rank),
     "'2.weight' is .3, 16.": lambda rank: trainer_for(mlp(3 + rank)),
-    "lr of model's group 0": lambda rank: trainer_for(
-        mlp(), optimizer=partial(torch.optim.SGD, lr=1.0 + rank)
-    ),
+    "lr of model's group 0": lambda rank: trainer_for(mlp(), optimizer=partial(torch.optim.SGD, lr=1.0 + rank)),
     "epochs is 1 on rank 0 and 2": lambda rank: trainer_for(mlp()).fit(BATCHES, epochs=1 + rank),
     "val is .* and missing": lambda rank: trainer_for(mlp()).fit(BATCHES, None if rank else BATCHES),
     "train must be an iterable": lambda rank: trainer_for(mlp()).fit(None if rank else BATCHES),
@@ -96,9 +92,7 @@ def check_an_error_on_one_rank_reaches_all_and_the_job_goes_on(strategy, moment,
 
 
 def check_fsdp_refuses_ranks_that_call_different_blocks(world, folder):
-    model = Net(
-        lambda m, x: m.experts[world.rank](x), experts=nn.ModuleList([nn.Linear(6, 3), nn.Linear(6, 3)])
-    )
+    model = Net(lambda m, x: m.experts[world.rank](x), experts=nn.ModuleList([nn.Linear(6, 3), nn.Linear(6, 3)]))
     with pytest.raises(PrectrainError, match=r"'experts.0'.*'experts.1'.*use ddp"):
         trainer_for(model, strategy="fsdp").fit(BATCHES)
 

@@ -54,9 +54,7 @@ def replays(trainer):
 @contextmanager
 def notices():
     said, handler = [], logging.Handler()
-    handler.emit = lambda record: (
-        said.append(record.getMessage()) if "CUDA graph" in record.msg % record.args else 0
-    )
+    handler.emit = lambda record: said.append(record.getMessage()) if "CUDA graph" in record.msg % record.args else 0
     logging.getLogger("prectrain").addHandler(handler)
     try:
         yield said
@@ -114,9 +112,7 @@ def shares_and_shapes_vary_within_windows(device):
 
 def the_cache_is_bounded(device):
     trainer, _ = as_eager(device, batches=classes(tuple(range(4, 11)) * 6), epochs=1)
-    assert (
-        sum(slot.recording is not None for slot in engine_of(trainer).runner._slots.values()) == MOST_GRAPHS
-    )
+    assert sum(slot.recording is not None for slot in engine_of(trainer).runner._slots.values()) == MOST_GRAPHS
     _, said = as_eager(
         device,
         batches=[(x, y, str(n)) for n, (x, y) in enumerate(classes((2,) * 70))],
@@ -170,12 +166,7 @@ def several_optimizers_take_turns(device):
     }
     for policy, accumulate in (("fp32", 2), ("fp16-amp", 1)):
         trainer, said = as_eager(
-            device,
-            batches=classes(EPOCH * 2),
-            kind=Adversarial,
-            policy=policy,
-            accumulate=accumulate,
-            **options,
+            device, batches=classes(EPOCH * 2), kind=Adversarial, policy=policy, accumulate=accumulate, **options
         )
         assert replays(trainer) >= 15 and not said
 
@@ -206,12 +197,7 @@ def changes_are_recorded_anew(device):
         trainer.model[3].weight.data = trainer.model[3].weight.data * 0.5
 
     _, said = as_eager(device, kind=Annealed, epochs=3)
-    assert (
-        len(said) == 1
-        and "mul at" in said[0]
-        and "graph_checks.py" in said[0]
-        and "2.0 in place of 1.0" in said[0]
-    )
+    assert len(said) == 1 and "mul at" in said[0] and "graph_checks.py" in said[0] and "2.0 in place of 1.0" in said[0]
     changes = {
         "0.25 in place of 1.0": lambda trainer: setattr(trainer, "beta", 0.25),
         "was unfrozen": lambda trainer: trainer.model.requires_grad_(True),
@@ -234,9 +220,7 @@ def a_change_out_of_sight_is_found_at_an_interval(device):
     with notices() as said:
         history = trainer.fit(classes((4,) * (FIRST_INTERVAL + 20)))
     assert f"Up to {FIRST_INTERVAL} replays" in said[0] and "0.0 in place of 1.0" in said[0]
-    assert (
-        history[0]["train/loss"] > 0.3
-    )  # the replays had frozen the weight, which shows that they were replays
+    assert history[0]["train/loss"] > 0.3  # the replays had frozen the weight, which shows that they were replays
 
 
 def bookkeeping_and_full_batches_are_replayed(device):
@@ -289,9 +273,7 @@ def obstacles_are_named(device):
         trainer, said = as_eager(device, "auto", model=model, epochs=1)
         assert not replays(trainer) and len(said) == 1, (words, said)
         assert words in said[0] and "graph_checks.py:" in said[0], (words, said)
-        with pytest.raises(
-            PrectrainError, match=r"(?s)cannot be recorded.*graph_checks.py:.*cuda_graph=auto"
-        ):
+        with pytest.raises(PrectrainError, match=r"(?s)cannot be recorded.*graph_checks.py:.*cuda_graph=auto"):
             make(device, True, model).fit(classes(EPOCH))
 
 
@@ -337,10 +319,7 @@ def a_failed_capture_changes_nothing(device):
 
 
 def faults_in_a_replay_are_explained(device):
-    for spoil, words in (
-        (lambda x, y: (x * torch.nan, y), "NaN"),
-        (lambda x, y: (x, y + 5), "out of the range"),
-    ):
+    for spoil, words in ((lambda x, y: (x * torch.nan, y), "NaN"), (lambda x, y: (x, y + 5), "out of the range")):
         batches = classes(EPOCH * 2)
         healthy = make(device, False)
         healthy.fit(batches[:10])
@@ -363,9 +342,7 @@ def fp8_layers_are_recorded(device):
 
 
 def compiled_steps_are_recorded(device):
-    options = (
-        {"backend": "eager"} if device == "sim" else True
-    )  # the others compute on the CPU tensors inside
+    options = {"backend": "eager"} if device == "sim" else True  # the others compute on the CPU tensors inside
     trainer, said = as_eager(device, exact=False, compile=options, policy="bf16-amp")
     assert replays(trainer) >= 6 and not said
 
@@ -424,9 +401,7 @@ def counted_step(depth, graph, policy):
     def model():
         return mlp(3, *(nn.Linear(16, 16) for _ in range(depth)))
 
-    trainer = make(
-        "sim", graph, model, policy=policy, callbacks=lambda: [At(6, start), At(7, stop)], clip_norm=1.0
-    )
+    trainer = make("sim", graph, model, policy=policy, callbacks=lambda: [At(6, start), At(7, stop)], clip_norm=1.0)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Gradients, "step", counting_step)
         trainer.fit(classes(EPOCH))

@@ -33,9 +33,7 @@ class SimTensor(torch.Tensor):
     @staticmethod
     def __new__(cls, inner):
         layout = {"strides": inner.stride(), "storage_offset": inner.storage_offset(), "dtype": inner.dtype}
-        tensor = torch.Tensor._make_wrapper_subclass(
-            cls, inner.shape, device=torch.device("sim", 0), **layout
-        )
+        tensor = torch.Tensor._make_wrapper_subclass(cls, inner.shape, device=torch.device("sim", 0), **layout)
         tensor.inner = inner
         return tensor
 
@@ -197,9 +195,7 @@ def autocast_rule(op):
     def kernel(*args):
         dtype = torch.get_autocast_dtype("sim")
         with torch.autocast("sim", enabled=False):
-            return op(
-                *(a.to(dtype) if isinstance(a, SimTensor) and a.is_floating_point() else a for a in args)
-            )
+            return op(*(a.to(dtype) if isinstance(a, SimTensor) and a.is_floating_point() else a for a in args))
 
     return kernel
 
@@ -210,12 +206,7 @@ def copy_from(source, destination, non_blocking=False):
 
 
 kernels, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
-for factory in (
-    aten.empty.memory_format,
-    aten.empty_strided.default,
-    aten.arange.start_step,
-    aten.arange.default,
-):
+for factory in (aten.empty.memory_format, aten.empty_strided.default, aten.arange.start_step, aten.arange.default):
     kernels.impl(factory, lambda *args, op=factory, **kwargs: run(op, args, kwargs), "PrivateUse1")
 kernels.impl("_copy_from", copy_from, "PrivateUse1")
 everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")

@@ -34,6 +34,4 @@ def test_own_loop(policy):
 
 def test_no_example_handles_a_dtype_or_a_scaler():
     for path in (ROOT / "examples").glob("*.py"):
-        assert not re.search(r"dtype|[sS]caler|\.(float|half|bfloat16)\(|torch\.b?float", path.read_text()), (
-            path
-        )
+        assert not re.search(r"dtype|[sS]caler|\.(float|half|bfloat16)\(|torch\.b?float", path.read_text()), path

@@ -22,9 +22,7 @@ def test_programs_run_without_prectrain_at_any_batch_size(tmp_path):
 
     inputs, expected = [torch.randn(size, 1, 6, 6) for size in (1, 4, 9)], {}
     for name in POLICIES:
-        body = nn.Sequential(
-            nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.LayerNorm(64), nn.Linear(64, 3)
-        )
+        body = nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.LayerNorm(64), nn.Linear(64, 3))
         policy = PrecisionPolicy(name, layers={"body.4": "fp32"}, emulate="never")
         trainer = Trainer(Net(forward, body=body), precision=policy, device="cpu")
         weights = load_file(export(trainer, (inputs[0], None), tmp_path / name)[0])
@@ -35,9 +33,7 @@ def test_programs_run_without_prectrain_at_any_batch_size(tmp_path):
     result = run_python("-c", RUNNER, *(tmp_path / name for name in POLICIES))
     assert result.returncode == 0, result.stderr
     for name in POLICIES:
-        torch.testing.assert_close(
-            torch.load(tmp_path / name / "outputs.pt"), expected[name], rtol=1e-5, atol=1e-5
-        )
+        torch.testing.assert_close(torch.load(tmp_path / name / "outputs.pt"), expected[name], rtol=1e-5, atol=1e-5)
 
 
 def test_a_model_that_cannot_be_traced_is_explained_and_nothing_is_written(tmp_path):

@@ -48,9 +48,7 @@ def detector():
 
 
 def lstm():
-    model = Net(
-        lambda m, x: m.head(m.rnn(x)[0][:, -1]), rnn=nn.LSTM(4, 32, batch_first=True), head=nn.Linear(32, 4)
-    )
+    model = Net(lambda m, x: m.head(m.rnn(x)[0][:, -1]), rnn=nn.LSTM(4, 32, batch_first=True), head=nn.Linear(32, 4))
     return model, F.cross_entropy, (torch.randn(8, 5, 4) * 3, torch.arange(8) % 4)
 
 
@@ -65,9 +63,7 @@ def language_model(kind, attention):
     import transformers
 
     sizes = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.AutoConfig.for_model(
-        kind, intermediate_size=64, bos_token_id=0, eos_token_id=0, **sizes
-    )
+    config = transformers.AutoConfig.for_model(kind, intermediate_size=64, bos_token_id=0, eos_token_id=0, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
     ids, mask = torch.randint(50, (2, 8)), (torch.arange(8) >= torch.tensor([[0], [3]])).long()
     return model, None, {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}

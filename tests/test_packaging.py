@@ -22,11 +22,7 @@ def test_a_wheel_built_from_the_sdist_runs_a_recipe_from_any_folder(tmp_path):
     arguments = ["recipe=lenet5_bf16", "max_steps=2", "hydra.run.dir=run"]
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     result = subprocess.run(
-        [sys.executable, "-c", script, *arguments],
-        cwd=tmp_path,
-        env=environment,
-        capture_output=True,
-        text=True,
+        [sys.executable, "-c", script, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
     assert result.stdout.startswith(str(tmp_path / "site")), result.stderr
     assert json.loads((tmp_path / "run" / "summary.json").read_text())["metrics"]["step"] == 2

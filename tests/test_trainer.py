@@ -45,9 +45,7 @@ def test_fp32_equals_a_plain_loop_bit_for_bit(built, clip):
     clipping = clip and (lambda m: nn.utils.clip_grad_norm_(m.parameters(), clip))
     expected = plain_loop(model, loader, epochs=3, before_step=clipping)
     torch.manual_seed(5)
-    trainer_for(model, optimizer=ADAM(model.parameters()) if built else ADAM, clip_norm=clip).fit(
-        loader, epochs=3
-    )
+    trainer_for(model, optimizer=ADAM(model.parameters()) if built else ADAM, clip_norm=clip).fit(loader, epochs=3)
     assert_same(model, expected)
 
 
@@ -67,9 +65,7 @@ def test_each_policy_computes_in_its_dtype_and_learns(policy):
 @pytest.mark.parametrize("own_loop", [False, True])
 def test_accumulation_equals_large_batches(own_loop):
     model, batches = mlp(), classes([3, 11, 6, 9, 2, 5] + [7, 1] * (not own_loop))
-    expected = plain_loop(
-        model, [joined(batches[start : start + 3]) for start in range(0, len(batches), 3)], SGD
-    )
+    expected = plain_loop(model, [joined(batches[start : start + 3]) for start in range(0, len(batches), 3)], SGD)
     trainer = trainer_for(model, optimizer=SGD, accumulate=3)
     if own_loop:
         moved = []
@@ -113,9 +109,7 @@ def test_evaluate_weighs_examples_runs_the_model_once_and_restores_modes():
             return self.n
 
     calls = []
-    model = Net(
-        lambda m, x: (m.body(x), calls.append(m.training)), body=mlp(3, nn.Dropout(), nn.BatchNorm1d(16))
-    )
+    model = Net(lambda m, x: (m.body(x), calls.append(m.training)), body=mlp(3, nn.Dropout(), nn.BatchNorm1d(16)))
     model.body[2].eval()
     x, y = joined(batches := classes([9, 2]))
     trainer = Trainer(model, F.cross_entropy, device="cpu", metrics={"accuracy": accuracy, "n": Count()})
@@ -168,11 +162,7 @@ class Sample:
         (lambda m, a, b: m.body(a + b), lambda x, y: ({"a": x, "b": x * 0}, y), F.cross_entropy),
         (lambda m, sample: m.body(sample.x), lambda x, y: [Sample(x), y], F.cross_entropy),
         (lambda m, x, y: F.cross_entropy(m.body(x), y), lambda x, y: {"x": x, "y": y}, None),
-        (
-            lambda m, x, y: {"out": x, "loss": F.cross_entropy(m.body(x), y)},
-            lambda x, y: {"x": x, "y": y},
-            None,
-        ),
+        (lambda m, x, y: {"out": x, "loss": F.cross_entropy(m.body(x), y)}, lambda x, y: {"x": x, "y": y}, None),
     ],
 )
 def test_batch_layouts(forward, arrange, loss):
@@ -214,9 +204,7 @@ def test_callbacks_val_every_and_an_endless_stream():
 def test_the_order_of_hooks():
     events = []
     hooks = [name for name in vars(Callback) if name.startswith("on_")]
-    record = type(
-        "Record", (Callback,), {name: lambda *_, name=name: events.append(name[3:]) for name in hooks}
-    )
+    record = type("Record", (Callback,), {name: lambda *_, name=name: events.append(name[3:]) for name in hooks})
     trainer = trainer_for(mlp(), callbacks=[record()])
     trainer.fit(classes([4]), classes([4]))
     with pytest.raises(PrectrainError):
@@ -302,19 +290,10 @@ def test_lazy_modules(policy):
         (lambda: trainer_for(mlp()).evaluate([]), "empty"),
         (lambda: trainer_for(mlp()).fit(TensorDataset(*classes()[0])), "DataLoader"),
         (lambda: trainer_for(mlp()).fit(classes(), epochs=-1), "epochs must be"),
-        (
-            lambda: trainer_for(mlp()).fit([({"x": x}, y) for x, y in classes()]),
-            "does not fit Sequential.forward",
-        ),
+        (lambda: trainer_for(mlp()).fit([({"x": x}, y) for x, y in classes()]), "does not fit Sequential.forward"),
         (lambda: trainer_for(mlp()).fit([(x, y, y) for x, y in classes()]), "does not fit CrossEntropyLoss"),
-        (
-            lambda: trainer_for(mlp(), loss=nn.CrossEntropyLoss).fit(classes()),
-            "class CrossEntropyLoss itself",
-        ),
-        (
-            lambda: trainer_for(mlp(), loss=nn.CrossEntropyLoss(reduction="none")).fit(classes()),
-            r"shape \(16,\)",
-        ),
+        (lambda: trainer_for(mlp(), loss=nn.CrossEntropyLoss).fit(classes()), "class CrossEntropyLoss itself"),
+        (lambda: trainer_for(mlp(), loss=nn.CrossEntropyLoss(reduction="none")).fit(classes()), r"shape \(16,\)"),
         (lambda: trainer_for(mlp(), loss=lambda out, y: out.detach().sum()).fit(classes()), "no gradient"),
         (lambda: trainer_for(mlp(), loss=lambda out, y: out.sum().item()).fit(classes()), "no gradient"),
         (lambda: Trainer(mlp(), None, ADAM).fit(classes()), "no loss_fn"),

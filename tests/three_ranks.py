@@ -37,10 +37,7 @@ def unaudited(policy):
 
 
 def check_buckets_are_sent_during_backward_and_no_object_in_a_step(world, folder):
-    model, events = (
-        mlp(3, nn.Linear(16, 512), nn.Linear(512, 512), nn.Linear(512, 512), nn.Linear(512, 16)),
-        [],
-    )
+    model, events = (mlp(3, nn.Linear(16, 512), nn.Linear(512, 512), nn.Linear(512, 512), nn.Linear(512, 16)), [])
     model[0].weight.register_hook(lambda _: events.append("first layer"))
 
     def noting(name, function):
@@ -66,12 +63,8 @@ def check_the_reducer_gives_the_bits_of_the_exchange_by_hand(policy, accumulate,
     ends, counts = [], []
     for overlap in (True, False):
         torch.manual_seed(0)
-        model = nn.Sequential(
-            nn.Unflatten(1, (2, 3, 1)), nn.Conv2d(2, 4, (2, 1)), nn.Flatten(), nn.Linear(8, 3)
-        )
-        trainer = trainer_for(
-            model.to(memory_format=torch.channels_last), unaudited(policy), accumulate=accumulate
-        )
+        model = nn.Sequential(nn.Unflatten(1, (2, 3, 1)), nn.Conv2d(2, 4, (2, 1)), nn.Flatten(), nn.Linear(8, 3))
+        trainer = trainer_for(model.to(memory_format=torch.channels_last), unaudited(policy), accumulate=accumulate)
         engine_of(trainer).strategy.overlap = overlap
         with exchanges_by_hand() as spy:
             trainer.fit(classes([4] * 12 * accumulate))
@@ -259,11 +252,7 @@ class Seen(Trainer):
 
 def watching(**options):
     trainer = trainer_for(
-        nn.Sequential(nn.Linear(1, 4), nn.Dropout(), nn.Linear(4, 1)),
-        "fp32",
-        F.mse_loss,
-        kind=Seen,
-        **options,
+        nn.Sequential(nn.Linear(1, 4), nn.Dropout(), nn.Linear(4, 1)), "fp32", F.mse_loss, kind=Seen, **options
     )
     trainer.seen = []
     return trainer
@@ -315,9 +304,7 @@ SOURCES = {
     "python_buffer": lambda rank: DataLoader(Shuffled(random.randrange), 4),
     "torch_buffer": lambda rank: DataLoader(Shuffled(lambda n: int(torch.randint(n, ()))), 4),
     "split_stream": lambda rank: DataLoader(Shuffled(random.randrange, _own(rank)), 4),
-    "split_numpy": lambda rank: DataLoader(
-        [(x.numpy(), y.numpy()) for x, y in _items(_own(rank))], 4, shuffle=True
-    ),
+    "split_numpy": lambda rank: DataLoader([(x.numpy(), y.numpy()) for x, y in _items(_own(rank))], 4, shuffle=True),
     "split_sampler": lambda rank: DataLoader(_items(), 4, sampler=_own(rank)),
     "shuffled_list": lambda rank: random.sample(list(DataLoader(_items(), 4)), 13),
     "private_order": lambda rank: DataLoader(_items(), 4, sampler=random.sample(range(50), 50)),
@@ -381,10 +368,7 @@ def check_resuming_inside_an_epoch_is_exact(name, world, folder):
 
 
 WRONG = {
-    "overlapping": (
-        lambda rank: DataLoader(random_split(_items(), [40, 10])[0], 4),
-        "also came on another rank",
-    ),
+    "overlapping": (lambda rank: DataLoader(random_split(_items(), [40, 10])[0], 4), "also came on another rank"),
     "private_buffer": (SOURCES["stated_same"], "also came on another rank"),
     "same_start": (lambda rank: iter(DataLoader(_items([0] * 4 + [*_own(rank)]), 4)), "differs later"),
     "shorter_set": (lambda rank: DataLoader(_items(range(50 - rank)), 4), "50 and 49 and 48 of them"),
@@ -416,9 +400,7 @@ DATA = DataLoader(TensorDataset(*classes([48])[0]), 4, shuffle=True)
 def with_empty_shards(policy, strategy, *callbacks, seed=0):
     """The last layers have fewer rows than there are ranks, and the first is frozen."""
     torch.manual_seed(0)
-    model = nn.Sequential(
-        nn.Linear(6, 64).requires_grad_(False), nn.Linear(64, 16), nn.Linear(16, 2), nn.Linear(2, 3)
-    )
+    model = nn.Sequential(nn.Linear(6, 64).requires_grad_(False), nn.Linear(64, 16), nn.Linear(16, 2), nn.Linear(2, 3))
     torch.manual_seed(seed)
     return trainer_for(model, policy, strategy=strategy, callbacks=[*callbacks, EMA(0.9), BestWeights()])
 
@@ -431,9 +413,7 @@ def everything(trainer):
 
 @cases(("bf16-pure", False), ("fp16-pure", True), ("bf16-amp", False))
 def check_shards_resume_exactly(policy, trainable_only, world, folder):
-    whole = with_empty_shards(
-        policy, "fsdp", Checkpoint(folder, every=2, keep=2, trainable_only=trainable_only)
-    )
+    whole = with_empty_shards(policy, "fsdp", Checkpoint(folder, every=2, keep=2, trainable_only=trainable_only))
     whole.fit(DATA, DATA, epochs=2)
     names = sorted(path.name.partition("-")[0] if path.is_dir() else path.name for path in folder.iterdir())
     assert names == ["best.pt", "last.pt", "last.pt.shards", "step", "step", "step-6.pt", "step-8.pt"]

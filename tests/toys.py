@@ -15,10 +15,7 @@ from prectrain import Trainer
 ROOT = Path(__file__).parents[1]
 POLICIES = ["fp32", "bf16-amp", "fp16-amp", "bf16-pure", "fp16-pure"]
 HALF_POLICIES = POLICIES[1:]
-COMPUTE = {
-    name: {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[name[:4]]
-    for name in POLICIES
-}
+COMPUTE = {name: {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[name[:4]] for name in POLICIES}
 ADAM = partial(torch.optim.Adam, lr=1e-2)
 
 
@@ -86,9 +83,7 @@ def output_dtypes(model):
     """Return a dict that fills with each submodule's output dtype as the model runs."""
     seen = {}
     for name, module in model.named_modules():
-        module.register_forward_hook(
-            lambda _, __, out, name=name: seen.update({name: getattr(out, "dtype", None)})
-        )
+        module.register_forward_hook(lambda _, __, out, name=name: seen.update({name: getattr(out, "dtype", None)}))
     return seen
 
 
@@ -102,6 +97,4 @@ def environment():
 
 def run_python(*arguments, cwd=None, timeout=400):
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(
-        command, env=environment(), cwd=cwd, capture_output=True, text=True, timeout=timeout
-    )
+    return subprocess.run(command, env=environment(), cwd=cwd, capture_output=True, text=True, timeout=timeout)

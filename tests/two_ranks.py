@@ -40,9 +40,7 @@ def build(policy, strategy, seed, *middle, **options):
 
 def global_batch(policy, strategy, size, rank=0):
     sgd = partial(torch.optim.SGD, lr=0.1, momentum=0.9)
-    trainer = build(
-        policy, strategy, rank, optimizer=sgd, accumulate=2, clip_norm=0.5, metrics={"sum": Sum()}
-    )
+    trainer = build(policy, strategy, rank, optimizer=sgd, accumulate=2, clip_norm=0.5, metrics={"sum": Sum()})
     start = weights(trainer)
     if trainer.plan.loss_scaling:  # low enough that neither run skips a step that the other takes
         engine_of(trainer).step_state.set_scale(256.0)
@@ -51,23 +49,15 @@ def global_batch(policy, strategy, size, rank=0):
 
 
 def resumable(policy, strategy, seed, *callbacks):
-    return build(
-        policy, strategy, seed, nn.Dropout(0.2), nn.BatchNorm1d(16), callbacks=[*callbacks, EMA(0.9)]
-    )
+    return build(policy, strategy, seed, nn.Dropout(0.2), nn.BatchNorm1d(16), callbacks=[*callbacks, EMA(0.9)])
 
 
 def resume(policy, strategy, rank, folder):
-    whole, resumed = (
-        resumable(policy, strategy, rank, Checkpoint(folder, every=4)),
-        resumable(policy, strategy, 7),
-    )
+    whole, resumed = (resumable(policy, strategy, rank, Checkpoint(folder, every=4)), resumable(policy, strategy, 7))
     torch.manual_seed(rank)
     whole.fit(DataLoader(DATA, 7, shuffle=True), epochs=2)
     resumed.fit(DataLoader(DATA, 7, shuffle=True), epochs=2, resume=folder / "step-4.pt")
-    return [
-        weights(each) | {f"ema/{k}": v for k, v in each.callbacks[-1].weights.items()}
-        for each in (whole, resumed)
-    ]
+    return [weights(each) | {f"ema/{k}": v for k, v in each.callbacks[-1].weights.items()} for each in (whole, resumed)]
 
 
 def overflow_on_one_rank(strategy, rank):
@@ -118,9 +108,7 @@ def main(folder):
         wider = resumable("bf16-pure", strategy, 3)
         wider.load(folder / "alone.pt")
         results["from one rank", strategy] = weights(wider), wider.fit(classes(), epochs=3)
-        results["held", strategy] = sum(
-            p.numel() for p in wider.optimizers["model"].param_groups[0]["params"]
-        )
+        results["held", strategy] = sum(p.numel() for p in wider.optimizers["model"].param_groups[0]["params"])
     results["examples"] = examples_seen(rank)
     torch.save(results, folder / f"rank-{rank}.pt")
     dist.barrier()

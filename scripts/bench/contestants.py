@@ -21,9 +21,7 @@ def by_hand(model, loss_fn, precision, device, compile=False, optimizer=ADAM):
     def plain(batches):
         for x, y in batches:
             built.zero_grad()
-            loss_fn(
-                forward(x.to(device, dtype if pure and x.is_floating_point() else None)), y.to(device)
-            ).backward()
+            loss_fn(forward(x.to(device, dtype if pure and x.is_floating_point() else None)), y.to(device)).backward()
             built.step()
 
     def amp(batches):
@@ -62,9 +60,7 @@ def lightning(model, loss_fn, precision, device, optimizer=ADAM, before_step=lam
 
     module = Module()
     module.model = model
-    name = (
-        precision.replace("fp32", "32-true").replace("fp", "").replace("amp", "mixed").replace("pure", "true")
-    )
+    name = precision.replace("fp32", "32-true").replace("fp", "").replace("amp", "mixed").replace("pure", "true")
     quiet = {
         "logger": False,
         "enable_checkpointing": False,
@@ -79,9 +75,7 @@ def accelerate(model, loss_fn, precision, device):
     from accelerate import Accelerator, state
 
     state.AcceleratorState._reset_state(True)  # it is a singleton, which would keep the first precision
-    accelerator = Accelerator(
-        cpu=device == "cpu", mixed_precision="no" if precision == "fp32" else precision[:4]
-    )
+    accelerator = Accelerator(cpu=device == "cpu", mixed_precision="no" if precision == "fp32" else precision[:4])
     model, built = accelerator.prepare(model, ADAM(model.parameters()))
 
     def run(batches):

@@ -98,9 +98,7 @@ def parts(smoke):
     return {
         "lenet": Part("LeNet-5, batch 64", lambda _: LeNet5(), images(*size(64, 1, 32, 32)), 200),
         "resnet18": Part("ResNet-18, 128 of 32x32", partial(resnet, 18), images(*size(128, 3, 32, 32)), 100),
-        "resnet50": Part(
-            "ResNet-50, 128 of 224x224", partial(resnet, 50), images(*size(128, 3, 224, 224)), 30, True
-        ),
+        "resnet50": Part("ResNet-50, 128 of 224x224", partial(resnet, 50), images(*size(128, 3, 224, 224)), 30, True),
         "bert": Part("BERT-base, 32 x 128", bert, (tokens(*size(32, 128))[0], images(*size(32))[1]), 50),
         "gpt2": Part("GPT-2 small, 8 x 1024", gpt2, tokens(*size(8, 1024)), 30, True),
         "llama": Part("Llama 1.1B, 4 x 1024", llama, tokens(*size(4, 1024)), 10, True),
@@ -139,10 +137,7 @@ def contestants(name, device, smoke):
         "by hand": ways.by_hand,
         "Lightning": ways.lightning,
         **({"FlashOptim": ways.flashoptim} if name == "llama" else {}),
-        **{
-            policy: partial(ways.prectrain, precision=policy)
-            for policy in ("bf16-amp", "bf16-pure", "fp16-amp")
-        },
+        **{policy: partial(ways.prectrain, precision=policy) for policy in ("bf16-amp", "bf16-pure", "fp16-amp")},
         **{f"{p}, graph": partial(ways.prectrain, precision=p, **graph) for p in ("bf16-amp", "bf16-pure")},
     }
 

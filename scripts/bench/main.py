@@ -114,11 +114,7 @@ def options(device, _):
         return LeNet5().to(memory_format=torch.channels_last)
 
     task = labelled(64, 1, 32, 32)
-    variants = {
-        "as is": (LeNet5, ADAM),
-        "fused Adam": (LeNet5, FUSED),
-        "channels-last": (channels_last, ADAM),
-    }
+    variants = {"as is": (LeNet5, ADAM), "fused Adam": (LeNet5, FUSED), "channels-last": (channels_last, ADAM)}
     entries = {
         name: entry(prectrain, make, task, "bf16-amp", device, 20, optimizer=optimizer)
         for name, (make, optimizer) in variants.items()
@@ -170,14 +166,9 @@ def measure_memory(*arguments):
 
 
 def memory(device, _):
-    print(
-        "\nMemory: 100M parameters, Adam, batch 8\n\n| | bytes a parameter | peak MB | ratio |\n|---|---|---|---|"
-    )
+    print("\nMemory: 100M parameters, Adam, batch 8\n\n| | bytes a parameter | peak MB | ratio |\n|---|---|---|---|")
     reference = None
-    for name, update in [
-        ("fp32", "auto"),
-        *(("bf16-pure", mode) for mode in ("kahan", "stochastic", "master")),
-    ]:
+    for name, update in [("fp32", "auto"), *(("bf16-pure", mode) for mode in ("kahan", "stochastic", "master"))]:
         peak, each = measure_memory(name, update, device, 2000, 2)
         reference = reference or peak
         print(f"| {name}, {update} | {each:.2f} | {peak / 1e6:.0f} | {peak / reference:.2f} |", flush=True)
@@ -198,12 +189,8 @@ def scaling(device, _):
     entries |= {"10x the layers": whole_run(layers=50), "10x the data": whole_run(examples=32 * 300)}
     entries["5 layers, 30 steps"]()
     race("Growth: a whole run in bf16-pure, set-up included (the times are for the run)", entries, 11)
-    short, long = (
-        next(measure_memory("bf16-pure", "auto", device, 64, steps)) / 1e6 for steps in (100, 1000)
-    )
-    print(
-        f"\nPeak memory above the interpreter's: {short:.1f} MB after 100 steps, {long:.1f} MB after 1,000."
-    )
+    short, long = (next(measure_memory("bf16-pure", "auto", device, 64, steps)) / 1e6 for steps in (100, 1000))
+    print(f"\nPeak memory above the interpreter's: {short:.1f} MB after 100 steps, {long:.1f} MB after 1,000.")
 
 
 def gpu(device, parts, smoke):
@@ -223,15 +210,11 @@ def main():
     rows = {row.__name__: row for row in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=rows, default=list(rows))
-    parser.add_argument(
-        "--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu"
-    )
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--root", help="a folder with Fashion-MNIST; by default it is downloaded")
     parser.add_argument("--part", nargs="+", choices=PARTS, default=PARTS, help="of the gpu row")
-    parser.add_argument(
-        "--smoke", action="store_true", help="run the gpu row on tiny models, to test its code"
-    )
+    parser.add_argument("--smoke", action="store_true", help="run the gpu row on tiny models, to test its code")
     arguments = parser.parse_args()
     if len(arguments.only) > 1:
         # A process for each row: what earlier rows leave in the allocator changes how often memory is paged in.

@@ -27,9 +27,7 @@ def ranks(device, _):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     variables = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    subprocess.run(
-        [sys.executable, *torchrun, *loopback, __file__, device], env=os.environ | variables, check=True
-    )
+    subprocess.run([sys.executable, *torchrun, *loopback, __file__, device], env=os.environ | variables, check=True)
 
 
 def by_hand(model, strategy, device):

@@ -32,9 +32,7 @@ def update_rate(device, _):
         count = sum(grad.numel() for grad in grads.values())
         source = torch.zeros(count * each // 2, dtype=torch.uint8, device=device)  # a copy reads and writes
         entries = {
-            f"a copy that moves {each} bytes a parameter": partial(
-                timed, partial(source.clone().copy_, source)
-            ),
+            f"a copy that moves {each} bytes a parameter": partial(timed, partial(source.clone().copy_, source)),
             trainer.plan.updates["model"]: partial(timed, partial(update.step, grads, 0.5)),
         }
         race(f"The update against the copy rate: {count / 1e6:.0f}M parameters, {name}", entries, 7)

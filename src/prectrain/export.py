@@ -16,6 +16,7 @@ from prectrain.base.files import atomic_write
 from prectrain.base.modules import patched
 from prectrain.base.tensors import count_examples, map_tensors, widen
 from prectrain.run.evaluation import eval_mode
+from prectrain.step.drift import check_placed
 from prectrain.trainer import Trainer, engine_of
 
 __all__ = ["export"]
@@ -28,11 +29,9 @@ def export(trainer: Trainer, batch: Any, folder: str | os.PathLike[str]) -> tupl
     and masks may have any length that the model allows.
     """
     engine = engine_of(trainer)
-    engine.check_dtypes()
+    check_placed(engine, trainer.device)
     if engine.strategy.shards:
-        raise PrectrainError(
-            "A sharded model cannot be exported. Save a checkpoint, and export from one process."
-        )
+        raise PrectrainError("A sharded model cannot be exported. Save a checkpoint, and export from one process.")
     weights, program = Path(folder, "model.safetensors"), Path(folder, "model.pt2")
     with eval_mode(engine):
         exported = _trace(trainer, batch)
@@ -66,11 +65,7 @@ class _UnderPolicy(nn.Module):
 def _plain(value: Any) -> Any:
     """Only built-in containers: a process that loads the program may not know the user's classes."""
     if isinstance(value, Mapping):
-        return {
-            key: _plain(part)
-            for key, part in value.items()
-            if isinstance(part, Tensor | Mapping | tuple | list)
-        }
+        return {key: _plain(part) for key, part in value.items() if isinstance(part, Tensor | Mapping | tuple | list)}
     return tuple(map(_plain, value)) if isinstance(value, tuple | list) else value
 
 
@@ -96,9 +91,7 @@ def _trace(trainer: Trainer, batch: Any) -> torch.export.ExportedProgram:
     def example(tensor: Tensor) -> Tensor:
         if size not in tensor.shape[:1]:
             return tensor
-        tensor = (
-            torch.cat([tensor, tensor]) if size == 1 else tensor.clone()
-        )  # a size of 1 is traced as fixed
+        tensor = torch.cat([tensor, tensor]) if size == 1 else tensor.clone()  # a size of 1 is traced as fixed
         are_tokens = tensor.ndim == 2 and not tensor.is_floating_point()
         shapes[tensor] = {0: torch.export.Dim.DYNAMIC} | ({1: torch.export.Dim.AUTO} if are_tokens else {})
         return tensor

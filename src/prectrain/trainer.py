@@ -23,10 +23,11 @@ from prectrain.run.attributes import Computed, Delegated, RunCounter, Setting
 from prectrain.run.callback import Callback, checked_callbacks
 from prectrain.run.feed import Feed, check_batches
 from prectrain.run.loop import Limits, Loop
-from prectrain.run.metrics import Metrics, checked_metrics
+from prectrain.run.metrics import checked_metrics
 from prectrain.run.state import RunState
 from prectrain.run.steps import own_loop_weight
 from prectrain.step import objective
+from prectrain.step.drift import check_placed, check_trainable
 from prectrain.step.engine import Engine
 from prectrain.step.settings import Settings
 
@@ -62,8 +63,7 @@ class Trainer:
     """
 
     _engine: Engine
-    _state: RunState
-    _metrics: Metrics
+    _run: RunState
 
     # Assigning one of these takes effect from the next step.
     policy = Setting("_engine")
@@ -72,12 +72,12 @@ class Trainer:
     accumulate = Setting("_engine")
     clip_norm = Setting("_engine")
 
-    epoch = RunCounter("_state")
-    global_step = RunCounter("_state")
-    examples_seen = RunCounter("_state")
-    history = Delegated("_state")
-    total_steps = Delegated("_state")
-    should_stop = Delegated("_state")
+    epoch = RunCounter("_run")
+    global_step = RunCounter("_run")
+    examples_seen = RunCounter("_run")
+    history = Delegated("_run")
+    total_steps = Delegated("_run")
+    should_stop = Delegated("_run")
 
     def __init__(
         self,
@@ -102,11 +102,7 @@ class Trainer:
         targets: Keys = None,
         param_groups: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None:
-        self.model, self.callbacks, self.metrics = (
-            model,
-            checked_callbacks(callbacks),
-            checked_metrics(metrics),
-        )
+        self.model, self.callbacks, self.metrics = (model, checked_callbacks(callbacks), checked_metrics(metrics))
         settings = Settings(
             model,
             loss_fn,
@@ -170,11 +166,7 @@ class Trainer:
             outputs.append(forward(*args, **kwargs))
             return outputs[-1]
 
-        if (
-            self.loss_fn is not None
-            or not self.metrics
-            or type(self).compute_loss is not Trainer.compute_loss
-        ):
+        if self.loss_fn is not None or not self.metrics or type(self).compute_loss is not Trainer.compute_loss:
             with patched([(self, "forward", recording)]):  # so that metrics need no second pass
                 values = objective.loss_terms(self.compute_loss(batch))[1]
         elif (loss := objective.own_loss(recording(batch))) is not None and isinstance(batch, Mapping):
@@ -182,7 +174,7 @@ class Trainer:
         if self.metrics:
             output = objective.prediction(outputs[0] if outputs else forward(batch))
             with self._engine.scope.computing_in(torch.float32):
-                values |= self._metrics.score(self.metrics, self._engine, output, batch)
+                values |= self._run.metrics.score(self.metrics, self._engine, output, batch)
         return values
 
     # What subclasses call, and people who keep their own loop.
@@ -195,21 +187,17 @@ class Trainer:
         """Return a context in which the model and the loss run under the policy, with its repairs."""
         return self._engine.auditor.forward(self._engine)
 
-    def backward(
-        self, loss: Any, optimizer: Optimizer | str | None = None, *, retain_graph: bool = False
-    ) -> None:
+    def backward(self, loss: Any, optimizer: Optimizer | str | None = None, *, retain_graph: bool = False) -> None:
         """Backpropagate, into the parameters of one optimizer if it is given."""
         self._engine.backward(loss, optimizer, retain_graph, partial(own_loop_weight, self, self._engine))
 
-    def step(
-        self, optimizer: Optimizer | str | None = None, *, closure: Callable[[], Any] | None = None
-    ) -> Any:
+    def step(self, optimizer: Optimizer | str | None = None, *, closure: Callable[[], Any] | None = None) -> Any:
         """Unscale, clip, step and zero, once every `accumulate` batches. Return whether weights moved.
 
         Under loss scaling off the CPU, that is a flag on the device, and testing it waits for the device.
         `closure` returns the loss, for an optimizer that evaluates it again. `fit` needs none: it repeats `train_step`.
         """
-        step = partial(self._engine.step, optimizer, self._state.count_step, closure)
+        step = partial(self._engine.step, optimizer, self._run.count_step, closure)
         return self._engine.runner.around_step(step)
 
     def log(self, name: str, value: Any) -> None:
@@ -228,9 +216,7 @@ class Trainer:
         """
         weights = self._engine.weights
         if live:
-            return weights.values(
-                name for name, p in weights.params.items() if p.requires_grad or not trainable_only
-            )
+            return weights.values(name for name, p in weights.params.items() if p.requires_grad or not trainable_only)
         frozen = weights.frozen() if trainable_only else ()
         return weights.copies(name for name in weights.params if name not in frozen)
 
@@ -269,49 +255,47 @@ class Trainer:
         """
         with self._engine.world.together("fit"):
             self._engine.gradients.names(None)
-            self._check_model()
-            self._engine.check_trainable(self.model)
+            check_placed(self._engine, self.device)
+            check_trainable(self._engine, self.model)
             check_batches("train", train)
             if val is None and val_every is not None:
                 raise PrectrainError("val_every was given, but no validation data. Pass val= too.")
             limits = Limits(epochs, max_steps, val_every)
-            Loop(self, self._engine, self._state, self._metrics, limits).run(train, val, resume)
+            Loop(self, self._engine, self._run, limits).run(train, val, resume)
         return list(self.history)
 
     def evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
         """Return the loss and each metric, averaged over `batches`."""
         check_batches("batches", batches)
-        self._check_model()
+        check_placed(self._engine, self.device)
         engine = self._engine
         with engine.world.together("evaluate"):
             feed = Feed(batches, engine.world, engine.settings.rank_data["val"], "evaluation")
-            return evaluation.evaluate(self, engine, self._metrics, feed)
+            return evaluation.evaluate(self, engine, self._run.metrics, feed)
 
     def predict(self, batches: Iterable[Any]) -> list[Any]:
         """Return the output for each batch, on the CPU, with half precision widened."""
         check_batches("batches", batches)
-        self._check_model()
+        check_placed(self._engine, self.device)
         return evaluation.predict(self, self._engine, batches)
 
-    def save(
-        self, path: str | os.PathLike[str], *, trainable_only: bool = False, sharded: bool | None = None
-    ) -> None:
+    def save(self, path: str | os.PathLike[str], *, trainable_only: bool = False, sharded: bool | None = None) -> None:
         """Write a checkpoint, atomically, and if asked without frozen weights. Call this on every rank.
 
         Under fsdp each rank writes its own shards if `sharded`, which by default is if `path` has no suffix.
         """
-        snapshot.save(path, self._engine, self._state, self.callbacks, trainable_only, sharded)
+        snapshot.save(path, self._engine, self._run, self.callbacks, trainable_only, sharded)
 
     def load(self, path: str | os.PathLike[str], strict: bool = True) -> None:
         """Load a checkpoint saved under any policy or device, or a plain state_dict or safetensors file.
 
         Without `strict`, take the weights that fit from another model's file, and list the rest in a notice.
         """
-        snapshot.load(path, self._engine, self._state, self.callbacks, strict)
+        snapshot.load(path, self._engine, self._run, self.callbacks, strict)
 
     @property
     def plan(self) -> Plan:
-        return self._engine.scope.rulebook.frozen.amended(self._engine.plan)
+        return self._engine.current_plan()
 
     @property
     def repairs(self) -> list[Repair]:
@@ -340,14 +324,6 @@ class Trainer:
     def world_size(self) -> int:
         return self._engine.world.size
 
-    def _check_model(self) -> None:
-        if str(self.device) not in (str(self._engine.device), self._engine.device.type):
-            raise PrectrainError(
-                f"trainer.device was set to {self.device}, but this Trainer runs on {self._engine.device}. "
-                "Save a checkpoint, and load it in a new Trainer on that device."
-            )
-        self._engine.check_dtypes()
-
 
 # For `diagnose`, `tune` and `export`, which run a Trainer's methods outside its loop.
 
@@ -358,4 +334,4 @@ def engine_of(trainer: Trainer) -> Engine:
 
 def attach(trainer: Trainer, engine: Engine) -> None:
     """Give `trainer` an engine, and a run that has not begun."""
-    trainer._engine, trainer._state, trainer._metrics = engine, RunState(), Metrics()
+    trainer._engine, trainer._run = engine, RunState()

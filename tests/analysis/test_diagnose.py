@@ -241,9 +241,7 @@ def test_the_numbers_match_plain_torch():
 def test_lost_updates_match_plain_torch_and_condemn_only_nearest():
     model, (batch,), sgd = mlp(), vectors(1), partial(torch.optim.SGD, lr=0.01)
     report = diagnose(make(copy.deepcopy(model), "bf16-pure", sgd), [batch])
-    rounding = diagnose(
-        make(copy.deepcopy(model), PrecisionPolicy("bf16-pure", update="nearest"), sgd), [batch]
-    )
+    rounding = diagnose(make(copy.deepcopy(model), PrecisionPolicy("bf16-pure", update="nearest"), sgd), [batch])
     F.cross_entropy(model(batch[0]), batch[1]).backward()
     lost = [(p.bfloat16() - 0.01 * p.grad).bfloat16() == p.bfloat16() for p in model[0].parameters()]
     share = float(torch.cat([each.flatten() for each in lost]).float().mean())
@@ -264,9 +262,7 @@ def test_gradients_are_judged_at_the_scale_where_the_scaler_settles():
 class Adversarial(Trainer):
     def __init__(self, fault, precision):
         nets = nn.ModuleDict({"G": mlp(fault), "D": nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 1)))})
-        super().__init__(
-            nets, None, {"G": ADAM, "D": ADAM}, precision, "cpu", frozen={"teacher": nn.Linear(32, 4)}
-        )
+        super().__init__(nets, None, {"G": ADAM, "D": ADAM}, precision, "cpu", frozen={"teacher": nn.Linear(32, 4)})
         self.G, self.D, self.calls = nets["G"], nets["D"], 0
         self.noise, self.lock = torch.Generator().manual_seed(1), threading.Lock()
 

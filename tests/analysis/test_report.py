@@ -132,12 +132,7 @@ def test_the_work_grows_in_step_with_the_trials(add, tmp_path, monkeypatch, vari
         for _ in range(more):
             number = len(list(tmp_path.iterdir()))
             differing = {"settings": {"optimizer.lr": number}, "policy": None}[varies]
-            add(
-                "fp32",
-                number,
-                settings=differing,
-                options=None if differing else {"layers": {str(number): "fp32"}},
-            )
+            add("fp32", number, settings=differing, options=None if differing else {"layers": {str(number): "fp32"}})
         drawn.clear()
         with cProfile.Profile() as profile:
             write_report([tmp_path])

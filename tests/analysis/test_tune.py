@@ -26,9 +26,7 @@ def batches():
 
 
 def make(model, precision="fp32"):
-    return Trainer(
-        copy.deepcopy(model), F.cross_entropy, partial(torch.optim.Adam, lr=1e-3), precision, "cpu"
-    )
+    return Trainer(copy.deepcopy(model), F.cross_entropy, partial(torch.optim.Adam, lr=1e-3), precision, "cpu")
 
 
 def test_the_fastest_within_the_budget_is_chosen_but_not_applied(model, batches, tmp_path, monkeypatch):

@@ -79,8 +79,6 @@ def test_a_healthy_cuda_step_neither_waits_nor_uses_tf32(policy):
             torch.cuda.set_sync_debug_mode("error" if 2 <= trainer.global_step < 10 else "default")
 
     try:
-        Trainer(mlp(), F.cross_entropy, ADAM, policy, "cuda", [ForbidWaiting()], clip_norm=1.0).fit(
-            classes() * 3
-        )
+        Trainer(mlp(), F.cross_entropy, ADAM, policy, "cuda", [ForbidWaiting()], clip_norm=1.0).fit(classes() * 3)
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -27,10 +27,7 @@ BUILDERS = [
     lambda a, b: deque([a, b]),
     lambda a, b: SimpleNamespace(a=a, b=b),
     lambda a, b: defaultdict(list, a=a, b=b),
-    *(
-        lambda a, b, kind=kind: kind({"a": a, 2: b})
-        for kind in (dict, OrderedDict, UserDict, MappingProxyType)
-    ),
+    *(lambda a, b, kind=kind: kind({"a": a, 2: b}) for kind in (dict, OrderedDict, UserDict, MappingProxyType)),
 ]
 leaves = st.one_of(st.integers(0, 9), st.none(), st.text("ab", max_size=2))
 trees = st.recursive(leaves, lambda inner: st.tuples(st.sampled_from(BUILDERS), inner, inner), max_leaves=8)

@@ -134,9 +134,7 @@ def test_mlflow_sends_later_what_its_store_refused(store, caplog):
     assert logged(logger, "val/loss") == [(row["step"], row["val/loss"]) for row in history]
 
 
-@pytest.mark.parametrize(
-    "make", [partial(MLflow, tracking_uri="unknown://store"), partial(WeightsAndBiases, "a/b")]
-)
+@pytest.mark.parametrize("make", [partial(MLflow, tracking_uri="unknown://store"), partial(WeightsAndBiases, "a/b")])
 def test_a_tracker_that_cannot_start_does_not_cost_the_run(make, caplog):
     assert fit(make()) == fit()
     assert "could not write" in caplog.text

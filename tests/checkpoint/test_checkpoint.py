@@ -55,9 +55,7 @@ def assert_resumes(folder, policy, make_data, steps, make_val=None, **limits):
     for step in steps:
         resumed = fresh(policy, 9)
         assert (
-            resumed.fit(
-                make_data(), (make_val or make_data)(), epochs=3, resume=folder / f"step-{step}.pt", **limits
-            )
+            resumed.fit(make_data(), (make_val or make_data)(), epochs=3, resume=folder / f"step-{step}.pt", **limits)
             == history
         )
         assert_same(precise_state(resumed), precise_state(whole))
@@ -252,9 +250,7 @@ def test_state_that_could_not_be_loaded_is_refused_when_saving(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(
-    ("number", "raised"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)]
-)
+@pytest.mark.parametrize(("number", "raised"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)])
 def test_a_signal_finishes_the_step_and_saves(tmp_path, number, raised):
     def data():
         return DataLoader(Augmented(), 4, shuffle=True)

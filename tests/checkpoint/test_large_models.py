@@ -79,11 +79,7 @@ def test_without_strict_a_new_head_stays_new(tmp_path, caplog):
     head = copy.deepcopy(trainer.model[2])
     trainer.load(tmp_path / "a.pt", strict=False)
     assert_same(trainer.model, nn.Sequential(*source.model[:2], head))
-    assert (
-        trainer.global_step == 0
-        and "'2.weight' is (4, 16) there" in caplog.text
-        and "'2.bias'" in caplog.text
-    )
+    assert trainer.global_step == 0 and "'2.weight' is (4, 16) there" in caplog.text and "'2.bias'" in caplog.text
 
 
 MEASURE = """

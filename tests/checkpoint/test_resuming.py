@@ -42,10 +42,7 @@ def test_changed_settings_take_effect_with_a_notice(before, after, tmp_path, cap
     rows = resumed.fit(classes(), classes(), epochs=3, resume=tmp_path / "step-4.pt")
     assert [row["lr"] for row in rows] == pytest.approx([row["lr"] for row in history])
     for key in ("weight_decay", "betas"):
-        assert (
-            resumed.optimizers["model"].param_groups[0][key]
-            == expected.optimizers["model"].param_groups[0][key]
-        )
+        assert resumed.optimizers["model"].param_groups[0][key] == expected.optimizers["model"].param_groups[0][key]
     assert "checkpoint" in caplog.text
 
 
@@ -67,16 +64,12 @@ def test_another_batch_size_loses_no_examples(size, again, tmp_path, caplog):
             return super().train_step(batch)
 
     examples = TensorDataset(*classes([64])[0])
-    make(kind=Seeing, callbacks=[Checkpoint(tmp_path)]).fit(
-        DataLoader(examples, 4, shuffle=True), max_steps=5
-    )
+    make(kind=Seeing, callbacks=[Checkpoint(tmp_path)]).fit(DataLoader(examples, 4, shuffle=True), max_steps=5)
     make(kind=Seeing).fit(DataLoader(examples, size, shuffle=True), epochs=1, resume=tmp_path / "last.pt")
     assert (len(set(seen)), len(seen)) == (64, 64 + again) and "another size" in caplog.text
 
 
-@pytest.mark.parametrize(
-    "harm", [os.unlink, partial(os.truncate, length=900), lambda path: path.write_text("x")]
-)
+@pytest.mark.parametrize("harm", [os.unlink, partial(os.truncate, length=900), lambda path: path.write_text("x")])
 def test_auto_falls_back_to_the_newest_whole_checkpoint(harm, tmp_path):
     make(callbacks=[Checkpoint(tmp_path, every=2)]).fit(classes(), epochs=3)
     for name in ("last.pt", "step-12.pt"):
@@ -97,9 +90,7 @@ def test_a_fresh_run_moves_anothers_checkpoints_aside(tmp_path):
     for epochs in (3, 2, 1):
         make(callbacks=[Checkpoint(tmp_path)]).fit(classes(), epochs=epochs)
     paths = [tmp_path / folder / "last.pt" for folder in ("previous-1", "previous-2", "")]
-    assert [torch.load(path)["epoch"] for path in paths] == [3, 2, 1] and (
-        tmp_path / "pretrained.pt"
-    ).exists()
+    assert [torch.load(path)["epoch"] for path in paths] == [3, 2, 1] and (tmp_path / "pretrained.pt").exists()
 
 
 def test_the_folder_is_expanded_and_checked_before_training(tmp_path, monkeypatch):
@@ -130,9 +121,7 @@ def test_a_log_that_cannot_be_written_does_not_cost_the_run(tmp_path, caplog):
 
 def test_persistent_workers_do_not_make_checkpoints_grow(tmp_path):
     def data():
-        return DataLoader(
-            TensorDataset(*classes([4])[0]), 2, shuffle=True, num_workers=1, persistent_workers=True
-        )
+        return DataLoader(TensorDataset(*classes([4])[0]), 2, shuffle=True, num_workers=1, persistent_workers=True)
 
     whole, resumed = make(callbacks=[Checkpoint(tmp_path, every=91)]), make()
     whole.fit(data(), epochs=60)

@@ -37,10 +37,7 @@ def loaders(rows=16, workers=0):
 def named():
     """Batches that are mappings, and two validation sets."""
     train, val = ([{"x": x, "y": y} for x, y in split] for split in datasets().values())
-    return {
-        "train": DataLoader(train, 16),
-        "val": {"near": Subset(val, range(8)), "far": Subset(val, range(8, 32))},
-    }
+    return {"train": DataLoader(train, 16), "val": {"near": Subset(val, range(8)), "far": Subset(val, range(8, 32))}}
 
 
 def broken():

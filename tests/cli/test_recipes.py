@@ -76,14 +76,10 @@ def test_text_classifier_learns_a_table_and_labels_another(cli, project, llama):
     rows = "".join(f"{number} {word},{mood}\n" for number in range(20) for word, mood in MOODS.items())
     (project / "moods.csv").write_text("review,mood\n" + rows)
     (project / "new.jsonl").write_text('{"review": "77 yay"}\n{"review": "7 boo"}\n')
-    command = (
-        f"recipe=text_classifier model.name={llama} data.path=moods.csv data.text=review data.label=mood"
-    )
+    command = f"recipe=text_classifier model.name={llama} data.path=moods.csv data.text=review data.label=mood"
     trained = cli(f"{command} optimizer.lr=0.01 epochs=4")
     assert trained.summary["metrics"]["val/accuracy"] == 1
-    labelled = cli(
-        f"{command} task=predict data.predict=new.jsonl resume={trained.folder}/checkpoints/last.pt"
-    )
+    labelled = cli(f"{command} task=predict data.predict=new.jsonl resume={trained.folder}/checkpoints/last.pt")
     assert predictions(labelled) == [("new.jsonl row 1", "glad"), ("new.jsonl row 2", "sad")]
 
 
@@ -99,12 +95,9 @@ def test_image_classifier_learns_a_folder_and_labels_another(cli, project):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "library"),
-    [("lora_lm", "peft"), ("text_classifier", "transformers"), ("image_classifier", "timm")],
+    ("recipe", "library"), [("lora_lm", "peft"), ("text_classifier", "transformers"), ("image_classifier", "timm")]
 )
 def test_a_missing_library_is_named(cli, monkeypatch, recipe, library):
     monkeypatch.setitem(sys.modules, library, None)
     result = cli(f"recipe={recipe}")
-    assert (
-        result.status == 1 and f"pip install {library}" in result.output and "Traceback" not in result.output
-    )
+    assert result.status == 1 and f"pip install {library}" in result.output and "Traceback" not in result.output

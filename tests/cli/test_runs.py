@@ -61,9 +61,7 @@ def test_a_sweeps_jobs_equal_single_runs_and_a_failure_is_a_row(cli, weights):
 
 
 def test_policies_share_initial_weights_and_batch_order(cli):
-    command = (
-        "recipe=tiny data._target_=mine.datasets data.batch_size=4 optimizer.lr=0 callbacks.jsonl.every=1"
-    )
+    command = "recipe=tiny data._target_=mine.datasets data.batch_size=4 optimizer.lr=0 callbacks.jsonl.every=1"
     sweep = cli(f"-m {command} precision=fp32,fp16-amp,bf16-pure")
     logs = [path.read_text().splitlines() for path in sorted(sweep.folder.glob("*/metrics.jsonl"))]
     exact, *others = ([json.loads(line)["train/loss"] for line in lines] for lines in logs)
@@ -72,9 +70,7 @@ def test_policies_share_initial_weights_and_batch_order(cli):
 
 @pytest.mark.parametrize("place", ["", "hydra.run.dir=fixed"])
 def test_the_same_command_continues_a_preempted_run(cli, project, monkeypatch, weights, place):
-    expected = weights(
-        cli("recipe=tiny precision=bf16-pure epochs=3 hydra.run.dir=whole").folder.parents[1] / "whole"
-    )
+    expected = weights(cli("recipe=tiny precision=bf16-pure epochs=3 hydra.run.dir=whole").folder.parents[1] / "whole")
     monkeypatch.setenv("PREEMPT_AT", "6")
     assert cli(f"{PREEMPTIBLE} {place} epochs=2").status == 130
     monkeypatch.delenv("PREEMPT_AT")
@@ -154,9 +150,7 @@ def test_named_parts_sets_and_parameter_groups(cli, project, weights):
     ]
     torch.manual_seed(0)
     initial = sys.modules["mine"].Net().state_dict()
-    assert [name for name, each in weights(trained.folder).items() if not each.equal(initial[name])] == [
-        "fc1.weight"
-    ]
+    assert [name for name, each in weights(trained.folder).items() if not each.equal(initial[name])] == ["fc1.weight"]
     command = f"recipe=parts trainer.targets=[y] resume={trained.folder}/checkpoints/best.pt"
     scores = cli(f"{command} task=evaluate").summary["metrics"]
     assert scores == {key: trained.summary["metrics"][key] for key in scores} and "val/far/accuracy" in scores
@@ -182,9 +176,7 @@ def test_evaluate_and_export_an_fp32_checkpoint_in_bf16(cli, weights):
     inputs, labels = mine.datasets()["val"].tensors
 
     scored = cli(f"{command} task=evaluate").summary
-    assert scored["metrics"]["val/loss"] == pytest.approx(
-        F.cross_entropy(model(inputs), labels).item(), rel=0.01
-    )
+    assert scored["metrics"]["val/loss"] == pytest.approx(F.cross_entropy(model(inputs), labels).item(), rel=0.01)
     predicted = cli(f"{command} task=predict precision=fp32").folder
     torch.testing.assert_close(torch.load(predicted / "predictions.pt"), model(inputs))
     table = np.loadtxt(predicted / "predictions.csv", "f4", delimiter=",", skiprows=1)
@@ -217,9 +209,7 @@ def test_joblibs_jobs_start_loader_workers_and_end_in_a_report(project):
 
 
 def test_a_job_that_submitit_requeues_continues_without_being_asked(cli, project, weights):
-    command = (
-        "-m prectrain -m recipe=tiny epochs=2 callbacks.limit._target_=mine.TimeOut hydra.sweep.dir=queue"
-    )
+    command = "-m prectrain -m recipe=tiny epochs=2 callbacks.limit._target_=mine.TimeOut hydra.sweep.dir=queue"
     assert "Report:" in python(*command.split(), "hydra/launcher=submitit_local")
     [summary] = summaries(project / "queue")
     assert summary["status"] == "finished" and summary["resumed_from"]

@@ -40,19 +40,14 @@ def test_the_command_line_beats_the_recipe(cli, project):
     assert (plain["policy"], plain["loss_scaling"]) == (PrecisionPolicy().to_dict(), False)
     kept = cli("recipe=mixed precision=bf16-pure precision.update=nearest precision.fp32_ops=[tanh]")
     layers = {"fc1": "fp16-pure", "*.bias": "fp32"}
-    assert (
-        kept.summary["policy"] == PrecisionPolicy("bf16-pure", layers, "nearest", fp32_ops=["tanh"]).to_dict()
-    )
+    assert kept.summary["policy"] == PrecisionPolicy("bf16-pure", layers, "nearest", fp32_ops=["tanh"]).to_dict()
     assert "'fc1': 'fp16-pure'" in kept.output
 
 
 @pytest.mark.parametrize(
     ("arguments", "layers"),
     [
-        (
-            "+precision.layers.features.0=fp32",
-            [("fc1", "fp16-pure"), ("*.bias", "fp32"), ("features.0", "fp32")],
-        ),
+        ("+precision.layers.features.0=fp32", [("fc1", "fp16-pure"), ("*.bias", "fp32"), ("features.0", "fp32")]),
         ("precision.layers.fc1=bf16-true", [("*.bias", "fp32"), ("fc1", "bf16-pure")]),
         ("precision=fp32 precision.layers.f*.[0-1]=bf16-amp", [("f*.[0-1]", "bf16-amp")]),
         ("'precision.layers={}'", []),
@@ -82,9 +77,7 @@ def test_a_pinned_policy_file_replaces_the_recipes_policy(cli, project):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("place", ["conf", "conf/recipe"])
 def test_a_recipe_saved_on_windows_beside_a_broken_one(cli, project, place, encoding):
-    text = (
-        "# @package _global_\ndefaults:\n  - tiny\n  - override /optimizer: sgd\noptimizer:\n  lr:\xa01e-3\n"
-    )
+    text = "# @package _global_\ndefaults:\n  - tiny\n  - override /optimizer: sgd\noptimizer:\n  lr:\xa01e-3\n"
     (project / place).mkdir(parents=True)
     (project / place / "saved.yml").write_text(text, encoding, newline="\r\n")
     (project / place / "torn.yaml").write_text("epochs: 1\n\tseed: 2")
@@ -165,9 +158,7 @@ def test_an_error_in_the_users_code_keeps_its_traceback(cli):
 
 
 def test_the_users_model_and_bare_datasets_fit_a_bundled_recipe(cli):
-    command = (
-        "recipe=lenet5_bf16 model._target_=mine.Net data._target_=mine.datasets data.batch_size=10 epochs=1"
-    )
+    command = "recipe=lenet5_bf16 model._target_=mine.Net data._target_=mine.datasets data.batch_size=10 epochs=1"
     result = cli(command)
     assert (result.summary["data"], result.summary["metrics"]["step"]) == ("mine.datasets", 7)
     assert "data.channels=1 is left out" in result.output

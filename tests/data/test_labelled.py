@@ -80,9 +80,7 @@ def test_another_encoding_is_an_option(read, name, content):
 
 
 def test_a_repeated_text_is_never_on_both_sides(read):
-    content = "text,label\n" + "".join(
-        f"{word} {n % 5},{word}\n" for word in ("good", "bad") for n in range(10)
-    )
+    content = "text,label\n" + "".join(f"{word} {n % 5},{word}\n" for word in ("good", "bad") for n in range(10))
     data = read("a.csv", content, val_fraction=0.2)
     assert sorted(rows(data["val"])) == [("bad 4", "bad")] * 2 + [("good 4", "good")] * 2
     assert data["train"].count == 16 and not set(rows(data["val"])) & set(rows(data["train"]))
@@ -101,9 +99,6 @@ def test_token_windows_cover_the_text_and_its_end_is_held_out(tokenizer, tmp_pat
     (tmp_path / "a.txt").write_text(text, "utf-8-sig", newline="\r\n")
     data = token_text(tokenizer, tmp_path / "a.txt", context=16, val_fraction=0.2)
     train, val = (data[name].fetch(torch.arange(data[name].count)) for name in ("train", "val"))
-    assert [tiny_tokenizer().decode(each["labels"].flatten()) for each in (train, val)] == [
-        text[:128],
-        text[128:],
-    ]
+    assert [tiny_tokenizer().decode(each["labels"].flatten()) for each in (train, val)] == [text[:128], text[128:]]
     with pytest.raises(PrectrainError, match="has 160 tokens"):
         token_text(tokenizer, tmp_path / "a.txt", context=100)

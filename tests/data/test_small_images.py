@@ -20,15 +20,9 @@ def write_set(folder, suffix=".gz"):
     folder.mkdir(parents=True, exist_ok=True)
     random = np.random.default_rng(0)
     for split, count in (("train", 12), ("t10k", 5)):
-        arrays = {
-            "images-idx3": random.integers(0, 256, (count, 28, 28)),
-            "labels-idx1": np.arange(count) % 10,
-        }
+        arrays = {"images-idx3": random.integers(0, 256, (count, 28, 28)), "labels-idx1": np.arange(count) % 10}
         for kind, array in arrays.items():
-            raw = (
-                struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape)
-                + array.astype("u1").tobytes()
-            )
+            raw = struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape) + array.astype("u1").tobytes()
             (folder / f"{split}-{kind}-ubyte{suffix}").write_bytes(gzip.compress(raw) if suffix else raw)
 
 
@@ -71,9 +65,7 @@ def test_images_match_torchvisions_pipeline(tmp_path, layout, suffix):
     write_set(tmp_path / "ours" / layout, suffix)
     write_set(tmp_path / "theirs" / "MNIST" / "raw", "")
     steps = [transforms.Resize(32), transforms.ToTensor(), transforms.Normalize(0.1307, 0.3081)]
-    expected = torchvision.datasets.MNIST(
-        tmp_path / "theirs", train=False, transform=transforms.Compose(steps)
-    )
+    expected = torchvision.datasets.MNIST(tmp_path / "theirs", train=False, transform=transforms.Compose(steps))
     images, labels = whole(mnist(tmp_path / "ours", url="file:///nowhere")["val"])
     one_level = 1.01 / 255 / 0.3081
     torch.testing.assert_close(images, torch.stack([image for image, _ in expected]), atol=one_level, rtol=0)
@@ -110,8 +102,6 @@ def test_a_damaged_file_is_named_and_never_stored(tmp_path, mirror, damage):
 
 def test_labels_from_another_split_are_refused(tmp_path):
     write_set(tmp_path)
-    (tmp_path / "train-labels-idx1-ubyte.gz").write_bytes(
-        (tmp_path / "t10k-labels-idx1-ubyte.gz").read_bytes()
-    )
+    (tmp_path / "train-labels-idx1-ubyte.gz").write_bytes((tmp_path / "t10k-labels-idx1-ubyte.gz").read_bytes())
     with pytest.raises(PrectrainError, match="12 images but 5 labels"):
         mnist(tmp_path, url="file:///nowhere")

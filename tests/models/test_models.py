@@ -19,9 +19,7 @@ def test_a_gpt_block_equals_torchs_causal_encoder_layer():
     layer.self_attn.in_proj_weight, layer.self_attn.in_proj_bias = block.qkv.weight, block.qkv.bias
     layer.self_attn.out_proj, layer.linear1, layer.linear2 = block.projection, block.mlp[1], block.mlp[3]
     stream = torch.randn(3, 5, 16)
-    torch.testing.assert_close(
-        block(stream), layer(stream, nn.Transformer.generate_square_subsequent_mask(5))
-    )
+    torch.testing.assert_close(block(stream), layer(stream, nn.Transformer.generate_square_subsequent_mask(5)))
 
 
 def test_gpt_refuses_impossible_shapes():

@@ -54,9 +54,7 @@ def weights_of_all_kinds(dtype, few):
     if not few:  # the interpreter takes its time over each
         shapes |= {"unaligned": kernel.BLOCK, "scalar": (), "empty": 0, "image": (4, 3, 3, 3)}
         shapes |= {"sometimes": 9, "unused": 5}
-    model = nn.ParameterDict(
-        {key: (1 + torch.rand(shape)).to(dtype).float() for key, shape in shapes.items()}
-    )
+    model = nn.ParameterDict({key: (1 + torch.rand(shape)).to(dtype).float() for key, shape in shapes.items()})
     if not few:
         model["image"].data = model["image"].data.contiguous(memory_format=torch.channels_last)
         model["tied"] = model["blocks"]
@@ -82,9 +80,7 @@ def against_float64(policy, mode, name, accumulate=1, few=True):
         used = [key for key in model if key not in ("unused", "tied") and (key != "sometimes" or step % 2)]
         reference.zero_grad()
         for _ in range(accumulate):
-            slopes = {
-                key: (torch.randn(model[key].shape) / 4 + 0.1).to(dtype).clamp(-0.9, 0.9) for key in used
-            }
+            slopes = {key: (torch.randn(model[key].shape) / 4 + 0.1).to(dtype).clamp(-0.9, 0.9) for key in used}
             loss = sum((model[key].float() * slopes[key].to(DEVICE)).sum() for key in used)
             trainer.backward(loss * (1e38 if overflows else 1))
             moved = trainer.step()
@@ -166,9 +162,7 @@ def checkpoints_move_between_the_paths():
             trainer.save(Path(folder, "a.pt"))
             trainer = make(second)
             trainer.fit(batches, epochs=2, resume=Path(folder, "a.pt"))
-            assert relative_error(flat(trainer) - start, flat(whole) - start) <= (
-                0 if first and second else 0.03
-            )
+            assert relative_error(flat(trainer) - start, flat(whole) - start) <= (0 if first and second else 0.03)
         whole.load(Path(folder, "a.pt"))  # into a Trainer whose kernel knows the old state's addresses
         whole.fit(batches, epochs=2)
         assert torch.equal(flat(whole), flat(trainer))

@@ -66,11 +66,7 @@ def make(policy, optimizer=ADAM, device=DEVICE, callbacks=(), norm=False, **opti
     def loss(out, y, gain):
         return F.cross_entropy(out, y) * gain
 
-    policy = (
-        policy
-        if isinstance(policy, PrecisionPolicy)
-        else PrecisionPolicy(policy, emulate="never", audit="off")
-    )
+    policy = policy if isinstance(policy, PrecisionPolicy) else PrecisionPolicy(policy, emulate="never", audit="off")
     return Trainer(model, loss, optimizer, policy, device, callbacks, **options)
 
 
@@ -83,12 +79,7 @@ def on_cpu(values):
 
 
 def a_healthy_step_reads_nothing():
-    others = [
-        ("fp32", Odd),
-        ("bf16-pure", optim.RMSprop),
-        ("fp16-amp", partial(ADAM, fused=True)),
-        ("fp16-pure", SGD),
-    ]
+    others = [("fp32", Odd), ("bf16-pure", optim.RMSprop), ("fp16-amp", partial(ADAM, fused=True)), ("fp16-pure", SGD)]
     for policy, optimizer in [*product(POLICIES, [ADAM]), *others]:
         record, scheduler = Record(), lr_scheduler.CosineAnnealingLR
         options = {"scheduler": scheduler, "clip_norm": 1.0, "accumulate": 1 + policy.endswith("pure")}
@@ -116,12 +107,7 @@ def skipped_steps_leave_what_they_leave_on_a_cpu():
             trainer.optimizers["model"].param_groups[0]["weight_decay"] = 0.5
 
     dampened, chained = partial(SGD, dampening=0.5), partial(lr_scheduler.ExponentialLR, gamma=0.8)
-    cases = [
-        (optim.AdamW, ONE_CYCLE, None),
-        (SGD, ONE_CYCLE, halve),
-        (dampened, chained, None),
-        (ADAM, None, halve),
-    ]
+    cases = [(optim.AdamW, ONE_CYCLE, None), (SGD, ONE_CYCLE, halve), (dampened, chained, None), (ADAM, None, halve)]
     for optimizer, scheduler, then in cases:
         results = []
         for device in (DEVICE, "cpu"):
@@ -189,9 +175,7 @@ def the_scale_grows_and_batchnorm_recovers():
             trainer.model[0].weight.data.abs_()
             engine_of(trainer).step_state.set_scale(16.0)
             trainer.fit(data)
-    assert (
-        there.history[-1]["loss_scale"] == here.history[-1]["loss_scale"] == 32 and there.skipped_steps == 1
-    )
+    assert there.history[-1]["loss_scale"] == here.history[-1]["loss_scale"] == 32 and there.skipped_steps == 1
     assert there.history[-1]["train/loss"] == pytest.approx(here.history[-1]["train/loss"], rel=0.01)
     assert_same(on_cpu(there.model.state_dict()), here.model.state_dict(), rtol=0.05, atol=0.02)
 
@@ -224,16 +208,9 @@ def everything_in(trainer):
 
 def a_non_finite_step_changes_nothing():
     stochastic = PrecisionPolicy("bf16-pure", update="stochastic")
-    cases = [
-        *product(["fp32", "bf16-pure"], [optim.AdamW, SGD, optim.NAdam, optim.Adafactor]),
-        (stochastic, ADAM),
-    ]
+    cases = [*product(["fp32", "bf16-pure"], [optim.AdamW, SGD, optim.NAdam, optim.Adafactor]), (stochastic, ADAM)]
     cases += [("fp32", Odd), ("bf16-pure", Odd), ("bf16-amp", partial(ADAM, fused=True))]
-    for (policy, optimizer), at in [
-        *product(cases, [2]),
-        (("fp32", SGD), 0),
-        (("bf16-pure", optim.NAdam), 0),
-    ]:
+    for (policy, optimizer), at in [*product(cases, [2]), (("fp32", SGD), 0), (("bf16-pure", optim.NAdam), 0)]:
         options = {"scheduler": partial(lr_scheduler.ExponentialLR, gamma=0.9), "clip_norm": 1.0}
         trainer, expected = (make(policy, optimizer, **options) for _ in range(2))
         with pytest.raises(PrectrainError, match=f"not finite at step {at + 1}"):

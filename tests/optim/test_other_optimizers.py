@@ -207,9 +207,7 @@ def test_train_and_eval_are_called_as_in_a_plain_loop(schedule_free, policy, own
             built.step()
         built.eval()
         losses.append(F.cross_entropy(model(x), y).item())
-    trainer = trainer_for(
-        copy.deepcopy(start), policy, optimizer=schedule_free, callbacks=[Modes()] * own_calls
-    )
+    trainer = trainer_for(copy.deepcopy(start), policy, optimizer=schedule_free, callbacks=[Modes()] * own_calls)
     history = trainer.fit(classes(), [(x, y)], epochs=3)
     assert [row["val/loss"] for row in history] == pytest.approx(losses, rel=0.02)
     limit = 0.03 if policy != "fp32" else 1e-6 * own_calls
@@ -254,9 +252,7 @@ def test_the_best_weights_are_those_that_were_scored_and_training_goes_on_from_t
 
 def test_optimizers_with_modes_or_a_closure_can_be_diagnosed(schedule_free):
     for optimizer in (schedule_free, SAM):
-        assert "bf16-pure" in str(
-            diagnose(trainer_for(mlp(), "bf16-pure", optimizer=optimizer), classes()[:2])
-        )
+        assert "bf16-pure" in str(diagnose(trainer_for(mlp(), "bf16-pure", optimizer=optimizer), classes()[:2]))
 
 
 class HalfMomentum(optim.Optimizer):
@@ -279,18 +275,14 @@ class HalfMomentum(optim.Optimizer):
 @pytest.mark.parametrize("policy", POLICIES)
 def test_state_keeps_the_dtype_that_the_optimizer_chose(policy, tmp_path):
     start = mlp()
-    whole, stopped, resumed = (
-        trainer_for(copy.deepcopy(start), policy, optimizer=HalfMomentum) for _ in range(3)
-    )
+    whole, stopped, resumed = (trainer_for(copy.deepcopy(start), policy, optimizer=HalfMomentum) for _ in range(3))
     whole.fit(classes(), epochs=2)
     stopped.fit(classes())
     stopped.save(tmp_path / "a.pt")
     resumed.fit(classes(), epochs=2, resume=tmp_path / "a.pt")
     assert_same(resumed.weights(), whole.weights())
     expected = plain_loop(start, classes(), HalfMomentum, epochs=2).state_dict()
-    assert relative_error(moved(whole.weights(), start), moved(expected, start)) <= 0.03 * (
-        policy in HALF_POLICIES
-    )
+    assert relative_error(moved(whole.weights(), start), moved(expected, start)) <= 0.03 * (policy in HALF_POLICIES)
 
 
 def test_an_optimizer_inside_another_resumes_with_fp32_state(tmp_path):
@@ -325,9 +317,7 @@ def test_state_that_is_a_tensor_subclass_saves_and_loads(kind, policy, tmp_path)
         stopped.save(tmp_path / "a.pt")
         resumed.fit(classes(), epochs=2, resume=tmp_path / "a.pt")
     assert_same(resumed.weights(), whole.weights())
-    assert (
-        "OptimState" in type(resumed.optimizers["model"].state[resumed.model[0].weight]["exp_avg"]).__name__
-    )
+    assert "OptimState" in type(resumed.optimizers["model"].state[resumed.model[0].weight]["exp_avg"]).__name__
     with pytest.MonkeyPatch.context() as patch:  # as in a process that has not imported the library
         patch.setattr(torch._weights_only_unpickler, "_marked_safe_globals_set", set())
         torch.load(tmp_path / "a.pt", weights_only=True)

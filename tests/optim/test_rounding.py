@@ -57,7 +57,5 @@ def test_a_large_chunk_is_split_as_small_ones_are_even_at_ties():
 @pytest.mark.parametrize("value", [0.0, -0.0, torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("residual", [-5, 0])
 def test_a_stale_residual_neither_hides_a_non_finite_weight_nor_spoils_a_zero(dtype, value, residual):
-    joined = rounding.join(
-        torch.tensor([value, 1], dtype=dtype), torch.tensor([residual, 1], dtype=torch.int16)
-    )
+    joined = rounding.join(torch.tensor([value, 1], dtype=dtype), torch.tensor([residual, 1], dtype=torch.int16))
     torch.testing.assert_close(joined, torch.tensor([value, 1 + 2.0**-23]), rtol=0, atol=0, equal_nan=True)

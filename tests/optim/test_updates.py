@@ -31,8 +31,7 @@ class Normalised(optim.Optimizer):
 
 LR = 3e-6  # a thousandth of a bf16 unit at 1
 OPTIMIZERS = {
-    kind.__name__: partial(kind, lr=LR)
-    for kind in (*chunked.ELEMENTWISE, optim.Adafactor, optim.Muon, Normalised)
+    kind.__name__: partial(kind, lr=LR) for kind in (*chunked.ELEMENTWISE, optim.Adafactor, optim.Muon, Normalised)
 }
 OPTIMIZERS |= {
     "SGD": partial(optim.SGD, lr=LR / 10, momentum=0.9, nesterov=True, weight_decay=0.5),
@@ -65,9 +64,7 @@ def drift(policy, optimizer, steps, shape=(12, 8)):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_kahan_follows_fp32_through_a_thousand_tiny_updates(name):
-    assert (
-        relative_error(drift("bf16-pure", OPTIMIZERS[name], 1000), drift(None, OPTIMIZERS[name], 1000)) < 0.05
-    )
+    assert relative_error(drift("bf16-pure", OPTIMIZERS[name], 1000), drift(None, OPTIMIZERS[name], 1000)) < 0.05
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -107,9 +104,7 @@ def test_bytes_a_parameter(update, limit):
     trainer = trainer_for(model, PrecisionPolicy("bf16-pure", update=update))
     trainer.fit(classes([2, 2]))
     trainer.backward(model.weight.sum() + model.bias.sum())
-    held = [
-        t for p in model.parameters() for t in (p, p.grad, *trainer.optimizers["model"].state[p].values())
-    ]
+    held = [t for p in model.parameters() for t in (p, p.grad, *trainer.optimizers["model"].state[p].values())]
     held += engine_of(trainer).weights.extra.values()
     assert sum(t.untyped_storage().nbytes() for t in held) / 350_000 == pytest.approx(limit, abs=0.01)
 
@@ -168,9 +163,7 @@ def test_a_built_optimizer_with_groups_hooks_state_and_channels_last(monkeypatch
 @pytest.mark.parametrize("update", ["kahan", "master"])
 def test_weights_that_the_user_changes_between_steps_stay_changed(update):
     model = mlp()
-    trainer = trainer_for(
-        model, PrecisionPolicy("bf16-pure", update=update), optimizer=partial(optim.SGD, lr=1e-6)
-    )
+    trainer = trainer_for(model, PrecisionPolicy("bf16-pure", update=update), optimizer=partial(optim.SGD, lr=1e-6))
     trainer.fit(classes())
     model[0].weight.data.zero_()
     trainer.fit(classes())
@@ -181,9 +174,7 @@ def test_accumulation_keeps_small_batches_beside_a_large_one():
     model = nn.Linear(1, 1, bias=False)
     nn.init.zeros_(model.weight)
     batches = [(torch.tensor([[size]]), None) for size in [256.0] + [0.25] * 255]
-    trainer_for(model, "bf16-pure", lambda out, _: out.sum(), partial(optim.SGD, lr=1), accumulate=256).fit(
-        batches
-    )
+    trainer_for(model, "bf16-pure", lambda out, _: out.sum(), partial(optim.SGD, lr=1), accumulate=256).fit(batches)
     assert model.weight.item() == pytest.approx(-(256 + 255 / 4) / 256, rel=0.005)
 
 
@@ -197,10 +188,7 @@ def test_the_plan_names_the_path():
 def test_amp_equals_torchs_own_autocast_and_scaler(policy):
     model, batches = mlp(), [(x * 30, y) for x, y in classes()]
     reference = copy.deepcopy(model)
-    built, scaler = (
-        optim.Adam(reference.parameters(), lr=1e-2),
-        torch.amp.GradScaler("cpu", enabled="fp16" in policy),
-    )
+    built, scaler = (optim.Adam(reference.parameters(), lr=1e-2), torch.amp.GradScaler("cpu", enabled="fp16" in policy))
     for x, y in batches * 4:
         built.zero_grad()
         with torch.autocast("cpu", torch.float16 if "fp16" in policy else torch.bfloat16):

@@ -15,12 +15,7 @@ def job(tmp_path_factory):
     alone = two_ranks.resumable("bf16-pure", "auto", 0)
     alone.fit(classes())
     alone.save(folder / "alone.pt")
-    launch = [
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-    ]
+    launch = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     process = run_python("-m", "torch.distributed.run", *launch, two_ranks.__file__, folder)
     assert (folder / "rank-1.pt").exists(), process.stderr[-6000:]
     return folder, process, [torch.load(folder / f"rank-{rank}.pt") for rank in range(2)]
@@ -29,9 +24,7 @@ def job(tmp_path_factory):
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_two_ranks_match_one_process_on_the_same_global_batch(job, strategy, policy):
-    (history, moved), (other_history, other_moved) = (
-        rank["global batch", strategy, policy] for rank in job[2]
-    )
+    (history, moved), (other_history, other_moved) = (rank["global batch", strategy, policy] for rank in job[2])
     expected_history, expected = two_ranks.global_batch(policy, "auto", 8)
     tolerance = 1e-5 if policy == "fp32" else 0.02
     assert history == other_history == [pytest.approx(row, rel=tolerance) for row in expected_history]

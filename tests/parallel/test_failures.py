@@ -48,22 +48,8 @@ def fragile(fails):
 
 def test_a_sweep_goes_on_after_a_job_fails_on_one_rank(tmp_path):
     (tmp_path / "mine.py").write_text(MODEL)
-    overrides = [
-        "model._target_=mine.fragile",
-        "+model.fails=true,false",
-        "max_steps=2",
-        "hydra.sweep.dir=sweep",
-    ]
-    ends = srun(
-        "-m",
-        "prectrain",
-        "-m",
-        "recipe=lenet5_bf16",
-        "precision=fp32",
-        "device=cpu",
-        *overrides,
-        cwd=tmp_path,
-    )
+    overrides = ["model._target_=mine.fragile", "+model.fails=true,false", "max_steps=2", "hydra.sweep.dir=sweep"]
+    ends = srun("-m", "prectrain", "-m", "recipe=lenet5_bf16", "precision=fp32", "device=cpu", *overrides, cwd=tmp_path)
     assert [status for status, _ in ends] == [1, 1], ends
     first, second = (json.loads(path.read_text()) for path in sorted(tmp_path.glob("sweep/*/summary.json")))
     first, second = sorted([first, second], key=lambda summary: summary["status"])

@@ -12,19 +12,9 @@ pytestmark = pytest.mark.xdist_group("three ranks")
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("three")
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--nnodes=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    ]
+    torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     nodes = [["--node-rank=0", "--nproc-per-node=2"], ["--node-rank=1", "--nproc-per-node=1"]]
-    return (
-        folder,
-        3,
-        start_and_wait([([*torchrun, *node, three_ranks.__file__, folder], {}) for node in nodes], 900),
-    )
+    return (folder, 3, start_and_wait([([*torchrun, *node, three_ranks.__file__, folder], {}) for node in nodes], 900))
 
 
 @pytest.mark.parametrize("name", three_ranks.CHECKS)

@@ -38,9 +38,7 @@ def test_results_and_gradients_are_float64s_rounded_once(name, dtype):
     with emulation.emulate([dtype]):
         result = function(*narrow)
         result.backward(gradient)
-    for value, expected in zip(
-        [result, *(t.grad for t in narrow)], [reference, *(t.grad for t in exact)], strict=True
-    ):
+    for value, expected in zip([result, *(t.grad for t in narrow)], [reference, *(t.grad for t in exact)], strict=True):
         assert value.dtype == dtype
         assert relative_error(value, expected) < torch.finfo(dtype).eps / 2
     assert (result == reference.to(dtype)).float().mean() > 0.98
@@ -85,11 +83,7 @@ def test_a_frequent_rows_gradient_is_summed_in_fp32(look_up, native, monkeypatch
 
 
 def test_out_arguments_and_mixed_operands_behave_as_in_stock_torch():
-    a, b, out = (
-        torch.randn(4, 5).bfloat16(),
-        torch.randn(5, 3).bfloat16(),
-        torch.empty(0, dtype=torch.bfloat16),
-    )
+    a, b, out = (torch.randn(4, 5).bfloat16(), torch.randn(5, 3).bfloat16(), torch.empty(0, dtype=torch.bfloat16))
     with emulation.emulate([torch.bfloat16]):
         assert torch.mm(a, b, out=out) is out
         with pytest.raises(RuntimeError, match="dtype"):
@@ -152,7 +146,5 @@ def test_an_rnns_half_weights_reach_its_kernel_in_one_buffer(policy, options, mo
     with Trainer(rnn, precision=PrecisionPolicy(policy, emulate="never"), device="cpu").autocast():
         rnn(x)[0].sum().backward()
     per_layer, mode = len(rnn.all_weights[0]), int(torch._C._cudnn.RNNMode.lstm)
-    assert layouts == [(per_layer, 6, mode, 12, rnn.proj_size, 2, False, rnn.bidirectional)] and storages == [
-        1
-    ]
+    assert layouts == [(per_layer, 6, mode, 12, rnn.proj_size, 2, False, rnn.bidirectional)] and storages == [1]
     assert relative_error(rnn.weight_ih_l0.grad, exact.weight_ih_l0.grad) < 0.03

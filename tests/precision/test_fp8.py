@@ -55,14 +55,10 @@ def test_a_llamas_head_and_small_projections_stay_in_bf16():
     from transformers import LlamaConfig, LlamaForCausalLM
 
     with torch.device("meta"):
-        model = LlamaForCausalLM(
-            LlamaConfig(num_hidden_layers=2, num_key_value_heads=8, intermediate_size=14336)
-        )
+        model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, num_key_value_heads=8, intermediate_size=14336))
     for root, count in ((model, 10), (model.model.layers, 10)):
         chosen = Plan.of(PrecisionPolicy("fp8-amp"), {"": root}, torch.device("cpu")).fp8_layers
-        assert len(chosen) == count and not any(
-            name.endswith(("k_proj", "v_proj", "lm_head")) for name in chosen
-        )
+        assert len(chosen) == count and not any(name.endswith(("k_proj", "v_proj", "lm_head")) for name in chosen)
 
 
 def test_a_step_equals_torchaos_own_layers():

@@ -65,11 +65,7 @@ def test_any_layer_policy_inside_any_other(outer, inner):
 )
 @pytest.mark.parametrize("use", [lambda m, x: F.linear(x, m.w, m.b), lambda m, x: x @ m.w.T + m.b])
 def test_bare_parameters(outer, layers, first, use):
-    parts = {
-        "w": nn.Parameter(torch.randn(8, 6) / 3),
-        "b": nn.Parameter(torch.zeros(8)),
-        "head": nn.Linear(8, 3),
-    }
+    parts = {"w": nn.Parameter(torch.randn(8, 6) / 3), "b": nn.Parameter(torch.zeros(8)), "head": nn.Linear(8, 3)}
     model = Net(lambda m, x: m.head(use(m, x).tanh()), **parts)
     trainer = trainer_for(model, PrecisionPolicy(outer, layers=layers, repair="strict"))
     history = trainer.fit(classes(), epochs=12)
@@ -89,9 +85,7 @@ def test_the_last_matching_pattern_wins(layers):
     model = nn.Sequential(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), nn.Linear(2, 2))
     Trainer(model, precision=PrecisionPolicy("bf16-pure", layers=layers), device="cpu")
     for name, param in model.named_parameters():
-        hits = [
-            v for k, v in layers.items() if k == "Linear" or fnmatchcase(name, k) or name.startswith(k + ".")
-        ]
+        hits = [v for k, v in layers.items() if k == "Linear" or fnmatchcase(name, k) or name.startswith(k + ".")]
         assert param.dtype == STORED[["bf16-pure", *hits][-1]]
 
 
@@ -178,11 +172,7 @@ def test_fp32_ops():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_layers_hold_when_a_checkpointed_block_is_recomputed(reentrant):
-    model = Net(
-        lambda m, x: checkpoint(m.rest, m.first(x), use_reentrant=reentrant),
-        first=nn.Linear(6, 6),
-        rest=mlp(),
-    )
+    model = Net(lambda m, x: checkpoint(m.rest, m.first(x), use_reentrant=reentrant), first=nn.Linear(6, 6), rest=mlp())
     seen = []
     model.rest[0].register_forward_hook(lambda _, __, out: seen.append(out.dtype))
     trainer_for(model, PrecisionPolicy("bf16-pure", layers={"rest.0": "fp32"})).fit(classes([8]))

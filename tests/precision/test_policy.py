@@ -58,8 +58,6 @@ def test_bad_values_are_explained(arguments, message):
 
 
 def test_other_ways_to_name_layers_and_functions():
-    policy = PrecisionPolicy(
-        layers={"a": {0: "32"}, nn.Linear: "bf16-mixed"}, fp32_ops=[torch.fft.rfft, "F.gelu"]
-    )
+    policy = PrecisionPolicy(layers={"a": {0: "32"}, nn.Linear: "bf16-mixed"}, fp32_ops=[torch.fft.rfft, "F.gelu"])
     assert dict(policy.layers) == {"a.0": "fp32", "Linear": "bf16-amp"}
     assert policy.fp32_ops == ("rfft", "gelu")

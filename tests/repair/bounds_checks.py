@@ -26,9 +26,7 @@ def unforgiving(func, args, kwargs):
 
 def without_doubles(func, args, kwargs):
     if kwargs.get("dtype") == torch.float64:
-        raise TypeError(
-            "Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64."
-        )
+        raise TypeError("Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64.")
     return unforgiving(func, args, kwargs)
 
 
@@ -54,11 +52,7 @@ def a_later_bad_batch_is_explained_with_the_weights_intact(policy):
     before.fit(tokens(20)[:10])
     for loss, bad, message in [
         (F.cross_entropy, {"label": 7}, r"cross_entropy at .*labels out of the range 0 to 2 \(7"),
-        (
-            F.cross_entropy,
-            {"id": 12},
-            r"(?s)Embedding\) got ids out of the range 0 to 9 \(12.*num_embeddings",
-        ),
+        (F.cross_entropy, {"id": 12}, r"(?s)Embedding\) got ids out of the range 0 to 9 \(12.*num_embeddings"),
         (F.cross_entropy, {"id": -32000}, r"(?s)\(-32000(?!.*num_embeddings).*integer overflow"),
         (by_hand, {"label": -100}, r"gather at .*bounds_checks.py.*\(-100"),
     ]:
@@ -116,9 +110,7 @@ def an_overflow_is_found_once_and_then_costs_no_wait():
 
     model, batches = Net(forward, first=nn.Linear(6, 8), head=nn.Linear(8, 3)), classes()
     batches = [(x * 1000, y) for x, y in batches]
-    here, there = (
-        Trainer(copy.deepcopy(model), F.cross_entropy, ADAM, "fp16-amp", d) for d in ("cpu", "sim")
-    )
+    here, there = (Trainer(copy.deepcopy(model), F.cross_entropy, ADAM, "fp16-amp", d) for d in ("cpu", "sim"))
     rows = [each.fit(batches, epochs=5)[-1] for each in (here, there)]
     assert rows[1]["train/loss"] == pytest.approx(rows[0]["train/loss"], rel=0.01)
     assert [repair.op for repair in there.repairs] == ["mul"]

@@ -12,17 +12,7 @@ import torchvision
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
-from toys import (
-    HALF_POLICIES,
-    Net,
-    assert_same,
-    classes,
-    mlp,
-    precise_state,
-    regression,
-    relative_error,
-    trainer_for,
-)
+from toys import HALF_POLICIES, Net, assert_same, classes, mlp, precise_state, regression, relative_error, trainer_for
 
 from prectrain import PrecisionPolicy, PrectrainError, Trainer
 from prectrain.repair.audit import recorder, store
@@ -127,9 +117,7 @@ def test_a_fault_is_named_once_and_its_fix_cures_it(fault, caplog):
     (finding,) = trainer.findings
     assert (finding.op, finding.layer) == (op, "odd") and finding.error > 0.1
     if line:
-        assert finding.where.endswith(line_of(forward, line)) and finding.origin.endswith(
-            line_of(forward, origin)
-        )
+        assert finding.where.endswith(line_of(forward, line)) and finding.origin.endswith(line_of(forward, origin))
     assert caplog.text.count(finding.fix) == 1 and finding.policy.name == name
     assert not gradient_error(model, unrepaired(name)) < 0.1
     assert gradient_error(model, finding.policy) < 0.03
@@ -147,18 +135,14 @@ def test_the_error_is_that_of_plain_torch():
 
 
 def test_one_line_in_many_layers_is_one_finding_whose_fix_covers_them_all():
-    model = nn.Sequential(
-        *(part for _ in range(3) for part in (nn.Linear(6, 6), Net(cancellation))), nn.Linear(6, 3)
-    )
+    model = nn.Sequential(*(part for _ in range(3) for part in (nn.Linear(6, 6), Net(cancellation))), nn.Linear(6, 3))
     trainer = trainer_for(model, "fp16-amp")
     trainer.fit(classes())
     assert [dict(finding.policy.layers) for finding in trainer.findings] == [dict.fromkeys("135", "fp32")]
 
 
 def test_the_fix_is_where_the_rounding_began():
-    model = nn.Sequential(
-        nn.Linear(6, 8), Net(lambda m, h: h + 3000), nn.ReLU(), nn.LayerNorm(8), nn.Linear(8, 3)
-    )
+    model = nn.Sequential(nn.Linear(6, 8), Net(lambda m, h: h + 3000), nn.ReLU(), nn.LayerNorm(8), nn.Linear(8, 3))
     trainer = trainer_for(copy.deepcopy(model), "fp16-amp")
     trainer.fit(classes())
     (finding,) = trainer.findings
@@ -179,9 +163,7 @@ def test_a_loss_on_its_rounding_floor_is_a_fault_unless_the_run_has_converged(na
 
 
 def test_a_weight_that_a_pure_policy_rounds_is_compared_at_its_full_precision():
-    model = Net(
-        lambda m, x: m.body(x + 1001 - m.centre), body=mlp(), centre=nn.Parameter(torch.full((6,), 1001.0))
-    )
+    model = Net(lambda m, x: m.body(x + 1001 - m.centre), body=mlp(), centre=nn.Parameter(torch.full((6,), 1001.0)))
     trainer = trainer_for(model, "bf16-pure")
     trainer.fit(classes())
     assert [finding.origin.split()[0] for finding in trainer.findings] == ["weight"]
@@ -211,9 +193,7 @@ def test_a_teacher_that_stops_moving(spelling):
 
 @pytest.mark.parametrize("update", ["nearest", "stochastic", "auto"])
 def test_updates_that_are_rounded_away(update):
-    trainer = trainer_for(
-        mlp(), PrecisionPolicy("bf16-pure", update=update), None, partial(torch.optim.Adam, lr=1e-5)
-    )
+    trainer = trainer_for(mlp(), PrecisionPolicy("bf16-pure", update=update), None, partial(torch.optim.Adam, lr=1e-5))
     trainer.fit(classes())
     assert [finding.fix for finding in trainer.findings] == ["precision.update=auto"] * (update == "nearest")
 
@@ -225,9 +205,7 @@ def written_unseen(m, h):
 
 
 def padded_attention(m, h):
-    mask = torch.zeros(16, 16, dtype=h.dtype).masked_fill(
-        torch.arange(16)[:, None] < 8, torch.finfo(h.dtype).min
-    )
+    mask = torch.zeros(16, 16, dtype=h.dtype).masked_fill(torch.arange(16)[:, None] < 8, torch.finfo(h.dtype).min)
     return (h @ h.T + mask).softmax(-1) @ h
 
 
@@ -361,9 +339,7 @@ def test_running_out_of_memory_is_said_once_and_the_run_goes_on(failing, monkeyp
     if failing == "shadow":
         monkeypatch.setattr(recorder, "rerun", refuse)
     model = mlp()
-    audited, plain = (
-        trainer_for(copy.deepcopy(model), PrecisionPolicy("bf16-amp", audit=a)) for a in ("warn", "off")
-    )
+    audited, plain = (trainer_for(copy.deepcopy(model), PrecisionPolicy("bf16-amp", audit=a)) for a in ("warn", "off"))
     with FullOnce():
         audited.fit(classes())
     plain.fit(classes())

@@ -70,9 +70,7 @@ class Run:
         if where in ("callback", "frozen="):
             callback.on_step_end = lambda trainer, logs: self.follow()
         frozen = {"teacher": self.teacher} if where == "frozen=" else None
-        self.trainer = trainer_for(
-            self.model, precision, callbacks=[callback, *callbacks], frozen=frozen, **options
-        )
+        self.trainer = trainer_for(self.model, precision, callbacks=[callback, *callbacks], frozen=frozen, **options)
 
     def forward(self, _, x):
         if self.where == "forward":
@@ -127,10 +125,7 @@ def test_wherever_it_runs(where, options):
 
 
 def test_none_loses_the_updates_and_strict_raises():
-    assert (
-        Run(UPDATES[".data"], "forward", PrecisionPolicy("bf16-pure", repair="none")).train().share_missed()
-        > 0.5
-    )
+    assert Run(UPDATES[".data"], "forward", PrecisionPolicy("bf16-pure", repair="none")).train().share_missed() > 0.5
     with pytest.raises(PrectrainError, match=r"layers=\{'teacher': 'fp32'\}"):
         Run(UPDATES[".data"], "callback", PrecisionPolicy("bf16-pure", repair="strict")).train()
     fixed = PrecisionPolicy("bf16-pure", layers={"teacher": "fp32"}, repair="strict")

@@ -28,11 +28,7 @@ LOSSES = {
     "multi_margin_loss": (nn.MultiMarginLoss(), LABELS, UNSIGNED),
     "multilabel_margin_loss": (nn.MultiLabelMarginLoss(), torch.tensor([[2, 0, -1, 1]] * N), WHOLE),
     "ctc_loss": (lambda s, t: F.ctc_loss(s[:, None], t, [N], [2]), torch.tensor([[1, 3]]), UNSIGNED),
-    "binary_cross_entropy": (
-        lambda s, t: F.binary_cross_entropy(s.sigmoid(), t, WEIGHT),
-        FLAGS.double(),
-        BINARY,
-    ),
+    "binary_cross_entropy": (lambda s, t: F.binary_cross_entropy(s.sigmoid(), t, WEIGHT), FLAGS.double(), BINARY),
     "binary_cross_entropy_with_logits": (
         lambda s, t: F.binary_cross_entropy_with_logits(s, t, pos_weight=WEIGHT),
         FLAGS.double(),
@@ -46,23 +42,11 @@ LOSSES = {
     "huber_loss": (nn.HuberLoss(), FLAGS.double(), BINARY),
     "kl_div": (nn.KLDivLoss(reduction="batchmean"), F.one_hot(LABELS, C).double(), BINARY),
     "poisson_nll_loss": (nn.PoissonNLLLoss(), COUNTS.double(), UNSIGNED),
-    "gaussian_nll_loss": (
-        lambda s, t: F.gaussian_nll_loss(s, t, WEIGHT.expand(N, C)),
-        FLAGS.double(),
-        BINARY,
-    ),
+    "gaussian_nll_loss": (lambda s, t: F.gaussian_nll_loss(s, t, WEIGHT.expand(N, C)), FLAGS.double(), BINARY),
     "soft_margin_loss": (nn.SoftMarginLoss(), SIGNS.double(), WHOLE),
     "hinge_embedding_loss": (nn.HingeEmbeddingLoss(), SIGNS.double(), WHOLE),
-    "margin_ranking_loss": (
-        lambda s, t: F.margin_ranking_loss(s[:, 0], s[:, 1], t),
-        SIGNS[:, 0].double(),
-        WHOLE,
-    ),
-    "cosine_embedding_loss": (
-        lambda s, t: F.cosine_embedding_loss(s[:, :2], s[:, 2:], t),
-        SIGNS[:, 0].double(),
-        WHOLE,
-    ),
+    "margin_ranking_loss": (lambda s, t: F.margin_ranking_loss(s[:, 0], s[:, 1], t), SIGNS[:, 0].double(), WHOLE),
+    "cosine_embedding_loss": (lambda s, t: F.cosine_embedding_loss(s[:, :2], s[:, 2:], t), SIGNS[:, 0].double(), WHOLE),
     "triplet_margin_loss": (lambda s, t: F.triplet_margin_loss(s, t, 1 - t.long()), FLAGS.double(), BINARY),
     "triplet_margin_with_distance_loss": (
         lambda s, t: F.triplet_margin_with_distance_loss(s, t, 1 - t.long()),
@@ -74,9 +58,7 @@ LOSSES = {
 
 
 def test_no_stock_loss_is_left_out():
-    stock = {
-        name for name in dir(F) if name.endswith(("_loss", "entropy", "_logits", "kl_div")) and name[0] != "_"
-    }
+    stock = {name for name in dir(F) if name.endswith(("_loss", "entropy", "_logits", "kl_div")) and name[0] != "_"}
     assert stock == set(PARAMETERS) and stock <= set(LOSSES)
 
 

@@ -37,9 +37,7 @@ def python_calls(trainer, function):
     calls = []
     for counted in (False, True):
         with trainer.autocast():
-            sys.setprofile(
-                lambda _, event, __, on=counted: calls.append(event) if on and event == "call" else None
-            )
+            sys.setprofile(lambda _, event, __, on=counted: calls.append(event) if on and event == "call" else None)
             function()
             sys.setprofile(None)
     return len(calls)
@@ -50,13 +48,7 @@ def test_a_call_that_needs_no_repair_costs_a_few_python_calls(policy, most):
     layer = nn.Linear(4, 4)
     trainer = Trainer(layer, precision=PrecisionPolicy(policy, emulate="never", audit="off"), device="cpu")
     h = torch.ones(4, 4, dtype=layer.weight.dtype)
-    for function, *args in [
-        (F.linear, h, layer.weight),
-        (h.add, h),
-        (h.view, 16),
-        (h.tanh,),
-        (h.to, h.dtype),
-    ]:
+    for function, *args in [(F.linear, h, layer.weight), (h.add, h), (h.view, 16), (h.tanh,), (h.to, h.dtype)]:
         assert python_calls(trainer, partial(function, *args)) <= most
 
 
@@ -89,11 +81,7 @@ def vision_transformer():
 
 @pytest.mark.parametrize(
     "make",
-    [
-        partial(language_model, "llama", intermediate_size=128),
-        partial(language_model, "gpt2"),
-        vision_transformer,
-    ],
+    [partial(language_model, "llama", intermediate_size=128), partial(language_model, "gpt2"), vision_transformer],
 )
 def test_bf16_pure_saves_no_more_than_a_model_cast_by_hand(make):
     model, inputs = make()

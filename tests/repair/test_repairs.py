@@ -41,9 +41,7 @@ RIGHT_IN_FP32 = {
     "plain tensor": lambda h: h @ MIXING,
     "hard-coded float": lambda h: F.layer_norm(h.float(), (4,), h[0]),
     "autocast off": lambda h: torch.autocast("cpu", enabled=False)(F.linear)(h.float(), h),
-    "mv, dot, lerp": lambda h: (
-        torch.mv(h, MIXING[0]) + torch.dot(h[0], MIXING[0]) + torch.lerp(h, MIXING, 0.3)
-    ),
+    "mv, dot, lerp": lambda h: torch.mv(h, MIXING[0]) + torch.dot(h[0], MIXING[0]) + torch.lerp(h, MIXING, 0.3),
     "cross, tensordot": lambda h: torch.linalg.cross(h[:, :3], MIXING[:, :3]) + torch.tensordot(h, MIXING),
     "setitem": lambda h: written(torch.zeros(4, 4), lambda z: z.__setitem__(INDEX, h)),
     "setitem into half": lambda h: written(h.clone(), lambda z: z.__setitem__(MASK, MIXING[0])),
@@ -55,9 +53,7 @@ RIGHT_IN_FP32 = {
     "addmm_": lambda h: written(torch.ones(4, 4), lambda z: z.addmm_(h, MIXING)),
     "out=": lambda h: h + written(torch.ones(4, 4), lambda z: torch.mm(h.detach(), MIXING, out=z)),
     "fft": lambda h: torch.fft.irfft(torch.fft.rfft(h)[:, :2], n=4),
-    "linalg": lambda h: (
-        torch.linalg.solve(MIXING + h / 20, h) + torch.linalg.det(h) + torch.linalg.svdvals(h)
-    ),
+    "linalg": lambda h: torch.linalg.solve(MIXING + h / 20, h) + torch.linalg.det(h) + torch.linalg.svdvals(h),
     "cdist, pdist": lambda h: torch.cdist(h, MIXING) + F.pdist(h).sum(),
     "quantile": lambda h: h.quantile(0.3, dim=1),
     "complex": lambda h: (torch.complex(h, h * h) @ torch.polar(MIXING.abs(), MIXING)).abs(),
@@ -83,9 +79,7 @@ RIGHT_IN_FP32 = {
     "sparse": lambda h: torch.sparse.mm(MIXING.to_sparse(), h),
     "saturated sigmoid": lambda h: h + (1 - (h.detach() * 0 + 11).sigmoid()).log(),
     "custom function": lambda h: Product.apply(h, MIXING),
-    "checkpoint": lambda h: checkpoint(
-        lambda t: torch.fft.rfft(t @ MIXING).real * t[:, :3], h, use_reentrant=False
-    ),
+    "checkpoint": lambda h: checkpoint(lambda t: torch.fft.rfft(t @ MIXING).real * t[:, :3], h, use_reentrant=False),
     "double backward": penalty,
 }
 
@@ -197,10 +191,7 @@ def attend(x, mask):
     ],
 )
 def test_what_has_no_single_meaning_is_explained(function, message):
-    with (
-        pytest.raises(PrectrainError, match=message) as raised,
-        Trainer(nn.Identity(), device="cpu").autocast(),
-    ):
+    with pytest.raises(PrectrainError, match=message) as raised, Trainer(nn.Identity(), device="cpu").autocast():
         function()
     assert "test_repairs.py:" in str(raised.value)
 

@@ -37,9 +37,7 @@ MADE = {
     "arange": lambda h: torch.arange(5000, dtype=h.dtype).sin(),
     "linspace": lambda h: (torch.linspace(0, 1, 999, dtype=h.dtype, device=h.device) * 5000).cos(),
     "logspace": lambda h: torch.logspace(3, 4, 9, dtype=h.dtype).sin(),
-    "meshgrid": lambda h: sum(
-        torch.meshgrid([torch.arange(4090, 4099, dtype=h.dtype)] * 2, indexing="ij")
-    ).sin(),
+    "meshgrid": lambda h: sum(torch.meshgrid([torch.arange(4090, 4099, dtype=h.dtype)] * 2, indexing="ij")).sin(),
     "tensor": lambda h: torch.tensor([4001.0, 4003.0], dtype=h.dtype).sin(),
     "as_tensor": lambda h: torch.as_tensor(TIMES, dtype=h.dtype).sin(),
     "new_tensor": lambda h: 1 - h.new_tensor([0.9999, 0.9998]),
@@ -56,9 +54,7 @@ CAST = {
     "type_as": lambda h: TIMES.type_as(h).sin(),
     "type": lambda h: TIMES.type(h.dtype).sin(),
     "type by name": lambda h: TIMES.type(h.type()).sin(),
-    "half": lambda h: getattr(
-        TIMES, {torch.float16: "half", torch.bfloat16: "bfloat16"}.get(h.dtype, "float")
-    )().sin(),
+    "half": lambda h: getattr(TIMES, {torch.float16: "half", torch.bfloat16: "bfloat16"}.get(h.dtype, "float"))().sin(),
     "integers": lambda h: ((POSITIONS + 1).to(h.dtype)[:, None] * RATES.to(h.dtype)).sin(),
     "float64": lambda h: TIMES.double().to(h.dtype).sin(),
     "as an index": lambda h: (POSITIONS + 1).to(h.dtype).long() % 2,
@@ -73,9 +69,7 @@ PRODUCTS = {
     "bmm": lambda h: torch.bmm(TIMES[None, :, None], RATES[None, None]).sin(),
     "einsum": lambda h: torch.einsum("...ik,kj->...ij", TIMES.view(1, 8, 2), RATES.view(2, 4)).sin(),
     "linear": lambda h: F.linear(TIMES[:, None], RATES[:, None]).sin(),
-    "learnt rates": lambda h: (
-        (TIMES + h.float().sum() * 0)[:, None] @ (RATES + h.float()[0] * 0)[None]
-    ).sin(),
+    "learnt rates": lambda h: ((TIMES + h.float().sum() * 0)[:, None] @ (RATES + h.float()[0] * 0)[None]).sin(),
     "a fixed projection": lambda h: (BOXES[:8] @ RATES.view(4, 2)).sin(),
     "conv2d": lambda h: variance(lambda image: F.conv2d(image, WINDOW)),
     "conv1d": lambda h: variance(lambda image: F.conv1d(image[:, 0, :1], WINDOW[0, :, :1] * 3)),

@@ -13,9 +13,7 @@ from prectrain.models import accuracy
 def test_a_collection_and_vectors_by_element():
     model, batches = mlp(), classes([9, 4])
     x, y = map(torch.cat, zip(*batches, strict=True))
-    collection = torchmetrics.MetricCollection(
-        {"cm": torchmetrics.ConfusionMatrix("multiclass", num_classes=3)}
-    )
+    collection = torchmetrics.MetricCollection({"cm": torchmetrics.ConfusionMatrix("multiclass", num_classes=3)})
     scores = trainer_for(model, metrics=collection).evaluate(batches)
     chosen = model(x).argmax(1)
     counts = {f"cm/{i}/{j}": ((y == i) & (chosen == j)).sum().item() for i in range(3) for j in range(3)}
@@ -41,9 +39,7 @@ def test_a_metric_that_cannot_work_fails_before_training():
 def test_trying_the_metrics_leaves_no_trace():
     def run(**options):
         torch.manual_seed(0)
-        data = DataLoader(
-            TensorDataset(*classes()[0]), 4, shuffle=True, generator=torch.Generator().manual_seed(0)
-        )
+        data = DataLoader(TensorDataset(*classes()[0]), 4, shuffle=True, generator=torch.Generator().manual_seed(0))
         trainer = trainer_for(mlp(3, torch.nn.Dropout()), **options)
         trainer.fit(data, data, epochs=2)
         return trainer.model
@@ -52,10 +48,7 @@ def test_trying_the_metrics_leaves_no_trace():
 
 
 def test_named_validation_sets():
-    trainer, sets = (
-        trainer_for(mlp(), metrics={"accuracy": accuracy}),
-        {"a": classes(), "b": classes([5], seed=7)},
-    )
+    trainer, sets = (trainer_for(mlp(), metrics={"accuracy": accuracy}), {"a": classes(), "b": classes([5], seed=7)})
     row = trainer.fit(classes(), sets)[-1]
     for name, batches in sets.items():
         assert {key: row[f"val/{name}/{key}"] for key in ("loss", "accuracy")} == trainer.evaluate(batches)
@@ -65,14 +58,8 @@ def test_named_validation_sets():
 @pytest.mark.parametrize(
     ("name", "mode"),
     [
-        *(
-            (name, "min")
-            for name in ("val/mape", "val/top1_error", "val/RMSE", "val/valLoss", "val/score/loss")
-        ),
-        *(
-            (name, "max")
-            for name in ("val/mAP", "val/top5", "val/macro_f1", "val/lower_set/accuracy", "val/r2")
-        ),
+        *((name, "min") for name in ("val/mape", "val/top1_error", "val/RMSE", "val/valLoss", "val/score/loss")),
+        *((name, "max") for name in ("val/mAP", "val/top5", "val/macro_f1", "val/lower_set/accuracy", "val/r2")),
         *((name, None) for name in ("val/vaccine", "val/stop", "val/certainty")),
     ],
 )

@@ -18,11 +18,7 @@ from toys import classes, mlp, precise_state, run_python, trainer_for
 from prectrain import Callback
 from prectrain.callbacks import EMA, BestWeights, Checkpoint, JsonLines
 
-HOOKS = [
-    name
-    for name in vars(Callback)
-    if name.startswith("on_") and name not in ("on_exception", "on_run_changed")
-]
+HOOKS = [name for name in vars(Callback) if name.startswith("on_") and name not in ("on_exception", "on_run_changed")]
 
 
 class Noisy(Dataset):

@@ -14,10 +14,7 @@ from prectrain import PrecisionPolicy, PrectrainError
 def build(audit, strategy, forward=lambda m, h, offset: (h + offset.to(h.dtype)[0]) - offset[0]):
     torch.manual_seed(0)
     model = Net(
-        lambda m, x, offset: m.head(m.odd(m.body(x), offset)),
-        body=mlp(8),
-        odd=Net(forward),
-        head=nn.Linear(8, 3),
+        lambda m, x, offset: m.head(m.odd(m.body(x), offset)), body=mlp(8), odd=Net(forward), head=nn.Linear(8, 3)
     )
     return trainer_for(model, PrecisionPolicy("bf16-amp", audit=audit, repair="none"), strategy=strategy)
 

@@ -11,18 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.backends.debugging import aot_eager
-from toys import (
-    ADAM,
-    POLICIES,
-    Net,
-    assert_same,
-    classes,
-    mlp,
-    precise_state,
-    regression,
-    run_python,
-    trainer_for,
-)
+from toys import ADAM, POLICIES, Net, assert_same, classes, mlp, precise_state, regression, run_python, trainer_for
 
 from prectrain import PrecisionPolicy, PrectrainError, Trainer
 from prectrain.callbacks import EMA
@@ -133,9 +122,7 @@ def test_widen_cures_an_overflow_with_the_fewest_layers(name, caplog):
     assert "The run goes on with" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("build", "name"), [(beyond_fp16, "fp16-pure"), (flawed, "bf16-pure"), (flawed, "fp16-amp")]
-)
+@pytest.mark.parametrize(("build", "name"), [(beyond_fp16, "fp16-pure"), (flawed, "bf16-pure"), (flawed, "fp16-amp")])
 @pytest.mark.parametrize("stop", [1, 5])
 def test_a_widened_run_resumes_exactly(build, name, stop, tmp_path, caplog):
     def make():
@@ -159,9 +146,7 @@ def test_widen_takes_a_non_finite_step_again_as_if_the_layer_had_been_wide(name)
     def run(audit):
         torch.manual_seed(0)
         divides = Net(lambda m, h: h / ((h.abs() + m.offset + 0.5) - m.offset), offset=0.0)
-        trainer = trainer_for(
-            mlp(3, nn.Dropout(), divides, nn.BatchNorm1d(16)), PrecisionPolicy(name, audit=audit)
-        )
+        trainer = trainer_for(mlp(3, nn.Dropout(), divides, nn.BatchNorm1d(16)), PrecisionPolicy(name, audit=audit))
         trainer.fit(classes(), max_steps=6)
         divides.offset = 3008.0  # the divisor now rounds to zero
         if audit == "off":
@@ -189,9 +174,7 @@ def test_what_no_policy_cures_is_said_once_and_the_plan_stays(caplog):
 def with_fp8(outlier):
     torch.manual_seed(0)
     spike = Net(lambda m, h: h.index_fill(1, torch.tensor([0]), outlier))
-    model = nn.Sequential(
-        nn.Linear(6, 32), spike, nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 32), nn.Linear(32, 3)
-    )
+    model = nn.Sequential(nn.Linear(6, 32), spike, nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 32), nn.Linear(32, 3))
     model[2].weight.data[:, 0] = 0
     return model
 
@@ -236,21 +219,13 @@ def test_the_error_names_the_operation_that_matters_and_not_the_first_infinity()
         masked = h.masked_fill(h < -1e4, -math.inf) + torch.where(h > 1e4, (h.detach() - 50).log(), 0)
         return (masked - 100).sqrt()
 
-    with pytest.raises(
-        PrectrainError, match=r"forward pass of module '1' \(Net\), in sqrt at .*test_auditor.py:\d+"
-    ):
+    with pytest.raises(PrectrainError, match=r"forward pass of module '1' \(Net\), in sqrt at .*test_auditor.py:\d+"):
         trainer_for(mlp(3, Net(forward))).fit(classes())
 
 
 def test_findings_are_in_the_summary_and_the_report_and_their_override_can_be_pasted(tmp_path, capsys):
     def run(name, *words):
-        base = [
-            "recipe=mlp_fp16_layer",
-            "precision=bf16-pure",
-            "max_steps=1",
-            "callbacks=none",
-            "optimizer.lr=1e-7",
-        ]
+        base = ["recipe=mlp_fp16_layer", "precision=bf16-pure", "max_steps=1", "callbacks=none", "optimizer.lr=1e-7"]
         assert main([*base, "precision.update=nearest", f"hydra.run.dir={tmp_path / name}", *words]) == 0
         return json.loads((tmp_path / name / "summary.json").read_text())["findings"]
 

@@ -70,9 +70,7 @@ def test_the_default_compiler_with_emulation():
     expected = trainer_for(copy.deepcopy(model), policy).fit(classes(), epochs=2)[-1]
     counts = torch._dynamo.utils.counters["stats"]
     before = counts["unique_graphs"]
-    assert trainer_for(model, policy, compile=True).fit(classes(), epochs=2)[-1] == pytest.approx(
-        expected, rel=0.01
-    )
+    assert trainer_for(model, policy, compile=True).fit(classes(), epochs=2)[-1] == pytest.approx(expected, rel=0.01)
     assert counts["unique_graphs"] == before + 1
 
 
@@ -116,7 +114,5 @@ def test_a_loss_that_cannot_be_traced_still_trains(fullgraph, caplog):
 
     model, options = nn.Linear(6, 3), {"backend": "eager", "fullgraph": fullgraph}
     expected = trainer_for(copy.deepcopy(model), loss=loss).fit(classes(), epochs=2)[-1]
-    assert trainer_for(model, loss=loss, compile=options).fit(classes(), epochs=2)[-1] == pytest.approx(
-        expected
-    )
+    assert trainer_for(model, loss=loss, compile=options).fit(classes(), epochs=2)[-1] == pytest.approx(expected)
     assert ("only the model is compiled" in caplog.text) == fullgraph

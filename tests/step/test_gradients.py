@@ -80,9 +80,7 @@ def test_gradients_in_ones_own_loop(policy):
 
 def test_a_skipped_step_is_left_out_of_the_mean_norm():
     watch, gains = Watch(), iter([1, 1e9, 1])
-    trainer = trainer_for(
-        mlp(), "fp16-amp", lambda *args: F.cross_entropy(*args) * next(gains), callbacks=[watch]
-    )
+    trainer = trainer_for(mlp(), "fp16-amp", lambda *args: F.cross_entropy(*args) * next(gains), callbacks=[watch])
     (row,) = trainer.fit(classes([16] * 3))
     assert row["skipped_steps"] == 1 and row["grad_norm"] == pytest.approx(sum(watch.logged[::2]) / 2)
 
@@ -91,9 +89,7 @@ def test_each_optimizer_has_a_norm_of_its_own():
     model = mlp()
     exact = exact_gradient(model, classes([16]))
     (row,) = trainer_for(model, optimizer={"0": optim.Adam, "2": optim.SGD}).fit(classes([16]))
-    assert [row["grad_norm/0"], row["grad_norm/2"]] == pytest.approx(
-        [part.norm().item() for part in exact.split(112)]
-    )
+    assert [row["grad_norm/0"], row["grad_norm/2"]] == pytest.approx([part.norm().item() for part in exact.split(112)])
 
 
 def test_finite_gradients_whose_norm_is_beyond_fp32_are_applied():

@@ -15,9 +15,7 @@ from prectrain.optim import scale
 
 
 def with_module(forward):
-    return Net(
-        lambda m, x: m.head(m.odd(m.first(x))), first=nn.Linear(6, 8), odd=Net(forward), head=nn.Linear(8, 3)
-    )
+    return Net(lambda m, x: m.head(m.odd(m.first(x))), first=nn.Linear(6, 8), odd=Net(forward), head=nn.Linear(8, 3))
 
 
 @pytest.mark.parametrize("policy", ["fp16-amp", "fp16-pure"])
@@ -74,9 +72,7 @@ def test_the_scale_has_a_floor_and_grows_back():
 def test_tiny_and_complex_gradients_survive_and_are_clipped_after_unscaling(policy, clip):
     def run(policy):
         torch.manual_seed(0)
-        model = Net(
-            lambda m, x: (m.body(x) * m.phase).real, body=mlp(), phase=nn.Parameter(torch.ones(3) + 1j)
-        )
+        model = Net(lambda m, x: (m.body(x) * m.phase).real, body=mlp(), phase=nn.Parameter(torch.ones(3) + 1j))
         start = copy.deepcopy(model.state_dict())
 
         def loss(out, y):
@@ -92,8 +88,7 @@ def test_tiny_and_complex_gradients_survive_and_are_clipped_after_unscaling(poli
 
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize(
-    ("forward", "direction"),
-    [(lambda m, h: (h - 100).log(), "forward"), (lambda m, h: (h * 0).sqrt(), "backward")],
+    ("forward", "direction"), [(lambda m, h: (h - 100).log(), "forward"), (lambda m, h: (h * 0).sqrt(), "backward")]
 )
 def test_the_error_names_the_module_and_the_direction(policy, forward, direction):
     model = with_module(forward)
@@ -111,9 +106,7 @@ def test_an_overflow_is_traced_to_the_module_and_a_short_run_does_not_hide_it():
             call(classes([4]))
 
 
-@pytest.mark.parametrize(
-    ("policy", "value", "message"), [("fp32", torch.nan, "NaN"), ("fp16-amp", 1e6, "65504")]
-)
+@pytest.mark.parametrize(("policy", "value", "message"), [("fp32", torch.nan, "NaN"), ("fp16-amp", 1e6, "65504")])
 def test_a_bad_input_is_named(policy, value, message):
     batches = classes()
     batches[2][0][0] = value
@@ -156,8 +149,6 @@ def test_twenty_bad_losses_in_a_hundred_steps_stop_the_run(period):
     x, y = classes()[0]
     batches = [(x * torch.nan if step % period == 0 else x, y) for step in range(1, 131)]
     trainer = trainer_for(mlp(), "fp16-amp")
-    with (
-        pytest.raises(PrectrainError, match="in 20 of the steps up to 100") if period == 5 else nullcontext()
-    ):
+    with pytest.raises(PrectrainError, match="in 20 of the steps up to 100") if period == 5 else nullcontext():
         trainer.fit(batches)
     assert trainer.global_step == (100 if period == 5 else 130)

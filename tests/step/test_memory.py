@@ -17,17 +17,11 @@ def failing_at(call, error):
 
 
 def test_running_out_says_what_is_held_and_what_would_help():
-    trainer = trainer_for(
-        failing_at(3, torch.OutOfMemoryError("CUDA out of memory.")), "bf16-amp", accumulate=2
-    )
+    trainer = trainer_for(failing_at(3, torch.OutOfMemoryError("CUDA out of memory.")), "bf16-amp", accumulate=2)
     with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory") as caught:
         trainer.fit(classes())
     assert isinstance(caught.value, PrectrainError)
-    for words in (
-        "24 kB of weights, 24 kB of gradients, 48 kB of optimizer",
-        "accumulate=4",
-        "precision=bf16-pure",
-    ):
+    for words in ("24 kB of weights, 24 kB of gradients, 48 kB of optimizer", "accumulate=4", "precision=bf16-pure"):
         assert words in str(caught.value)
     trainer.fit(classes((8, 8)))
 

@@ -46,10 +46,7 @@ def test_stock_losses(loss, ignored):
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 def test_in_a_loop_of_ones_own(reduction):
     model, loss, (batches, whole) = mlp(), nn.CrossEntropyLoss(WEIGHTS, reduction=reduction), uneven(None)
-    expected, trainer = (
-        plain_loop(model, [whole], SGD, loss),
-        trainer_for(model, "fp32", loss, SGD, accumulate=4),
-    )
+    expected, trainer = (plain_loop(model, [whole], SGD, loss), trainer_for(model, "fp32", loss, SGD, accumulate=4))
     for batch in batches:
         with trainer.autocast():
             trainer.backward(trainer.compute_loss(trainer.to_device(batch)))

@@ -68,9 +68,7 @@ class Comparison(NamedTuple):
     tensors: dict[str, Stats]  # each weight's gradient times that scale, or each output
 
 
-def compare(
-    trainer: Trainer, policy: PrecisionPolicy, batches: list[Any], scale: float | None = None
-) -> Comparison:
+def compare(trainer: Trainer, policy: PrecisionPolicy, batches: list[Any], scale: float | None = None) -> Comparison:
     ours, exact = Twin(trainer, policy), Twin(trainer, PrecisionPolicy(repair=policy.repair))
     ours.scale = scale = scale or ours.scale
     tensors: dict[str, Stats] = defaultdict(Stats)

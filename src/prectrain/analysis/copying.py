@@ -54,9 +54,7 @@ def copy_of(trainer: Trainer) -> tuple[Trainer, Settings]:
             if param.dtype in HALF and not engine.plan.entries[name].why.startswith("frozen"):
                 memo[id(param)].data = widen(engine.weights.precise(param)).clone()
     settings = engine.settings
-    model, loss_fn, frozen = (
-        _copied(part, memo) for part in (settings.model, settings.loss_fn, settings.frozen)
-    )
+    model, loss_fn, frozen = (_copied(part, memo) for part in (settings.model, settings.loss_fn, settings.frozen))
     changes: dict[str, Any] = {
         "optimizer": optimizers,
         "scheduler": None,

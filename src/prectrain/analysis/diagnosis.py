@@ -64,10 +64,7 @@ class Diagnosis:
     def _verdict(self) -> list[str]:
         if self.healthy:
             return [*self._findings, "Verdict: nothing to change."]
-        fix = [
-            f"  in Python:            precision={self.policy!r}",
-            f"  on the command line:  {self.override}",
-        ]
+        fix = [f"  in Python:            precision={self.policy!r}", f"  on the command line:  {self.override}"]
         return self._findings + fix * bool(self.override)
 
     def __repr__(self) -> str:
@@ -105,9 +102,7 @@ def diagnose(trainer: Trainer, batches: Iterable[Any], *, limit: int = 8) -> Dia
                 f"Fix, tried for one step: with update=auto, {percent(after)} are lost."
             )
         elif total > 0.01 and policy.update != "nearest":
-            findings.append(
-                f"Plain rounding would lose {percent(total)} of the updates. This policy keeps them."
-            )
+            findings.append(f"Plain rounding would lose {percent(total)} of the updates. This policy keeps them.")
     scale = found.scale if plan.loss_scaling else None
     heading = (
         plan.policy.name

@@ -10,16 +10,7 @@ from prectrain.precision.plan import Plan
 from prectrain.repair.audit.findings import percent
 
 HARMLESS = 0.04  # a relative error that is not worth a mention
-_COLUMNS = (
-    "layer",
-    "type",
-    "activation error",
-    "gradient error",
-    "headroom",
-    "underflow",
-    "lost updates",
-    "",
-)
+_COLUMNS = ("layer", "type", "activation error", "gradient error", "headroom", "underflow", "lost updates", "")
 
 
 @dataclass(frozen=True)
@@ -67,9 +58,7 @@ def layers_of(
     lost: dict[str, float],
 ) -> dict[str, Layer]:
     kinds = {
-        name: type(m).__name__
-        for prefix, root in plan.roots.items()
-        for name, m in root.named_modules(prefix=prefix)
+        name: type(m).__name__ for prefix, root in plan.roots.items() for name, m in root.named_modules(prefix=prefix)
     }
     by_layer: dict[str, Stats] = defaultdict(Stats)  # a bias before a norm has a gradient of pure noise
     for name, stats in gradients.items():

@@ -37,9 +37,7 @@ def by_rounding(trainer: Trainer, plan: Plan, batch: Any) -> tuple[dict[str, flo
 def under(trainer: Trainer, policy: PrecisionPolicy, batch: Any, scale: float) -> float:
     """Return the share of the weights that move in fp32, but not under `policy`."""
     steps = _step(trainer, PrecisionPolicy(repair=policy.repair), batch), _step(trainer, policy, batch, scale)
-    exact, ours = (
-        sum(float((m.before != m.after).sum()) * m.stands_for for m in each.values()) for each in steps
-    )
+    exact, ours = (sum(float((m.before != m.after).sum()) * m.stands_for for m in each.values()) for each in steps)
     return max(1 - ours / exact, 0.0)
 
 

@@ -14,17 +14,7 @@ from markupsafe import Markup
 from matplotlib.ticker import FuncFormatter
 
 from prectrain.analysis.page import COLOURS, figure, svg, write_page
-from prectrain.analysis.sweep import (
-    Comparison,
-    Row,
-    Run,
-    Trial,
-    compare,
-    differences,
-    rank,
-    read_runs,
-    varying_keys,
-)
+from prectrain.analysis.sweep import Comparison, Row, Run, Trial, compare, differences, rank, read_runs, varying_keys
 from prectrain.analysis.tables import aligned
 from prectrain.callbacks.monitor import direction
 
@@ -42,9 +32,7 @@ def write_report(folders: Sequence[Path], metric: str | None = None, mode: str |
         mode: min or max. By default what the runs, or else the metric's name, say.
     """
     runs, root = read_runs(folders), folders[0].resolve()
-    asked = [
-        run.settings["sweep.metric"] for run in runs if not run.cause and run.settings.get("sweep.metric")
-    ]
+    asked = [run.settings["sweep.metric"] for run in runs if not run.cause and run.settings.get("sweep.metric")]
     comparisons = compare(runs, metric or (asked[-1] if asked else None))
     heading, trials = _ranking(comparisons, mode) if len(comparisons) > 1 or asked else ("", [])
     ranking = _ranking_table(trials, comparisons[0].metric, root) if trials else []
@@ -82,9 +70,7 @@ def write_report(folders: Sequence[Path], metric: str | None = None, mode: str |
     if findings:
         blocks.append(_as_text([["audited", "finding"], *findings[:_MOST_PRINTED]]))
     if failures:
-        blocks.append(
-            _as_text([["failed", "cause"], *([job, " ".join(cause.split())] for job, cause in failures)])
-        )
+        blocks.append(_as_text([["failed", "cause"], *([job, " ".join(cause.split())] for job, cause in failures)]))
     return "\n\n".join([*blocks, f"Report: {path}"])
 
 
@@ -92,10 +78,7 @@ def _ranking(comparisons: Sequence[Comparison], mode: str | None) -> tuple[str, 
     metric = comparisons[0].metric
     recorded = comparisons[0].rows[0].runs[0].summary.get("directions") or {}
     if not (mode := mode or recorded.get(metric) or direction(metric)):
-        return (
-            f"Is a lower or a higher {metric} better? To rank the trials, add --mode min or --mode max.",
-            [],
-        )
+        return (f"Is a lower or a higher {metric} better? To rank the trials, add --mode min or --mode max.", [])
     trials = rank(comparisons, metric, mode)
     return f"{len(trials):,} trials by {metric}, {'lowest' if mode == 'min' else 'highest'} first", trials
 
@@ -134,9 +117,7 @@ def _score(row: Row, metric: str) -> str:
 
 def _table(comparison: Comparison) -> list[list[str]]:
     metric = comparison.metric
-    table = [
-        ["policy", "seeds", metric, "gap to fp32", "verdict", "examples/s", "state MB", "peak MB", "skipped"]
-    ]
+    table = [["policy", "seeds", metric, "gap to fp32", "verdict", "examples/s", "state MB", "peak MB", "skipped"]]
     for row in comparison.rows:
         gap, verdict = comparison.verdict(row)
         numbers = [
@@ -162,9 +143,7 @@ def _curves(comparison: Comparison) -> Markup:
     """Draw each policy's mean over seeds inside their range, and each run's loss scale."""
     rows = comparison.rows[:_MOST_DRAWN]
     runs = [run for row in rows for run in row.runs]
-    keys = [
-        key for key in dict.fromkeys([*_CURVES, comparison.metric]) if any(_points(run, key) for run in runs)
-    ]
+    keys = [key for key in dict.fromkeys([*_CURVES, comparison.metric]) if any(_points(run, key) for run in runs)]
     if not keys:
         return Markup()
     is_scaled = any(_points(run, "loss_scale") for run in runs)
@@ -180,9 +159,7 @@ def _curves(comparison: Comparison) -> Markup:
                 axis.fill_between(steps, lows, highs, color=colour, alpha=0.15, linewidth=0)
             for run in row.runs[:_MOST_DRAWN]:
                 if scales := _loss_scales(run):
-                    axes[-1].step(
-                        *zip(*scales, strict=True), c=colour, ls=dash, where="post", marker=".", ms=2
-                    )
+                    axes[-1].step(*zip(*scales, strict=True), c=colour, ls=dash, where="post", marker=".", ms=2)
         for axis, key in zip(axes, [*keys, "loss scale"], strict=False):
             axis.set(title=key, xlabel="step")
         if is_scaled:

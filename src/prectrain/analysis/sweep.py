@@ -127,9 +127,7 @@ def compare(runs: Sequence[Run], metric: str | None = None) -> list[Comparison]:
     finished = [run for run in runs if not run.cause]
     known = {key for run in finished for key in run.summary.get("metrics") or {}}
     if metric and known and metric not in known:
-        raise PrectrainError(
-            f"No run has {metric!r}.{did_you_mean(metric, known)} They have {sorted(known)}."
-        )
+        raise PrectrainError(f"No run has {metric!r}.{did_you_mean(metric, known)} They have {sorted(known)}.")
     groups: dict[str, dict[str, dict[object, Run]]] = defaultdict(lambda: defaultdict(dict))
     varying = varying_keys(finished)
     for run in finished:

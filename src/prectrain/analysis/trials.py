@@ -34,9 +34,7 @@ def check_fp32(trainer: Trainer, batches: list[Any]) -> list[str]:
     return list(dict.fromkeys(called))
 
 
-def attempt(
-    trainer: Trainer, policy: PrecisionPolicy, batches: list[Any], scale: float | None = None
-) -> list[Fault]:
+def attempt(trainer: Trainer, policy: PrecisionPolicy, batches: list[Any], scale: float | None = None) -> list[Fault]:
     """Return the faults of the first batch that has any."""
     twin = Twin(trainer, policy)
     twin.scale = scale or twin.scale

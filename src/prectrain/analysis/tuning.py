@@ -119,9 +119,7 @@ def tune(
     """
     goal = one_of("goal", goal, _GOALS)
     if isinstance(budget, bool) or not isinstance(budget, int | float) or not budget >= 0:
-        raise PrectrainError(
-            f"budget must be a relative error of at least 0, such as 0.1, but is {budget!r}."
-        )
+        raise PrectrainError(f"budget must be a relative error of at least 0, such as 0.1, but is {budget!r}.")
     require(compile is None or isinstance(compile, bool), "compile", compile, "true, false or None")
     with replaying(trainer, batches, limit) as taken:
         bench = _Bench(trainer, taken, budget)
@@ -129,9 +127,7 @@ def tune(
         bench.measure_options(trainer.device.type == "cuda" if compile is None else compile)
     measured, best = bench.rows, bench.rows[bench.best(goal)]
     threads = torch.get_num_threads()
-    setting = f"on {trainer.device}" + f" with {threads} thread{'s' * (threads > 1)}" * (
-        trainer.device.type == "cpu"
-    )
+    setting = f"on {trainer.device}" + f" with {threads} thread{'s' * (threads > 1)}" * (trainer.device.type == "cpu")
     measure = "gradient" if trainer.optimizers else "output"
     result = Tuning(best.policy, measured, goal, budget, setting, measure, best.options)
     if path is not None:
@@ -159,9 +155,7 @@ class _Bench:
         policies = _candidates(self.trainer.policy, self.trainer.device)
         self.rows["fp32"] = self._measure("fp32", policies.pop("fp32"))
         if self.rows["fp32"].error == math.inf:
-            raise PrectrainError(
-                "These batches give NaN or infinity in fp32. Check the data and the weights."
-            )
+            raise PrectrainError("These batches give NaN or infinity in fp32. Check the data and the weights.")
         for name, policy in policies.items():
             try:
                 self.rows[name] = self._measure(name, policy)

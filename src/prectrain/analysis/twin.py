@@ -88,19 +88,11 @@ class Twin:
         settings = replace(settings, policy=replace(policy, audit="off"), **runner)
         self._engine = Engine(settings, twin.device, World())
         attach(twin, self._engine)
-        twin.epoch, twin.global_step, twin.total_steps = (
-            trainer.epoch,
-            trainer.global_step,
-            trainer.total_steps,
-        )
+        twin.epoch, twin.global_step, twin.total_steps = (trainer.epoch, trainer.global_step, trainer.total_steps)
         twin.examples_seen, twin.history = trainer.examples_seen, copy.deepcopy(trainer.history)
         weakref.finalize(self, vars(twin).clear)  # a Trainer refers to itself, and would outlive its use
         self._trainer, self._random = twin, random_state(twin.device)
-        self.plan, self.params, self.trains = (
-            self._engine.plan,
-            self._engine.weights.params,
-            bool(settings.optimizer),
-        )
+        self.plan, self.params, self.trains = (self._engine.plan, self._engine.weights.params, bool(settings.optimizer))
         self.modules = {
             name: module
             for prefix, root in self.plan.roots.items()
@@ -179,10 +171,7 @@ class Twin:
 
     def state(self) -> list[Tensor]:
         """Weights, buffers, optimizer state, compensation and master weights."""
-        held = [
-            *self._engine.weights.extra.values(),
-            *([*o.state.values()] for o in self._engine.optimizers.values()),
-        ]
+        held = [*self._engine.weights.extra.values(), *([*o.state.values()] for o in self._engine.optimizers.values())]
         own = [[*module.parameters(False), *module.buffers(False)] for module in self.modules.values()]
         return [tensor for _, tensor in named_tensors([held, own])]
 
@@ -194,9 +183,7 @@ class Twin:
 def finite(result: Any) -> bool:
     """Whether a replay's result is sound. -inf is how scores say "never"."""
     values = result.values() if isinstance(result, Mapping) else ()
-    tensors = [torch.tensor(v) for v in values if isinstance(v, float)] + [
-        t for _, t in named_tensors(result)
-    ]
+    tensors = [torch.tensor(v) for v in values if isinstance(v, float)] + [t for _, t in named_tensors(result)]
     return not any(bool((t.isnan() | t.isposinf()).any()) for t in tensors if t.is_floating_point())
 
 

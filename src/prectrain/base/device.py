@@ -28,21 +28,15 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
     try:
         device = torch.device(word)
     except RuntimeError:
-        hint = (
-            " Did you mean 'cuda'?" if word == "gpu" else did_you_mean(word, ("auto", "cpu", "cuda", "mps"))
-        )
+        hint = " Did you mean 'cuda'?" if word == "gpu" else did_you_mean(word, ("auto", "cpu", "cuda", "mps"))
         raise PrectrainError(f"Unknown device {name!r}.{hint} {_choices()}") from None
     if device.type == "cpu":
         return torch.device("cpu")
     backend = torch.backends.mps if device.type == "mps" else getattr(torch, device.type, None)
     present = backend is not None and hasattr(backend, "is_available") and backend.is_available()
-    count = (
-        torch.cuda.device_count() if device.type == "cuda" else getattr(backend, "device_count", lambda: 1)()
-    )
+    count = torch.cuda.device_count() if device.type == "cuda" else getattr(backend, "device_count", lambda: 1)()
     if not present or (device.index or 0) >= max(count, 1):
-        raise PrectrainError(
-            f"device={word} was asked for, but this machine has no such device. {_choices()}"
-        )
+        raise PrectrainError(f"device={word} was asked for, but this machine has no such device. {_choices()}")
     if device.index is None:  # tensors report an index, and comparisons with their device should hold
         return torch.device(device.type, torch.cuda.current_device() if device.type == "cuda" else 0)
     return device
@@ -132,15 +126,12 @@ def tf32(allowed: bool) -> Iterator[None]:
         # is used, for the sake of the user's code, unless that code has already chosen the newer.
         try:
             undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            changes: list[Any] = [
-                (flags, "allow_tf32", flags.allow_tf32, allowed) for flags in (cudnn, matmul)
-            ]
+            changes: list[Any] = [(flags, "allow_tf32", flags.allow_tf32, allowed) for flags in (cudnn, matmul)]
         except RuntimeError:
             undo.pop_all()
             wanted = "tf32" if allowed else "ieee"
             changes = [
-                (flags, "fp32_precision", flags.fp32_precision, wanted)
-                for flags in (cudnn.conv, cudnn.rnn, matmul)
+                (flags, "fp32_precision", flags.fp32_precision, wanted) for flags in (cudnn.conv, cudnn.rnn, matmul)
             ]
         for flags, key, before, after in changes:
             undo.callback(setattr, flags, key, before)

@@ -23,9 +23,7 @@ class Deferred:
 def copied(state: Any) -> Any:
     """Return `state` with tensors of its own, which stay as they are while training goes on."""
     return map_tensors(
-        lambda tensor: tensor.detach().clone(),
-        state,
-        lambda leaf: leaf.make() if isinstance(leaf, Deferred) else leaf,
+        lambda tensor: tensor.detach().clone(), state, lambda leaf: leaf.make() if isinstance(leaf, Deferred) else leaf
     )
 
 

@@ -30,7 +30,7 @@ class Checkpoint(Monitor):
     one to take away, is gathered into one file. `sharded` says it for all.
     """
 
-    _stage = Stage.SAVE
+    _runs_at = Stage.SAVE
 
     def __init__(
         self,
@@ -50,14 +50,16 @@ class Checkpoint(Monitor):
         self.folder, self._keeps_best = Path(folder).expanduser(), monitor is not None
         self.every = None if every is None else whole_number("every", every)
         self.keep = None if keep is None else whole_number("keep", keep)
-        self._options = (
-            {"trainable_only": True} if trainable_only else {}
-        )  # a subclass's `save` may not take it
+        # Passed only if set, since a subclass's `save` may not take it.
+        self._options = {"trainable_only": True} if trainable_only else {}
         self._owns_folder = self._ended = False
 
     @property
     def last(self) -> Path:
         return self.folder / "last.pt"
+
+    def follows_a_value(self) -> bool:
+        return self._keeps_best
 
     def saved(self) -> list[Path]:
         """Return the checkpoints in the folder: last.pt, and then the others from the newest back."""
@@ -92,9 +94,7 @@ class Checkpoint(Monitor):
         had_best = self.best is not None
         super().on_run_changed(trainer, change)
         if had_best and self.best is None and trainer.is_main and (best := self.folder / "best.pt").exists():
-            notice(
-                f"scores are no longer comparable with that of {best}, so it was moved to {_move_aside([best])}."
-            )
+            notice(f"scores are no longer comparable with that of {best}, so it was moved to {_move_aside([best])}.")
 
     def on_step_end(self, trainer: Trainer, logs: Mapping[str, float]) -> None:
         if self.every and trainer.global_step % self.every == 0:

@@ -20,7 +20,7 @@ class EMA(Remembering):
     With `warmup`, update n decays by at most n / (n + 9), so that the initial weights are soon forgotten.
     """
 
-    _stage = Stage.AVERAGE
+    _runs_at = Stage.AVERAGE
 
     def __init__(self, decay: float = 0.999, warmup: bool = False) -> None:
         super().__init__()
@@ -52,16 +52,12 @@ class EMA(Remembering):
 
     def _follow(self, trainer: Trainer) -> None:
         self._trainer, self._step = trainer, trainer.global_step
-        current = Trainer.weights(
-            trainer, trainable_only=True, live=True
-        )  # a subclass may have its own `weights`
+        current = Trainer.weights(trainer, trainable_only=True, live=True)  # a subclass may have its own `weights`
         self._add_new(current)
         self._averages |= {name: placed_like(self._averages[name], value) for name, value in current.items()}
 
     def _add_new(self, current: Mapping[str, Tensor]) -> None:
-        self._averages |= {
-            name: widen(value).clone() for name, value in current.items() if name not in self._averages
-        }
+        self._averages |= {name: widen(value).clone() for name, value in current.items() if name not in self._averages}
 
     def on_step_end(self, trainer: Trainer, logs: Mapping[str, float]) -> None:
         self._update()

@@ -53,9 +53,7 @@ class Logger(Callback):
         self._row = dict(logs)
 
     def on_epoch_end(self, trainer: Trainer, logs: Mapping[str, float]) -> None:
-        if (
-            self._row is None or self._row["step"] != logs["step"]
-        ):  # an epoch that ends in a validation has one row
+        if self._row is None or self._row["step"] != logs["step"]:  # an epoch that ends in a validation has one row
             self._log("history", logs, trainer.global_step)
 
     def on_exception(self, trainer: Trainer, error: BaseException) -> None:

@@ -68,7 +68,7 @@ class Remembering(Callback):
 
 
 class Monitor(Remembering):
-    _stage = Stage.MONITOR
+    _runs_at = Stage.MONITOR
 
     def __init__(self, monitor: str, mode: str, min_delta: float = 0.0) -> None:
         super().__init__()
@@ -79,12 +79,13 @@ class Monitor(Remembering):
             self.mode = direction(monitor) or "auto"
         self.best: float | None = None
 
+    def follows_a_value(self) -> bool:
+        return True
+
     def direction(self, trainer: Trainer) -> str:
         """Return "min" or "max"."""
         if (mode := direction(self.monitor, trainer.metrics) if self._is_auto else self.mode) is None:
-            raise PrectrainError(
-                f"Is a lower or a higher {self.monitor!r} better? Pass mode='min' or mode='max'."
-            )
+            raise PrectrainError(f"Is a lower or a higher {self.monitor!r} better? Pass mode='min' or mode='max'.")
         return mode
 
     def forget(self) -> None:

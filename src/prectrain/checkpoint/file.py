@@ -69,11 +69,7 @@ def read(path: Path) -> dict[str, Any]:
         return migrated(dict(state), path)
     if isinstance(state, Mapping) and state and all(_is_weight(key, value) for key, value in state.items()):
         return {"model": state}
-    found = (
-        f"the keys {', '.join(map(str, list(state)[:6]))}"
-        if isinstance(state, Mapping)
-        else type(state).__name__
-    )
+    found = f"the keys {', '.join(map(str, list(state)[:6]))}" if isinstance(state, Mapping) else type(state).__name__
     raise _foreign(path, f"it holds {found}")
 
 

@@ -16,13 +16,10 @@ def matched(state: Mapping[str, Any], weights: Weights, path: object, strict: bo
     """Return `state` with the weights that fit. If the model is another, that is all that it returns."""
     model, problems = _fitting(state["model"], weights.modules[""], state.get("left_out", {}))
     if problems and (strict or not model):
-        fix = (
-            "Build the model as it was when the file was saved"
-            + ", or load what fits with strict=False" * bool(model)
+        fix = "Build the model as it was when the file was saved" + ", or load what fits with strict=False" * bool(
+            model
         )
-        raise PrectrainError(
-            f"{path} is for another model: {_listed(problems, 3)}. {fix}. Nothing was loaded."
-        )
+        raise PrectrainError(f"{path} is for another model: {_listed(problems, 3)}. {fix}. Nothing was loaded.")
     if problems:
         notice(f"only part of {path} was loaded: {_listed(problems, 50)}.")
         return {"model": model}
@@ -50,9 +47,7 @@ def _fitting(
     misshapen = [
         key
         for key, value in own.items()
-        if isinstance(saved.get(key), Tensor)
-        and not nn.parameter.is_lazy(value)
-        and saved[key].shape != value.shape
+        if isinstance(saved.get(key), Tensor) and not nn.parameter.is_lazy(value) and saved[key].shape != value.shape
     ]
     present = {id(own[key]) for key in saved if key in own}  # safetensors keeps one name of a tied weight
     missing = [key for key in own if id(own[key]) not in present and key not in left_out]
@@ -62,18 +57,13 @@ def _fitting(
     problems = [
         *(f"it lacks {key!r}" for key in missing),
         *(f"the model has no {key!r}" for key in saved if key not in own),
-        *(
-            f"{key!r} is {tuple(saved[key].shape)} there and {tuple(own[key].shape)} here"
-            for key in misshapen
-        ),
+        *(f"{key!r} is {tuple(saved[key].shape)} there and {tuple(own[key].shape)} here" for key in misshapen),
     ]
     return {key: value for key, value in saved.items() if key in own and key not in misshapen}, problems
 
 
 def _listed(problems: list[str], most: int) -> str:
-    return "; ".join(problems[:most]) + f", and {len(problems) - most} more differences" * (
-        len(problems) > most
-    )
+    return "; ".join(problems[:most]) + f", and {len(problems) - most} more differences" * (len(problems) > most)
 
 
 def _check_left_out(samples: Mapping[str, Tensor], weights: Weights, path: object) -> None:

@@ -68,9 +68,7 @@ def write_gathered(state: dict[str, Any], path: Path, world: World) -> None:
         return key and tensors[key].full_tensor()
 
     def write_file() -> None:
-        deferred = {
-            key: Deferred(partial(gather, key), each.shape, each.dtype) for key, each in tensors.items()
-        }
+        deferred = {key: Deferred(partial(gather, key), each.shape, each.dtype) for key, each in tensors.items()}
         file.write(_replaced(state, keys, deferred.__getitem__), path)
         gather(None)
 
@@ -98,15 +96,11 @@ def _agreed_shards(state: Mapping[str, Any], world: World) -> tuple[dict[str, DT
             mesh = mesh or DeviceMesh.from_group(world.link.host, "cpu")
             tensors[name] = empty(shape, dtype=dtype, device_mesh=mesh, placements=[Shard(0)])
         else:
-            raise PrectrainError(
-                f"Rank 0 has a shard of {name} in {dtype} to save, but rank {world.rank} has not."
-            )
+            raise PrectrainError(f"Rank 0 has a shard of {name} in {dtype} to save, but rank {world.rank} has not.")
     return tensors, keys
 
 
-def _replaced(
-    state: dict[str, Any], keys: Mapping[int, str], stand_in: Callable[[str], Any]
-) -> dict[str, Any]:
+def _replaced(state: dict[str, Any], keys: Mapping[int, str], stand_in: Callable[[str], Any]) -> dict[str, Any]:
     return map_tensors(lambda tensor: stand_in(keys[id(tensor)]) if id(tensor) in keys else tensor, state)
 
 
@@ -115,9 +109,7 @@ def _refusing_os_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, dcp.CheckpointException) as error:
-        cause = (
-            next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
-        )
+        cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
         raise file.not_written(path, cause) from error
 
 
@@ -190,10 +182,6 @@ class _IndexUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("pathlib"):  # the folder as it was named then, on whatever system
             return lambda *parts: None
-        if (module, name) in self._ALLOWED or (
-            module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
-        ):
+        if (module, name) in self._ALLOWED or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)):
             return super().find_class(module, name)
-        raise file.UnreadableFile(
-            f"The index of a checkpoint's shards holds {module}.{name}, so it was not read."
-        )
+        raise file.UnreadableFile(f"The index of a checkpoint's shards holds {module}.{name}, so it was not read.")

@@ -28,9 +28,7 @@ def tidy(argument: str, catalog: Catalog) -> str:
         hint = did_you_mean(f"recipe={key}", (f"recipe={name}" for name in catalog.files["recipe"]))
         raise PrectrainError(f"Arguments take the form key=value, but got {argument!r}.{hint}")
     is_ours = key in ("recipe", *SECTIONS)
-    is_users = (
-        typed_key.startswith("+") and key in catalog.files and "/" not in key + value and value != "null"
-    )
+    is_users = typed_key.startswith("+") and key in catalog.files and "/" not in key + value and value != "null"
     if (is_ours or is_users) and not re.match(r"[{\[]|\w+\(.*\)$", value):
         names = (catalog.choose(key, word.strip("'\" ")) for word in value.split(","))
         return f"{key if is_ours else typed_key}={','.join(names)}"

@@ -33,9 +33,7 @@ def drop_leftovers(settings: dict[str, Any], typed: Collection[str]) -> None:
             unwanted = [name for name in section if name not in kept and not (target and takes(target, name))]
             for name in unwanted:
                 if f"{key}.{name}" not in typed:
-                    notice(
-                        f"{key}.{name}={section.pop(name)} is left out: {path or 'none'} does not take it."
-                    )
+                    notice(f"{key}.{name}={section.pop(name)} is left out: {path or 'none'} does not take it.")
 
 
 def seed_everything(seed: int) -> None:
@@ -59,9 +57,7 @@ def class_names(data: Data) -> list[str] | None:
 
 
 def make_trainer(
-    settings: Mapping[str, Any],
-    extra_callbacks: Iterable[Callback] = (),
-    classes: Sequence[str] | None = None,
+    settings: Mapping[str, Any], extra_callbacks: Iterable[Callback] = (), classes: Sequence[str] | None = None
 ) -> Trainer:
     """Return a Trainer whose initial weights only the seed and the model decide."""
     seed_everything(settings["seed"])
@@ -76,9 +72,7 @@ def make_trainer(
         raise PrectrainError(f"trainer.metrics must map names to functions, but is {metrics!r}.")
     optional = {
         "scheduler": _factory(_section(settings, "scheduler"), "scheduler"),
-        "metrics": {
-            name: _callable(each, f"trainer.metrics.{name}") for name, each in metrics.items() if each
-        },
+        "metrics": {name: _callable(each, f"trainer.metrics.{name}") for name, each in metrics.items() if each},
     }
     loss = _section(settings, "loss")
     trainer = build(
@@ -93,9 +87,7 @@ def make_trainer(
         **{key: value for key, value in optional.items() if value},
     )
     if not isinstance(trainer, Trainer):
-        raise PrectrainError(
-            f"trainer._target_ must give a prectrain.Trainer, but gave {type(trainer).__name__}."
-        )
+        raise PrectrainError(f"trainer._target_ must give a prectrain.Trainer, but gave {type(trainer).__name__}.")
     return trainer
 
 

@@ -69,10 +69,7 @@ class Catalog:
     def store_root(self, overrides: Sequence[str], chosen: Sequence[str]) -> None:
         """Hand Hydra the root config and what `overrides` name. `chosen` are the command line's groups."""
         root = read_yaml(ROOT / "configs" / "config.yaml").settings
-        typed = [
-            override.lstrip("+").removeprefix("hydra.sweeper.params.").partition("=")
-            for override in overrides
-        ]
+        typed = [override.lstrip("+").removeprefix("hydra.sweeper.params.").partition("=") for override in overrides]
         for group, value in [*_references(root, ""), *((key, value) for key, _, value in typed)]:
             self._offer(group, value)
         # Hydra lets a recipe's body beat a group named on the command line, so apply those once more.
@@ -118,9 +115,7 @@ class Catalog:
         choices: dict[str, object] = {}
         listed = recipe.get("defaults") or []
         if not isinstance(listed, list):
-            raise PrectrainError(
-                f"defaults must be a list, as in 'defaults: [lenet5_bf16]', but is {listed!r}."
-            )
+            raise PrectrainError(f"defaults must be a list, as in 'defaults: [lenet5_bf16]', but is {listed!r}.")
         for entry in listed:
             is_pair = isinstance(entry, dict) and len(entry) == 1
             key, word = next(iter(entry.items())) if is_pair else ("recipe", entry)
@@ -170,9 +165,7 @@ def _respell(group: str, word: str, options: Sequence[str]) -> str:
             return option
     if group == "precision":
         return canonical_name(word)
-    raise PrectrainError(
-        f"Unknown {group} {word!r}.{did_you_mean(word, options)} Choose from {', '.join(options)}."
-    )
+    raise PrectrainError(f"Unknown {group} {word!r}.{did_you_mean(word, options)} Choose from {', '.join(options)}.")
 
 
 def _eraser(key: str) -> str:
@@ -186,9 +179,7 @@ def _references(node: dict[str, Any], own_group: str) -> Iterator[tuple[str, str
     """Yield each group and value by which a file can name others: its defaults, and a sweep that it sets up."""
     defaults, params = node.get("defaults"), node
     for entry in defaults if isinstance(defaults, list) else ():
-        pairs = (
-            entry.items() if isinstance(entry, dict) else [str(entry).partition("@")[0].rpartition("/")[::2]]
-        )
+        pairs = entry.items() if isinstance(entry, dict) else [str(entry).partition("@")[0].rpartition("/")[::2]]
         for key, value in pairs:
             group = str(key).rpartition(" ")[2]  # after "override" or "optional"
             yield from ((group, str(value)), (f"{own_group}/{group}", str(value)))

@@ -28,12 +28,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--version", action="version", version=f"Hydra {hydra.__version__}", help="show Hydra's version")
     add_command("--run", "-r", action="store_true", help="run one job (the default)")
     add_command("--multirun", "-m", action="store_true", help="run a sweep")
-    add_command(
-        "--cfg", "-c", choices=("job", "hydra", "all"), help="print the job's, hydra's or all settings"
-    )
-    add_command(
-        "--info", "-i", nargs="?", const="all", choices=_INFO, help=f"print one of {', '.join(_INFO)}"
-    )
+    add_command("--cfg", "-c", choices=("job", "hydra", "all"), help="print the job's, hydra's or all settings")
+    add_command("--info", "-i", nargs="?", const="all", choices=_INFO, help=f"print one of {', '.join(_INFO)}")
     add_command("--shell-completion", "-sc", action="store_true", help="install or query shell completion")
     add("--resolve", action="store_true", help="with --cfg, resolve interpolations")
     add("--package", "-p", help="with --cfg, the section to print")

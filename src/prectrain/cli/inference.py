@@ -56,10 +56,7 @@ def evaluate(job: Job) -> None:
     job.show("scores", format_row(scores))
     if comparison:
         agreement, error = comparison["agreement"], comparison["output_error"]
-        job.show(
-            "agreement",
-            f"{agreement:.2%} of decisions equal fp32's; outputs differ by {error:.2g} of their norm",
-        )
+        job.show("agreement", f"{agreement:.2%} of decisions equal fp32's; outputs differ by {error:.2g} of their norm")
     job.show("throughput", f"{throughput:,.0f} examples/s")
 
 
@@ -83,9 +80,7 @@ def _first_output(outputs: Any) -> Any:
 
 
 def predict(job: Job) -> None:
-    keep = one_of(
-        "predict.keep", job.options("predict", "keep").get("keep", "outputs"), ("outputs", "decisions")
-    )
+    keep = one_of("predict.keep", job.options("predict", "keep").get("keep", "outputs"), ("outputs", "decisions"))
     checkpoint = job.checkpoint()
     trainer, data = job.start()
     source = "predict" if "predict" in data else "val"
@@ -122,9 +117,7 @@ def _outputs(trainer: Trainer, batches: Iterable[Any], keep: str) -> tuple[Any, 
             if tensor.ndim:  # not the loss that a model computes itself
                 parts[".".join(re.findall(r"[^][.']+", name))].append(tensor)
     if not parts:
-        raise PrectrainError(
-            "There is nothing to save: the data has no batches, or the model returns only a loss."
-        )
+        raise PrectrainError("There is nothing to save: the data has no batches, or the model returns only a loss.")
     joined = {name: _join(tensors) for name, tensors in parts.items()}
     return joined.get("", joined), _join(rows) if rows else None
 
@@ -144,15 +137,10 @@ def _as_csv(scores: Tensor, items: Sequence[str] | None, classes: Sequence[str] 
     if classes and len(classes) == scores.shape[1] > 1:
         best = scores.softmax(1).max(1)
         header = ["class", "probability"]
-        rows = [
-            [classes[at], f"{p:.6g}"]
-            for p, at in zip(best.values.tolist(), best.indices.tolist(), strict=True)
-        ]
+        rows = [[classes[at], f"{p:.6g}"] for p, at in zip(best.values.tolist(), best.indices.tolist(), strict=True)]
     else:
         header = [f"output_{index}" for index in range(scores.shape[1])]
         rows = [[f"{value:.9g}" for value in row] for row in scores.tolist()]
     text = io.StringIO()
-    csv.writer(text).writerows(
-        [["item", *header], *([name, *row] for name, row in zip(names, rows, strict=True))]
-    )
+    csv.writer(text).writerows([["item", *header], *([name, *row] for name, row in zip(names, rows, strict=True))])
     return text.getvalue()

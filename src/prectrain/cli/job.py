@@ -75,9 +75,7 @@ class Job:
         trained = sum(param.numel() for param in trainer.model.parameters() if param.requires_grad)
         share = f", {trained:,} of them trained" * (trained < size)
         default = type(trainer.policy)(trainer.policy.name).to_dict()
-        options = [
-            f"{key}={value}" for key, value in trainer.policy.to_dict().items() if value != default[key]
-        ]
+        options = [f"{key}={value}" for key, value in trainer.policy.to_dict().items() if value != default[key]]
         scaling = f"loss scaling {'on' if trainer.plan.loss_scaling else 'off'}"
         self.show("model", f"{type(trainer.model).__name__}, {size:,} parameters{share}")
         self.show("precision", ", ".join([trainer.policy.name, *options, scaling]))
@@ -135,9 +133,7 @@ def _monitored(trainer: Trainer, has_val: bool) -> dict[str, list[str]]:
     """Return the callbacks that follow each value, by its name and direction."""
     found: dict[str, list[str]] = {}
     for each in trainer.callbacks:
-        if not isinstance(each, Monitor) or not getattr(
-            each, "_keeps_best", True
-        ):  # Checkpoint(monitor=None)
+        if not isinstance(each, Monitor) or not each.follows_a_value():
             continue
         if has_val or each.monitor.startswith("train/"):
             watched = f"{each.monitor}, {_BETTER[each.direction(trainer)]}"

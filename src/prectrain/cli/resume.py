@@ -39,9 +39,7 @@ def identity(flat_settings: Mapping[str, Any], swept: Sequence[str]) -> str:
         for key, value in flat_settings.items()
         if not _FREE_TO_CHANGE.match(key) and (key, value) not in unchanged
     }
-    apart = sorted(
-        each.lstrip("+") for each in swept if _FREE_TO_CHANGE.match(_key(each)) or _key(each) == "callbacks"
-    )
+    apart = sorted(each.lstrip("+") for each in swept if _FREE_TO_CHANGE.match(_key(each)) or _key(each) == "callbacks")
     return hashlib.sha256(json.dumps([shaping, apart], sort_keys=True, default=str).encode()).hexdigest()
 
 
@@ -58,9 +56,7 @@ def sibling_pattern(template: str, launched_from: Path) -> str:
 
 def starting_point(job: Job, trainer: Trainer) -> str | None:
     """Make the checkpoint folder and the logs this job's own, and return the checkpoint to resume from."""
-    folder = next(
-        (each.folder.absolute() for each in trainer.callbacks if isinstance(each, Checkpoint)), None
-    )
+    folder = next((each.folder.absolute() for each in trainer.callbacks if isinstance(each, Checkpoint)), None)
     start = _own_checkpoint(job, folder) or _named_checkpoint(job)
     is_in_place = bool(start and folder and start.parent.resolve() == folder.resolve())
     if folder:

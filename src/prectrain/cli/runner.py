@@ -53,9 +53,7 @@ def run_job(config: DictConfig, swept: Collection[str] = ()) -> float | None:
     try:
         device = OmegaConf.select(config, "device", throw_on_resolution_failure=False)
         job.world = join_job(str(device or "auto"))
-        with job.world.together(
-            "the job"
-        ):  # or in a sweep, a rank that failed would start the next one alone
+        with job.world.together("the job"):  # or in a sweep, a rank that failed would start the next one alone
             _prepare(job, config, hydra, swept)
             TASKS[job.settings["task"]](job)
             result = job.goal.result(job.summary.get("metrics", {}))
@@ -94,9 +92,7 @@ def _prepare(job: Job, config: DictConfig, hydra: Any, swept: Collection[str]) -
     job.write("config.yaml", OmegaConf.to_yaml(settings))
 
     flat = comparable(settings, config)
-    job.identity = resume.identity(
-        flat, [str(each.input_line) for each in overrides if each.key_or_group in swept]
-    )
+    job.identity = resume.identity(flat, [str(each.input_line) for each in overrides if each.key_or_group in swept])
     folders = OmegaConf.to_container(hydra.sweep if hydra.mode == RunMode.MULTIRUN else hydra.run)
     template = "/".join(str(folders[key]) for key in ("dir", "subdir") if key in folders)  # type: ignore
     job.siblings = resume.sibling_pattern(template, Path(hydra.runtime.cwd))

@@ -103,9 +103,7 @@ def _policy(values: dict[str, Any]) -> PrecisionPolicy:
     for key in values:
         if key not in _POLICY_KEYS:
             hint = did_you_mean(key, _POLICY_KEYS)
-            raise PrectrainError(
-                f"Unknown key 'precision.{key}'.{hint} The keys are {', '.join(_POLICY_KEYS)}."
-            )
+            raise PrectrainError(f"Unknown key 'precision.{key}'.{hint} The keys are {', '.join(_POLICY_KEYS)}.")
     if "name" not in values:
         raise PrectrainError("precision has no name. Choose one, as in precision=bf16-amp.")
     return PrecisionPolicy(**values)

@@ -27,9 +27,7 @@ def locate(path: object, key: str) -> Callable[..., Any]:
     for count, part in enumerate(parts, 1):
         name = ".".join(parts[:count])
         try:
-            found = (
-                getattr(found, part) if count > 1 and hasattr(found, part) else importlib.import_module(name)
-            )
+            found = getattr(found, part) if count > 1 and hasattr(found, part) else importlib.import_module(name)
         except ModuleNotFoundError as error:
             if error.name != name and not name.startswith(f"{error.name}."):
                 raise  # the module is there, and one of its own imports is not
@@ -109,9 +107,7 @@ def require(target: Callable[..., Any], key: str, given: Collection[str], positi
 def _unknown(key: str, name: str, path: str, known: Collection[str]) -> PrectrainError:
     hint = did_you_mean(name, [*known, "_target_"])
     names = [each for each in known if each not in ("args", "kwargs", *_HYDRA_KEYS)]
-    return PrectrainError(
-        f"Unknown key '{key}.{name}'.{hint} {path} takes {', '.join(names) or 'no arguments'}."
-    )
+    return PrectrainError(f"Unknown key '{key}.{name}'.{hint} {path} takes {', '.join(names) or 'no arguments'}.")
 
 
 def _check_type(key: str, value: object, parameter: inspect.Parameter) -> None:

@@ -71,9 +71,7 @@ def find_images(root: Path, key: str) -> list[Path]:
         ]
         files += (Path(parent, name) for name in names if _is_visible(name))
     suffixes = image_suffixes()
-    if others := [
-        file.suffix.lower() or "no suffix" for file in files if file.suffix.lower() not in suffixes
-    ]:
+    if others := [file.suffix.lower() or "no suffix" for file in files if file.suffix.lower() not in suffixes]:
         notice(f"skipped {len(others)} files in {root} that Pillow does not open ({_tally(others)}).")
     return sorted(file for file in files if file.suffix.lower() in suffixes)
 

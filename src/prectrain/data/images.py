@@ -122,16 +122,8 @@ def augmented_images(
     size = whole_number("data.size", usual["input_size"][-1] if size is None else size)
     workers = min(os.cpu_count() or 1, 8) if workers is None else whole_number("data.workers", workers, 0)
     seed = torch.initial_seed() if seed is None else whole_number("data.seed", seed, least=0)
-    normalise = [
-        v2.ToImage(),
-        v2.ToDtype(torch.float32, scale=True),
-        v2.Normalize(usual["mean"], usual["std"]),
-    ]
-    random = [
-        v2.RandomResizedCrop(size, (min_crop, 1)),
-        *[v2.RandomHorizontalFlip()] * flip,
-        *(augment or ()),
-    ]
+    normalise = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(usual["mean"], usual["std"])]
+    random = [v2.RandomResizedCrop(size, (min_crop, 1)), *[v2.RandomHorizontalFlip()] * flip, *(augment or ())]
     central = [v2.Resize(int(size / usual["crop_pct"])), v2.CenterCrop(size)]
 
     if root is None:
@@ -143,9 +135,7 @@ def augmented_images(
     decode = partial(decoder, mode="L" if usual["input_size"][0] == 1 else "RGB")
     return {
         name: DataLoader(
-            _Images(
-                images, classes, decode, v2.Compose([*(random if name == "train" else central), *normalise])
-            ),
+            _Images(images, classes, decode, v2.Compose([*(random if name == "train" else central), *normalise])),
             whole_number("data.batch_size", batch_size),
             shuffle=name == "train",
             num_workers=workers,

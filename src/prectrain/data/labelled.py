@@ -58,9 +58,7 @@ def labelled_text(
     max_length, val_fraction = whole_number("data.max_length", max_length), check_fraction(val_fraction)
 
     def read(file: File, has_labels: bool = True) -> list[Example]:
-        return read_examples(
-            Path(str(file)).expanduser(), columns, str(label) if has_labels else None, encoding
-        )
+        return read_examples(Path(str(file)).expanduser(), columns, str(label) if has_labels else None, encoding)
 
     train = _sample() if path is None else read(path)
     classes = _classes(train)
@@ -133,9 +131,7 @@ def _classes(examples: Sequence[Example]) -> list[str]:
     words = [name for name in counts if not re.fullmatch(r"-?\d+(\.\d+)?", name)]
     if 0 < len(words) < len(counts) and all(map(_NO_NUMBER.fullmatch, words)):
         first = next(example for example in examples if example.label in words)
-        raise PrectrainError(
-            f"{first.place} has the label {first.label!r} among numbers. Label or remove it."
-        )
+        raise PrectrainError(f"{first.place} has the label {first.label!r} among numbers. Label or remove it.")
     names: dict[str, str] = {}
     for name, _ in counts.most_common():
         if names.setdefault(_key(name), name) != name:
@@ -178,9 +174,7 @@ def _fetcher(examples: list[Example], classes: list[str], encode: Any, max_lengt
     def fetch(indices: torch.Tensor) -> dict[str, torch.Tensor]:
         chosen = [examples[index] for index in indices.tolist()]
         texts = map(list, zip(*(example.texts for example in chosen), strict=True))
-        batch = dict(
-            encode(*texts, padding=True, truncation=True, max_length=max_length, return_tensors="pt")
-        )
+        batch = dict(encode(*texts, padding=True, truncation=True, max_length=max_length, return_tensors="pt"))
         labels = [numbers[_key(example.label)] for example in chosen if example.label is not None]
         return batch | ({"labels": torch.tensor(labels)} if labels else {})
 
@@ -190,9 +184,7 @@ def _fetcher(examples: list[Example], classes: list[str], encode: Any, max_lengt
 def _sample() -> list[Example]:
     from pydoc_data.topics import topics
 
-    notice(
-        "data.path is not set, so the rows are a sample: paragraphs of Python's documentation, by chapter."
-    )
+    notice("data.path is not set, so the rows are a sample: paragraphs of Python's documentation, by chapter.")
     return [
         Example(f"{topic} paragraph {number}", (" ".join(words[:40]),), topic)
         for topic in _SAMPLE_TOPICS

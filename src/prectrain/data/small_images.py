@@ -83,14 +83,7 @@ def _read(name: str, root: str | os.PathLike[str], url: str | None) -> tuple[Ima
 
 
 def _splits(
-    name: str,
-    train: Images,
-    val: Images,
-    batch_size: int,
-    size: int,
-    channels: int,
-    parity: bool,
-    seed: int | None,
+    name: str, train: Images, val: Images, batch_size: int, size: int, channels: int, parity: bool, seed: int | None
 ) -> Splits:
     size, channels = whole_number("data.size", size), whole_number("data.channels", channels)
     if not isinstance(parity, bool):
@@ -113,8 +106,4 @@ def _splits(
 def _resize(pixels: torch.Tensor, size: int) -> torch.Tensor:
     """Return (N, 1, size, size), still as bytes, which take a quarter of the memory of floats."""
     shrinks = size < pixels.shape[-1]
-    return (
-        F.interpolate(pixels[:, None].float(), (size, size), mode="bilinear", antialias=shrinks)
-        .round()
-        .byte()
-    )
+    return F.interpolate(pixels[:, None].float(), (size, size), mode="bilinear", antialias=shrinks).round().byte()

@@ -56,10 +56,7 @@ def read_table(path: Path, columns: Sequence[str], encoding: str) -> list[Row]:
                 skipinitialspace=delimiter != "\t",
                 **options,
             )
-            table, first = (
-                table.select(range(1, len(table))) if len(table) > 1 else table.select([]),
-                line + 2,
-            )
+            table, first = (table.select(range(1, len(table))) if len(table) > 1 else table.select([]), line + 2)
         wanted = [table.column_names[_position(path, column, names)] for column in columns]
         cells = zip(*(table[name][:] for name in wanted), strict=True)
         rows = [Row(f"{path} row {number}", list(each)) for number, each in enumerate(cells, first)]

@@ -15,10 +15,7 @@ _LINES_AT_ONCE = 10_000  # a tokenizer takes about 100 bytes of memory for each 
 
 
 def byte_text(
-    path: str | os.PathLike[str] | None = None,
-    batch_size: int = 32,
-    context: int = 64,
-    seed: int | None = None,
+    path: str | os.PathLike[str] | None = None, batch_size: int = 32, context: int = 64, seed: int | None = None
 ) -> Splits:
     """Windows of `context` bytes of the file at `path`, each with the bytes one place on as its targets.
 
@@ -83,10 +80,7 @@ def token_text(
 
     def batches(windows: torch.Tensor, shuffle: bool) -> Batches:
         def fetch(indices: torch.Tensor) -> dict[str, torch.Tensor]:
-            return {
-                "input_ids": windows[indices].long(),
-                "labels": windows[indices].long(),
-            }  # models shift them
+            return {"input_ids": windows[indices].long(), "labels": windows[indices].long()}  # models shift them
 
         made = Batches(fetch, len(windows), batch_size, shuffle, seed)
         made.tokenizer = encode
@@ -120,9 +114,7 @@ def _read(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
-        raise PrectrainError(
-            f"Could not read {path}: {error.strerror}. Set data.path to a text file."
-        ) from None
+        raise PrectrainError(f"Could not read {path}: {error.strerror}. Set data.path to a text file.") from None
 
 
 def _python_reference() -> bytes:

@@ -29,9 +29,7 @@ class GPT(nn.Module):
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         length, context = tokens.shape[1], self.positions.num_embeddings
         if length > context:
-            raise PrectrainError(
-                f"GPT got {length} tokens, but its context is {context}. Raise model.context."
-            )
+            raise PrectrainError(f"GPT got {length} tokens, but its context is {context}. Raise model.context.")
         stream = self.tokens(tokens) + self.positions(torch.arange(length, device=tokens.device))
         return self.head(self.norm(self.blocks(stream)))
 

@@ -26,18 +26,12 @@ ELEMENTWISE = (
 )
 TENSORWISE = (optim.Adafactor, optim.Muon, optim.SparseAdam)
 
-Run = Callable[
-    [list[Tensor], Any, bool], None
-]  # steps weights, given their state and whether they are a chunk
+Run = Callable[[list[Tensor], Any, bool], None]  # steps weights, given their state and whether they are a chunk
 
 
 class ChunkedUpdate(Update):
     def _path(self) -> str:
-        return (
-            "in chunks"
-            if type(self.optimizer) in ELEMENTWISE
-            else "one whole tensor at a time, with fp32 state"
-        )
+        return "in chunks" if type(self.optimizer) in ELEMENTWISE else "one whole tensor at a time, with fp32 state"
 
     def why_wait(self) -> str | None:
         if not self.plan.loss_scaling:
@@ -53,9 +47,7 @@ class ChunkedUpdate(Update):
             return True
         if not self.plan.loss_scaling:
             return False
-        dampened = [
-            p for each in self.optimizer.param_groups if not starts_from_zero(each) for p in each["params"]
-        ]
+        dampened = [p for each in self.optimizer.param_groups if not starts_from_zero(each) for p in each["params"]]
         starts = any(self.optimizer.state[p].get("momentum_buffer") is None for p in dampened if p in grads)
         return starts or any(grad.is_complex() for grad in grads.values())
 
@@ -100,9 +92,7 @@ class ChunkedUpdate(Update):
                 self._step_tensor(run, param, step)
         for alike in chunked.values():
             before = {param: self._conformed_state(param) for param in alike}
-            grads = {
-                param: laid_out_like(step.grads[param], param, step.grads[param].dtype) for param in alike
-            }
+            grads = {param: laid_out_like(step.grads[param], param, step.grads[param].dtype) for param in alike}
             for pieces in chunks(alike):
                 self._step_chunk(run, pieces, before, step._replace(grads=grads))
 
@@ -122,9 +112,7 @@ class ChunkedUpdate(Update):
 
         return run
 
-    def _run(
-        self, group: dict[str, Any], params: list[Tensor], state: Any, finite: Tensor | None = None
-    ) -> None:
+    def _run(self, group: dict[str, Any], params: list[Tensor], state: Any, finite: Tensor | None = None) -> None:
         """Run the optimizer's step, without hooks, on other parameters and state than its own."""
         stand_in = object.__new__(type(self.optimizer))
         vars(stand_in).update(vars(self.optimizer), param_groups=[{**group, "params": params}], state=state)
@@ -150,9 +138,7 @@ class ChunkedUpdate(Update):
             for key in MOMENTS[rule]:
                 dtype, moment = self._state_dtype(param.dtype), state.get(key)
                 state[key] = (
-                    torch.zeros_like(param, dtype=dtype)
-                    if moment is None
-                    else laid_out_like(moment, param, dtype)
+                    torch.zeros_like(param, dtype=dtype) if moment is None else laid_out_like(moment, param, dtype)
                 )
 
     def _conformed_state(self, param: Tensor) -> dict[str, Any]:
@@ -162,9 +148,7 @@ class ChunkedUpdate(Update):
                 state[key] = laid_out_like(value, param, self._state_dtype(param.dtype))
         return dict(state)
 
-    def _step_chunk(
-        self, run: Run, pieces: list[Piece], before: dict[Tensor, dict[str, Any]], step: Step
-    ) -> None:
+    def _step_chunk(self, run: Run, pieces: list[Piece], before: dict[Tensor, dict[str, Any]], step: Step) -> None:
         """Step slices of several weights through flat buffers, so that the kernels are few."""
         first, state = pieces[0].param, self.optimizer.state
         sizes = [piece.stop - piece.start for piece in pieces]
@@ -178,14 +162,10 @@ class ChunkedUpdate(Update):
             if key not in SCALAR_STATE and value is not None
         }
         # Every piece of a weight must see the step count as it was before any of them.
-        scalars = [
-            {k: v.clone() for k, v in before[piece.param].items() if k in SCALAR_STATE} for piece in pieces
-        ]
+        scalars = [{k: v.clone() for k, v in before[piece.param].items() if k in SCALAR_STATE} for piece in pieces]
         stored = [weights, *moments.values(), *([extra] if extra else [])]
 
-        with masked(
-            step.finite, [*(each.flat for each in stored), *(v for each in scalars for v in each.values())]
-        ):
+        with masked(step.finite, [*(each.flat for each in stored), *(v for each in scalars for v in each.values())]):
             wide = self.weights.widen(weights.flat, extra.flat if extra else None)
             gradient = Flat([piece.of(step.grads[piece.param]) for piece in pieces]).flat.float()
             if not is_one(step.factor):
@@ -229,9 +209,7 @@ class ChunkedUpdate(Update):
 
     def _step_tensor(self, run: Run, param: Tensor, step: Step) -> None:
         state, extra = self.optimizer.state[param], self.weights.extra_of(param)
-        state.update(
-            {key: v.float() for key, v in state.items() if isinstance(v, Tensor) and v.dtype in HALF}
-        )
+        state.update({key: v.float() for key, v in state.items() if isinstance(v, Tensor) and v.dtype in HALF})
         with masked(step.finite, [param, extra, *state.values()]):
             wide = self.weights.widen(param, extra)
             wide.grad = step.grads[param].float() * step.factor

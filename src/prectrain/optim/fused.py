@@ -73,14 +73,8 @@ class FusedUpdate(ChunkedUpdate):
         super().rebind(new)
 
     def _path(self) -> str:
-        trained = [
-            (p, group) for group in self.optimizer.param_groups for p in group["params"] if p.requires_grad
-        ]
-        kinds = {
-            (id(group), p.dtype): (p.dtype, group)
-            for p, group in trained
-            if self._replaces_step(p.dtype, group)
-        }
+        trained = [(p, group) for group in self.optimizer.param_groups for p in group["params"] if p.requires_grad]
+        kinds = {(id(group), p.dtype): (p.dtype, group) for p, group in trained if self._replaces_step(p.dtype, group)}
         fused = [self._variant(group, dtype, dtype) is not None for dtype, group in kinds.values()]
         if not any(fused):
             return super()._path()
@@ -95,12 +89,7 @@ class FusedUpdate(ChunkedUpdate):
 
     def _variant(self, group: Mapping[str, Any], weight: torch.dtype, grad: torch.dtype) -> Variant | None:
         rule = rule_of(self.optimizer, group)
-        if (
-            rule is None
-            or weight not in _DTYPES
-            or grad not in _DTYPES
-            or not self._replaces_step(weight, group)
-        ):
+        if rule is None or weight not in _DTYPES or grad not in _DTYPES or not self._replaces_step(weight, group):
             return None
         mode = self.weights.mode(weight) if weight in HALF else "nearest"
         variant = Variant(rule, mode, weight, grad, self._state_dtype(weight))
@@ -114,11 +103,7 @@ class FusedUpdate(ChunkedUpdate):
         for param in params:
             grad = step.grads[param]
             ordinary = type(param) is nn.Parameter and type(grad) is Tensor and not grad.is_sparse
-            if (
-                ordinary
-                and is_dense(param)
-                and (any_start or state[param].get("momentum_buffer") is not None)
-            ):
+            if ordinary and is_dense(param) and (any_start or state[param].get("momentum_buffer") is not None):
                 alike[param.dtype, grad.dtype].append(param)
             else:
                 rest.append(param)
@@ -142,9 +127,7 @@ class FusedUpdate(ChunkedUpdate):
         if not len(table.owners):
             return
         factor = step.factor if variant.weight in HALF else 1.0
-        with torch.cuda.device(
-            self.plan.device if params[0].is_cuda else -1
-        ):  # Triton launches on the current one
+        with torch.cuda.device(self.plan.device if params[0].is_cuda else -1):  # Triton launches on the current one
             kernel.update[(len(table.owners),)](
                 table.rows,
                 table.addresses_of(grads),
@@ -206,9 +189,7 @@ class FusedUpdate(ChunkedUpdate):
 
     def _trial(self, kind: type[ChunkedUpdate], device: torch.device, variant: Variant) -> Tensor:
         """Return how far three steps move a weight of two blocks and a bit, and a tiny one."""
-        draw = partial(
-            torch.randn, dtype=torch.float32, device="cpu", generator=torch.Generator().manual_seed(0)
-        )
+        draw = partial(torch.randn, dtype=torch.float32, device="cpu", generator=torch.Generator().manual_seed(0))
         starts = [draw(size).to(variant.weight) for size in (4100, 3)]
         params = [nn.Parameter(start.to(device, copy=True)) for start in starts]
         weights = copy.copy(self.weights)
@@ -217,9 +198,7 @@ class FusedUpdate(ChunkedUpdate):
         optimizer = _OPTIMIZERS[variant.rule](params, lr=1e-3 if variant.mode in ("kahan", "master") else 1.0)
         update = kind(optimizer, weights, 0, replace(self.plan, device=device, loss_scaling=False))
         for _ in range(3):
-            grads: dict[Tensor, Tensor] = {
-                param: draw(param.shape).to(device, variant.grad) for param in params
-            }
+            grads: dict[Tensor, Tensor] = {param: draw(param.shape).to(device, variant.grad) for param in params}
             for param, grad in grads.items():
                 param.grad = None if param.dtype in HALF else grad
             update.step(grads, 0.5)
@@ -231,9 +210,7 @@ class FusedUpdate(ChunkedUpdate):
 class _Table:
     """The kernel's arguments that stay the same from step to step. See `kernel.update`."""
 
-    def __init__(
-        self, tensors: Sequence[Sequence[Any]], steps: Tensor, addresses: list[int], block: int
-    ) -> None:
+    def __init__(self, tensors: Sequence[Sequence[Any]], steps: Tensor, addresses: list[int], block: int) -> None:
         self.steps, self.addresses = steps, addresses
         self._tensors = tensors  # held, so that no other tensor can come to lie at these addresses
         sizes = torch.tensor([row[0].numel() for row in tensors], device="cpu")

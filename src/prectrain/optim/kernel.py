@@ -97,9 +97,7 @@ def _load_weight(weight, extra, at, mask, KIND: tl.constexpr, MODE: tl.constexpr
 
 
 @triton.jit
-def _store_weight(
-    weight, extra, at, mask, wide, noise, KIND: tl.constexpr, MODE: tl.constexpr, ALIGNED: tl.constexpr
-):
+def _store_weight(weight, extra, at, mask, wide, noise, KIND: tl.constexpr, MODE: tl.constexpr, ALIGNED: tl.constexpr):
     if MODE == "stochastic":
         narrow = _stochastic(wide, (at.to(tl.int32) * _GOLDEN + noise) & 0xFFFF, KIND)
     else:
@@ -189,9 +187,7 @@ def update(
         dither = (number * _GOLDEN) & 0xFFFF
         noise = (number + seed) * 0x2C1B3C6D + block
         noise = ((noise ^ (noise >> 15)) * 0x297A2D39) >> 15
-        addresses = (
-            grad | tl.load(row) | tl.load(row + 1) | tl.load(row + 2) | tl.load(row + 3) | tl.load(row + 4)
-        )
+        addresses = grad | tl.load(row) | tl.load(row + 1) | tl.load(row + 2) | tl.load(row + 3) | tl.load(row + 4)
         if (start + BLOCK <= size) & (addresses % 16 == 0):  # a mask too would make every load scalar
             whole = start + tl.arange(0, BLOCK)
             _step_block(

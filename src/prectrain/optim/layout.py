@@ -77,9 +77,7 @@ def is_dense(param: Tensor) -> bool:
 def laid_out_like(tensor: Tensor, param: Tensor, dtype: torch.dtype) -> Tensor:
     """Return `tensor` in `dtype`, with its elements in the same order in memory as the parameter's."""
     if tensor.dtype == dtype and (
-        tensor.stride() == param.stride()
-        or _in_memory_order(tensor, param).is_contiguous()
-        or not is_dense(param)
+        tensor.stride() == param.stride() or _in_memory_order(tensor, param).is_contiguous() or not is_dense(param)
     ):
         return tensor
     return torch.empty_like(param, dtype=dtype).copy_(tensor)

@@ -1,7 +1,7 @@
 """Optimizers with `train()` and `eval()`, such as schedulefree's, which evaluate other weights than they train."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -23,9 +23,7 @@ class Modes:
         training: None until the first call.
     """
 
-    def __init__(
-        self, optimizer: Any, weights: Weights, widened: Callable[[], AbstractContextManager[Any]]
-    ) -> None:
+    def __init__(self, optimizer: Any, weights: Weights, widened: Callable[[], AbstractContextManager[Any]]) -> None:
         self.optimizer, self.weights, self._widened = optimizer, weights, widened
         self.training: bool | None = None
         self._kept: dict[str, Tensor] = {}  # the weights before `eval`, which `train` gives back only nearly
@@ -70,3 +68,30 @@ class Modes:
         kept = state.get("training_weights", {})
         self._kept = {name: value.clone() for name, value in kept.items() if name in self.weights.params}
         self.training, self._checksums = None, self.weights.checksums(self._kept)
+
+
+class OptimizerModes:
+    """Switches all the optimizers that have modes."""
+
+    def __init__(self, modes: Sequence[Modes]) -> None:
+        self._modes = modes
+
+    def train(self) -> None:
+        for modes in self._modes:
+            modes.train()
+
+    def eval(self, exact: bool = True) -> None:
+        for modes in self._modes:
+            modes.eval(exact)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Have the weights that the optimizers evaluate in the model for the block, and leave no trace of it."""
+        training = [modes for modes in self._modes if modes.training and not modes.weights.set_aside]
+        try:
+            for modes in training:
+                modes.eval(exact=True)
+            yield
+        finally:
+            for modes in training:
+                modes.train()

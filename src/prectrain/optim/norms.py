@@ -17,13 +17,9 @@ def norms_of(grads: Iterable[Tensor], in_chunks: bool = False) -> list[Tensor]:
     gives the bits of `clip_grad_norm_`.
     """
     dense = list(grads)
-    if all(
-        grad.dtype is torch.float32 and not grad.is_sparse for grad in dense
-    ):  # a tiny model feels the rest
+    if all(grad.dtype is torch.float32 and not grad.is_sparse for grad in dense):  # a tiny model feels the rest
         return list(torch._foreach_norm(dense))
-    alike: dict[torch.dtype, dict[int, Tensor]] = defaultdict(
-        dict
-    )  # foreach kernels take one dtype at a time
+    alike: dict[torch.dtype, dict[int, Tensor]] = defaultdict(dict)  # foreach kernels take one dtype at a time
     each: dict[int, Tensor] = {}
     for index, grad in enumerate(dense):
         grad = grad.coalesce().values() if grad.is_sparse else grad

@@ -26,9 +26,7 @@ class Schedules:
         self._factories = {name: factory for name, factory in self._factories.items() if factory is not None}
         self.schedulers: dict[str, Any] = {}
         self._totals: dict[str, int | None] = {}
-        self._fresh: dict[
-            str, dict[str, Any]
-        ] = {}  # each one's state as it was built, which shows its settings
+        self._fresh: dict[str, dict[str, Any]] = {}  # each one's state as it was built, which shows its settings
         self._saved: dict[str, dict[str, Any]] = {}  # loaded before its scheduler could be built
         self._ahead: dict[str, SteppedAhead] = {}  # those stepped for updates whose outcome is unread
         for name, factory in self._factories.items():
@@ -70,26 +68,20 @@ class Schedules:
             if saved is None:
                 continue
             if saved["total"] not in (None, total):
-                notice(
-                    f"the schedule was planned for {saved['total']} {self.interval}s, and now spans {total}."
-                )
+                notice(f"the schedule was planned for {saved['total']} {self.interval}s, and now spans {total}.")
             elif self._continues(name, saved):
                 self.schedulers[name].load_state_dict(copy.deepcopy(saved["state"]))
                 for group, old in zip(groups, before, strict=True):
                     group.update(old)
                 continue
-            self._advance(
-                name, min(saved["done"] if "done" in saved else saved["state"]["last_epoch"], total)
-            )
+            self._advance(name, min(saved["done"] if "done" in saved else saved["state"]["last_epoch"], total))
 
     def _build(self, name: str, length: dict[str, int], afresh: bool) -> None:
         """With `afresh`, start from the options that the user gave, whatever a schedule has made of them."""
         update, factory = self.updates[name], self._factories.get(name)
         for group in update.optimizer.param_groups:
             group["lr"] = group.get("initial_lr", group["lr"])
-        for group, options in (
-            zip(update.optimizer.param_groups, update.configured, strict=False) if afresh else ()
-        ):
+        for group, options in zip(update.optimizer.param_groups, update.configured, strict=False) if afresh else ():
             group.pop("initial_lr", None)
             group.update(copy.deepcopy({key: options[key] for key in _SCHEDULED if key in options}))
         if isinstance(factory, LRScheduler):
@@ -102,13 +94,9 @@ class Schedules:
         if saved["class"] is None:  # `load_state_dict` has said why
             return False
         kind, now, was = type(self.schedulers[name]).__name__, self._settings(name), saved["settings"]
-        changes = [
-            f"{key}={now[key]} (it was {was[key]})" for key in now if was.get(key, now[key]) != now[key]
-        ]
+        changes = [f"{key}={now[key]} (it was {was[key]})" for key in now if was.get(key, now[key]) != now[key]]
         if kind != saved["class"]:
-            notice(
-                f"{kind} takes over from the checkpoint's {saved['class']}, at the point that the run has reached."
-            )
+            notice(f"{kind} takes over from the checkpoint's {saved['class']}, at the point that the run has reached.")
         elif changes:
             notice(f"{kind} goes on from the checkpoint with {', '.join(changes[:3])}.")
         return kind == saved["class"] and not changes
@@ -128,9 +116,7 @@ class Schedules:
             self.start(None, None)
         step = partial(_step, self.schedulers[name], self._totals.get(name))
         if ahead and name not in self._ahead:
-            self._ahead[name] = SteppedAhead(
-                self.schedulers[name], step, self.updates[name].optimizer.param_groups
-            )
+            self._ahead[name] = SteppedAhead(self.schedulers[name], step, self.updates[name].optimizer.param_groups)
         (self._ahead[name].step if ahead else step)()
 
     def confirm(self, name: str) -> None:
@@ -151,6 +137,18 @@ class Schedules:
         """Whether the user has changed an option while the scheduler is ahead."""
         return name in self._ahead and self._ahead[name].edited
 
+    def rates(self) -> dict[str, float]:
+        """Return the learning rates, under the names that they are logged by."""
+        rates: dict[str, float] = {}
+        for name in self.updates:
+            key = "lr" if len(self.updates) == 1 else f"lr/{name}"
+            for index, group in enumerate(self.groups(name)):
+                if (rate := group.get("lr")) is not None:
+                    rates.setdefault(key, float(rate))
+                    if index or "name" in group:
+                        rates[f"{key}/{group.get('name', index)}"] = float(rate)
+        return rates
+
     def groups(self, name: str) -> list[dict[str, Any]]:
         """Return an optimizer's groups as of the last update known to be applied."""
         groups = self.updates[name].optimizer.param_groups
@@ -170,9 +168,7 @@ class Schedules:
 
     @property
     def plateaus(self) -> list[ReduceLROnPlateau]:
-        return [
-            scheduler for scheduler in self.schedulers.values() if isinstance(scheduler, ReduceLROnPlateau)
-        ]
+        return [scheduler for scheduler in self.schedulers.values() if isinstance(scheduler, ReduceLROnPlateau)]
 
     def _state_of(self, name: str) -> dict[str, Any]:
         scheduler = self.schedulers[name]
@@ -195,15 +191,11 @@ class Schedules:
             saved, factory = state.get(name), self._factories.get(name)
             if factory is None:
                 if saved:
-                    notice(
-                        f"the checkpoint's {saved['class']} is not in this run, so its learning rate is constant."
-                    )
+                    notice(f"the checkpoint's {saved['class']} is not in this run, so its learning rate is constant.")
                     self._build(name, {}, afresh=True)
                 continue
             if saved is None and done:
-                notice(
-                    "the checkpoint has no scheduler, so this one starts at the point that the run has reached."
-                )
+                notice("the checkpoint has no scheduler, so this one starts at the point that the run has reached.")
             if saved is None or name in reconfigured:
                 saved = {"class": None, "total": None}
             if total_keyword(factory):

@@ -23,11 +23,7 @@ def wraps_tensors(value: Any, plain: type) -> bool:
 def inner_tensors(tensor: Any, plain: type) -> list[Tensor]:
     if not wraps_tensors(tensor, plain):
         return [tensor]
-    return [
-        inner
-        for name in tensor.__tensor_flatten__()[0]
-        for inner in inner_tensors(getattr(tensor, name), plain)
-    ]
+    return [inner for name in tensor.__tensor_flatten__()[0] for inner in inner_tensors(getattr(tensor, name), plain)]
 
 
 def packed(value: Any, plain: type) -> Any:

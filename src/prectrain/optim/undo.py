@@ -51,10 +51,7 @@ def masked_optimizer(finite: Tensor, optimizer: Optimizer, weights: list[Tensor]
         return inner_tensors(value, plain=type(finite))
 
     places = [weights, *_containers([optimizer], Optimizer)]
-    before = [
-        {key: [part.detach().clone() for part in parts(value)] for key, value in _items(each)}
-        for each in places
-    ]
+    before = [{key: [part.detach().clone() for part in parts(value)] for key, value in _items(each)} for each in places]
     yield
     for container, copies in zip(places, before, strict=True):
         for key, value in _items(container):
@@ -107,9 +104,7 @@ def _containers(roots: list[Any], into: type) -> list[Any]:
             for key, value in _items(container):
                 if isinstance(value, into):
                     waiting.append(vars(value))
-                elif isinstance(value, dict | list | tuple) and not (
-                    isinstance(key, str) and key == "params"
-                ):
+                elif isinstance(value, dict | list | tuple) and not (isinstance(key, str) and key == "params"):
                     waiting.append(value)
     return list(found.values())
 

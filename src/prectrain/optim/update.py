@@ -73,9 +73,7 @@ class Update(ABC):
         self._applied: Tensor | None = None  # under loss scaling, what `steps` will be once all is read
         self._rates = RateTable(plan.device)
         self._snapshot: Snapshot | None = None
-        self._half_keys: set[Any] = (
-            set()
-        )  # of the state that the optimizer itself chooses to keep in half precision
+        self._half_keys: set[Any] = set()  # of the state that the optimizer itself chooses to keep in half precision
 
     @abstractmethod
     def _path(self) -> str:
@@ -98,13 +96,8 @@ class Update(ABC):
 
     def describe(self) -> str | None:
         """How this optimizer is stepped, or None if just as in a plain loop."""
-        kind, dtypes = (
-            type(self.optimizer).__name__,
-            {param.dtype for param in self.params if param.requires_grad},
-        )
-        modes = [
-            f"{self.weights.mode(dtype)} for {dtype_name(dtype)} weights" for dtype in HALF if dtype in dtypes
-        ]
+        kind, dtypes = (type(self.optimizer).__name__, {param.dtype for param in self.params if param.requires_grad})
+        modes = [f"{self.weights.mode(dtype)} for {dtype_name(dtype)} weights" for dtype in HALF if dtype in dtypes]
         parts = [", ".join(modes), f"{kind} steps {self._path()}"] if modes else []
         if self.plan.device.type != "cpu" and (reason := self.why_wait()):
             parts.append(f"{kind} waits for the device once a step, as {reason}")
@@ -128,9 +121,7 @@ class Update(ABC):
             self.optimizer.step()
             return None
         number = self._count(finite)
-        generator = cache(
-            partial(random.Random, f"{self.seed}/{self.steps if isinstance(number, int) else ''}")
-        )
+        generator = cache(partial(random.Random, f"{self.seed}/{self.steps if isinstance(number, int) else ''}"))
 
         def noise() -> int | Tensor:
             offset = generator().getrandbits(16)
@@ -138,9 +129,7 @@ class Update(ABC):
 
         self._snapshot = None
         try:
-            self._step(
-                Step(grads, factor, finite, number, noise, cache(partial(self._rates_for, number)), closure)
-            )
+            self._step(Step(grads, factor, finite, number, noise, cache(partial(self._rates_for, number)), closure))
         except NotFinite:
             self.steps -= 1
             raise
@@ -158,10 +147,7 @@ class Update(ABC):
 
     def _rates_for(self, number: int | Tensor) -> Tensor:
         optimizer, unused = self.optimizer, Rates(*[0.0] * 6)
-        rows = [
-            rates_of(optimizer, each) if rule_of(optimizer, each) else unused
-            for each in optimizer.param_groups
-        ]
+        rows = [rates_of(optimizer, each) if rule_of(optimizer, each) else unused for each in optimizer.param_groups]
         if self.scheduled and isinstance(number, Tensor):
             return self._rates.pick(rows, self.steps, number)
         return self._rates.current(rows)
@@ -185,25 +171,15 @@ class Update(ABC):
         """Return one parameter's optimizer state where it belongs. A step narrows what it narrows."""
 
         def placed(key: Any, tensor: Tensor) -> Tensor:
-            if wraps_tensors(tensor, type(param)) and not hasattr(
-                tensor, "to_local"
-            ):  # but not a saved shard
+            if wraps_tensors(tensor, type(param)) and not hasattr(tensor, "to_local"):  # but not a saved shard
                 return unpacked(packed(tensor, type(param)), param.device)
             if key in SCALAR_STATE and not tensor.dim():
                 on_device = group.get("fused") or group.get("capturable")
-                return tensor.to(
-                    tensor.device if key != "step" else param.device if on_device else "cpu", copy=True
-                )
+                return tensor.to(tensor.device if key != "step" else param.device if on_device else "cpu", copy=True)
             tensor = self.weights.strategy.local(tensor, param)
             follows = tensor.is_floating_point() and param.is_floating_point() and param.dtype not in HALF
-            dtype = (
-                param.dtype
-                if follows and not (tensor.dtype in HALF and key in self._half_keys)
-                else tensor.dtype
-            )
-            if (
-                tensor.shape == param.shape and not tensor.is_sparse
-            ):  # fused kernels need the parameter's layout
+            dtype = param.dtype if follows and not (tensor.dtype in HALF and key in self._half_keys) else tensor.dtype
+            if tensor.shape == param.shape and not tensor.is_sparse:  # fused kernels need the parameter's layout
                 return torch.empty_like(param, dtype=dtype).copy_(tensor)
             return tensor.to(param.device, dtype, copy=True)
 
@@ -239,9 +215,7 @@ class Update(ABC):
             was = f"is for {saved['class']}, or for other parameter groups" if saved else "is missing"
             notice(f"the checkpoint's optimizer state {was}, so {kind} starts afresh.")
             return True
-        kept = [
-            {key: group[key] for key in _KERNEL_CHOICES if key in group} for group in optimizer.param_groups
-        ]
+        kept = [{key: group[key] for key in _KERNEL_CHOICES if key in group} for group in optimizer.param_groups]
         changes = []
         for options, before, now in zip(kept, saved["configured"], self.configured, strict=False):
             changed = {key: now[key] for key in now if key in before and _differ(before[key], now[key])}

@@ -50,12 +50,7 @@ def warm_up(
 
 
 def _checked(steps: Any, then: Any) -> Any:
-    if (
-        isinstance(steps, bool)
-        or not isinstance(steps, int | float)
-        or steps < 0
-        or (steps >= 1 and steps % 1)
-    ):
+    if isinstance(steps, bool) or not isinstance(steps, int | float) or steps < 0 or (steps >= 1 and steps % 1):
         raise PrectrainError(
             f"A warm-up's steps must be a whole number, or a share of the run below 1, but is {steps!r}."
         )

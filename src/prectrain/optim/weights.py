@@ -54,9 +54,7 @@ class Weights:
         mode = self.mode(param.dtype)
         if mode in ("kahan", "master") and param not in self.extra:
             is_master = mode == "master"
-            self.extra[param] = (
-                param.detach().float() if is_master else torch.zeros_like(param, dtype=torch.int16)
-            )
+            self.extra[param] = param.detach().float() if is_master else torch.zeros_like(param, dtype=torch.int16)
         if param in self.extra:
             self.extra[param] = laid_out_like(self.extra[param], param, self.extra[param].dtype)
         return self.extra.get(param)
@@ -69,11 +67,7 @@ class Weights:
         return rounding.current_master(narrow, extra)
 
     def round(
-        self,
-        wide: Tensor,
-        narrow: Tensor,
-        extra: Tensor | None,
-        noise: Callable[[], int | Tensor] | None = None,
+        self, wide: Tensor, narrow: Tensor, extra: Tensor | None, noise: Callable[[], int | Tensor] | None = None
     ) -> None:
         mode = self.mode(narrow.dtype)
         if mode == "kahan" and extra is not None:
@@ -158,9 +152,7 @@ class Weights:
                 del state[key]
             elif (param := self.params.get(name)) is not None:
                 if nn.parameter.is_lazy(param):
-                    raise PrectrainError(
-                        f"{key!r} is lazy and has no shape yet. Run one batch before saving."
-                    )
+                    raise PrectrainError(f"{key!r} is lazy and has no shape yet. Run one batch before saving.")
                 if param not in made:
                     made[param] = self._saved(param)
                 state[key] = made[param]
@@ -219,9 +211,7 @@ class Weights:
     def frozen(self) -> set[str]:
         """Return the noted weights that are still frozen and were never written to, as a momentum teacher is."""
         names = [name for name in self._frozen if not self.params[name].requires_grad]
-        own = {
-            name for name, now in zip(names, self.checksums(names), strict=True) if now == self._frozen[name]
-        }
+        own = {name for name, now in zip(names, self.checksums(names), strict=True) if now == self._frozen[name]}
         return own.intersection(*self.strategy.world.gather(own))
 
     # Other weights in the model for a while: an average to validate, or the best ones at the end of a run.
@@ -255,9 +245,7 @@ class Weights:
             self.set_aside = {}
         shards = self.strategy.shards
         return {
-            name: self.strategy.spread(value.to(shards[name].device), shards[name])
-            if name in shards
-            else value
+            name: self.strategy.spread(value.to(shards[name].device), shards[name]) if name in shards else value
             for name, value in self.set_aside.items()
         }
 

@@ -128,9 +128,7 @@ class WholeUpdate(Update):
                 param.grad = grads[param]
             self._note_half_keys()
 
-    def _hand_over(
-        self, grads: Mapping[Tensor, Tensor], factor: Tensor | float, finite: Tensor | None
-    ) -> None:
+    def _hand_over(self, grads: Mapping[Tensor, Tensor], factor: Tensor | float, finite: Tensor | None) -> None:
         for param, grad in grads.items():
             if param in self._narrow:
                 param.grad = grad.float() * factor
@@ -141,10 +139,7 @@ class WholeUpdate(Update):
         """LBFGS first asks for the gradient that it has been given. SAM first moves the weights."""
 
         def versions() -> list[Any]:
-            return [
-                (p._version, p.data_ptr(), id(p.grad), p.grad is not None and p.grad._version)
-                for p in self.params
-            ]
+            return [(p._version, p.data_ptr(), id(p.grad), p.grad is not None and p.grad._version) for p in self.params]
 
         given: list[Any] | None = versions()
 
@@ -176,9 +171,7 @@ class WholeUpdate(Update):
 
     def _widen_state(self, param: Tensor) -> None:
         state = self.optimizer.state.get(param, {})
-        state.update(
-            {key: v.float() for key, v in state.items() if _is_half(v) and key not in self._half_keys}
-        )
+        state.update({key: v.float() for key, v in state.items() if _is_half(v) and key not in self._half_keys})
 
     def rebind(self, new: Mapping[Tensor, Tensor]) -> None:
         for state in (each for each in self.optimizer.state.values() if isinstance(each, dict)):

@@ -39,9 +39,7 @@ class Bucket:
         return [flat.as_strided(*layout) for layout in self._layouts]
 
     def add(self, flat: Tensor, grads: Mapping[Tensor, Tensor]) -> Tensor:
-        pairs = [
-            (view, grads[p]) for p, view in zip(self.params, self.views(flat), strict=True) if p in grads
-        ]
+        pairs = [(view, grads[p]) for p, view in zip(self.params, self.views(flat), strict=True) if p in grads]
         if pairs:
             torch._foreach_add_([view for view, _ in pairs], [grad.to_dense() for _, grad in pairs])
         return flat

@@ -67,7 +67,5 @@ def _digest(leaf: Any) -> int:
     flat = leaf.reshape(-1)
     sample: Any = flat[:: len(flat) // _MOST_VALUES | 1]  # an odd step, so as not to follow one column
     if isinstance(sample, Tensor):
-        sample = (
-            sample.cpu().resolve_conj().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
-        )
+        sample = sample.cpu().resolve_conj().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
     return crc32(sample.tobytes(), crc32(repr(tuple(leaf.shape)).encode()))

@@ -42,9 +42,7 @@ def launch(env: Mapping[str, str] = os.environ) -> Launch:
         rank, size = int(env["SUBMITIT_LOCAL_GLOBALRANK"]), int(env["SUBMITIT_LOCAL_NTASKS"])
         return Launch(rank, size, rank, True, _LOOPBACK, _port(env, "SUBMITIT_LOCAL_JOB_ID"))
     if (size := _slurm_tasks(env)) > 1:
-        nodes = (
-            env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST", "")
-        )
+        nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST", "")
         alone = not re.search(r",|\[.*-", nodes)
         address = env.get("MASTER_ADDR") or (_LOOPBACK if alone else _first_host(nodes))
         port = _port(env, "SLURM_JOB_ID", "SLURM_STEP_ID")

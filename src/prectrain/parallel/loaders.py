@@ -45,9 +45,7 @@ def looking(world: World, generators: Sequence[torch.Generator]) -> Iterator[Non
         generator.set_state(state)
 
 
-def compare(
-    loader: Any, world: World, generators: Sequence[torch.Generator], stated_same: bool
-) -> Comparison:
+def compare(loader: Any, world: World, generators: Sequence[torch.Generator], stated_same: bool) -> Comparison:
     if sampler := whole_sampler(loader):
         sizes, samplers = zip(*world.gather((len(loader.dataset), sampler)), strict=True)
         same = _same_examples(loader.dataset, _spaced(range(min(sizes))), world, generators)
@@ -55,9 +53,7 @@ def compare(
     # A sampler of the user's own may split the data, or only shuffle it by a generator that is not shared.
     ends = _has_length(loader.batch_sampler)
     with looking(world, generators):
-        indices = [
-            index for batch in islice(loader.batch_sampler, None if ends else PROBES) for index in batch
-        ]
+        indices = [index for batch in islice(loader.batch_sampler, None if ends else PROBES) for index in batch]
     own = digest(repr(indices)), digest(repr(sorted(map(repr, indices))))
     orders_differ, contents_differ = (len(set(each)) > 1 for each in zip(*world.exchange(own), strict=True))
     if orders_differ and not (ends and (stated_same or not contents_differ)):
@@ -66,23 +62,17 @@ def compare(
     return Comparison(_same_examples(loader.dataset, probes, world, generators), orders_differ)
 
 
-def _same_examples(
-    dataset: Any, indices: Sequence[Any], world: World, generators: Sequence[torch.Generator]
-) -> bool:
+def _same_examples(dataset: Any, indices: Sequence[Any], world: World, generators: Sequence[torch.Generator]) -> bool:
     """Each is loaded twice, to leave out the parts that an augmentation with a generator of its own changes."""
     loads = []
     for _ in range(2):
         with looking(world, generators):
             loads.append([leaf_digests(dataset[index]) for index in indices])
     # A part that changed in any example is left out of all, since a random flip leaves half as they were.
-    changed = {
-        n for pair in zip(*loads, strict=True) for n, (a, b) in enumerate(zip(*pair, strict=False)) if a != b
-    }
+    changed = {n for pair in zip(*loads, strict=True) for n, (a, b) in enumerate(zip(*pair, strict=False)) if a != b}
     ranks, changes = zip(*world.gather((loads[0], changed)), strict=True)
     changed = changed.union(*changes)
-    kept = [
-        [[part for n, part in enumerate(example) if n not in changed] for example in rank] for rank in ranks
-    ]
+    kept = [[[part for n, part in enumerate(example) if n not in changed] for example in rank] for rank in ranks]
     return all(rank == kept[0] for rank in kept)
 
 

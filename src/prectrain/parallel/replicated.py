@@ -34,9 +34,7 @@ class Replicated(Strategy):
         self._stepped = False
 
     def follow(self, optimizers: int, closures: bool) -> None:
-        if (
-            closures and optimizers > 1
-        ):  # a repeated pass would refill the buckets with the others' gradients in them
+        if closures and optimizers > 1:  # a repeated pass would refill the buckets with the others' gradients in them
             self.overlap = False
 
     def backward(
@@ -60,9 +58,7 @@ class Replicated(Strategy):
         if not self.overlap or self._pause or not self._order or self._taken:
             return None
         if self._reducer is None:
-            if not all(
-                p.requires_grad and p.dtype == each.dtype for each in self._order for p in each.params
-            ):
+            if not all(p.requires_grad and p.dtype == each.dtype for each in self._order for p in each.params):
                 return None
             self._reducer = Overlap(self._order, self.world)
         return None if self._reducer.begun else self._reducer
@@ -144,9 +140,7 @@ class Replicated(Strategy):
 
     def after_step(self, buffers: Callable[[], list[Tensor]]) -> None:
         if not self._stepped:  # another rank may be waiting in `reduce`, or have started sums
-            started = self.world.exchange(
-                [self._started()], Place("the end of a train_step that did not call step")
-            )
+            started = self.world.exchange([self._started()], Place("the end of a train_step that did not call step"))
             self._drop_sums(int(max(count for (count,) in started)))
         self._stepped = False
         self.world.copy_from_main(buffers())
@@ -162,14 +156,10 @@ def _kind(param: Tensor, grad: Tensor | None) -> int:
 
 def _combined(ranks: Sequence[Sequence[float]]) -> bytes:
     bits = (_USED, _WIDENED, _SPARSE)
-    return bytes(
-        sum(bit for bit in bits if any(int(k) & bit for k in kinds)) for kinds in zip(*ranks, strict=True)
-    )
+    return bytes(sum(bit for bit in bits if any(int(k) & bit for k in kinds)) for kinds in zip(*ranks, strict=True))
 
 
-def _hand_out(
-    bucket: Bucket, total: Tensor, grads: dict[Tensor, Tensor], sparse: Collection[Tensor] = ()
-) -> None:
+def _hand_out(bucket: Bucket, total: Tensor, grads: dict[Tensor, Tensor], sparse: Collection[Tensor] = ()) -> None:
     for param, view in zip(bucket.params, bucket.views(total), strict=True):
         grads[param] = view.to_sparse(1) if param in sparse else view
         if total.dtype == bucket.dtype:

@@ -53,9 +53,7 @@ class Sharded(Replicated):
             for module in dict.fromkeys([*reversed(blocks), top]):
                 if module is top or any(p in formats and p not in whole for p in module.parameters()):
                     fully_shard(module, mesh=mesh, mp_policy=precision, ignored_params=whole)
-                    parts = [
-                        m for m in module.modules() if m not in taken and m is not module and _is_sharded(m)
-                    ]
+                    parts = [m for m in module.modules() if m not in taken and m is not module and _is_sharded(m)]
                     taken.update(module.modules())
                     if owns_parameters(module):
                         self.units.append(Unit(module, names[module], parts, world))
@@ -149,9 +147,7 @@ class Sharded(Replicated):
         if param not in self.global_of or not tensor.dim():
             return tensor
         like = self.global_of[param]
-        return DTensor.from_local(
-            tensor, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-        )
+        return DTensor.from_local(tensor, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
 
 
 def _blocks(module: nn.Module, largest: int, uses: Counter[Tensor]) -> Iterator[nn.Module]:

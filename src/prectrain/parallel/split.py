@@ -59,14 +59,10 @@ class Split:
         self._ahead: list[Any] = []  # what a look has taken from a source that can be read only once
         own_sampler = any(isinstance(p, DistributedSampler) and p.num_replicas > 1 for p in parts)
         plain = type(source) is DataLoader and is_indexed(source) and source.batch_sampler is not None
-        kind = (
-            "a DataLoader" if plain else "a list" if isinstance(source, list | tuple) else "another iterable"
-        )
+        kind = "a DataLoader" if plain else "a list" if isinstance(source, list | tuple) else "another iterable"
         kind += " with a DistributedSampler" * own_sampler + " of an indexed data set" * is_indexed(source)
         world.agree(f"the {name} data", {"its kind": kind, "having a length": isinstance(source, Sized)})
-        if (
-            own_sampler and name != "training" and plain and source.batch_size
-        ):  # its padding would count twice
+        if own_sampler and name != "training" and plain and source.batch_size:  # its padding would count twice
             self._load_own(BatchSampler(range(len(source.dataset)), source.batch_size, drop_last=False))
             self.is_split = False
         elif own_sampler or stated == "split":
@@ -80,24 +76,15 @@ class Split:
         if is_split:
             self.repeats = Repeats(self.world, guessed)
         if self.world.is_main and self.stated == "auto" and (is_split or self.name != "evaluation"):
-            taken = (
-                "as already split between them" if is_split else "as the same on all, and dealt out in turn"
-            )
+            taken = "as already split between them" if is_split else "as the same on all, and dealt out in turn"
             other = f" If it is not, pass rank_data={'same' if is_split else 'split'!r}." * guessed
-            notice(
-                f"the {self.name} data of the {self.world.size} ranks {evidence}, so it is taken {taken}.{other}"
-            )
+            notice(f"the {self.name} data of the {self.world.size} ranks {evidence}, so it is taken {taken}.{other}")
 
-    def _refuse(
-        self, found: str, fix: str = "Give every rank the same data, or parts that do not overlap."
-    ) -> None:
+    def _refuse(self, found: str, fix: str = "Give every rank the same data, or parts that do not overlap.") -> None:
         raise known_to_all(PrectrainError(f"The ranks' {self.name} data at {user_line()} {found}. {fix}"))
 
     def _compare_loaders(self, plain: bool) -> None:
-        found, batches = (
-            compare(self.source, self.world, self.generators, self._certain),
-            self.source.batch_sampler,
-        )
+        found, batches = (compare(self.source, self.world, self.generators, self._certain), self.source.batch_sampler)
         if found.same_examples and len(found.sizes) > 1 and min(found.sizes) >= PROBES:
             self._refuse(f"has the same examples, but {_listed(found.sizes)} of them")
         if not found.same_examples or len(found.sizes) > 1:
@@ -154,11 +141,7 @@ class Split:
         if isinstance(self.source, list | tuple):
             order = None if self.is_split else self._list_order()
             if self.is_split or order is not None:
-                return (
-                    iter(self.source)
-                    if order is None
-                    else (self.source[n] for n in order[world.rank :: world.size])
-                )
+                return iter(self.source) if order is None else (self.source[n] for n in order[world.rank :: world.size])
         with world.shared_randomness(self.generators):
             if self._sampler and self._orders_differ:
                 self._sampler.batches = world.broadcast(list(self.source.batch_sampler))

@@ -17,9 +17,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from prectrain.parallel.link import Place
 from prectrain.parallel.world import World
 
-_POLICY_OFF = (
-    torch._C.DisableTorchFunction
-)  # FSDP's own casts are not the model's, and no rule may change them
+_POLICY_OFF = torch._C.DisableTorchFunction  # FSDP's own casts are not the model's, and no rule may change them
 _SAME_UNITS = (
     "Under fsdp, all ranks must run the same children of a ModuleList or Sequential, in the same order, and take "
     "the same ones into the loss, since each is gathered from all of them. Choose alike on every rank, or use ddp."
@@ -63,9 +61,7 @@ class Unit:
         """Give a zero gradient to each parameter that only other ranks used, and all gradients one dtype."""
         params = self._group.fsdp_params
         summed = [each.unsharded_accumulated_grad is not None for each in params]
-        used = [
-            has or each.unsharded_param.grad is not None for each, has in zip(params, summed, strict=True)
-        ]
+        used = [has or each.unsharded_param.grad is not None for each, has in zip(params, summed, strict=True)]
         if len({digest for (digest,) in self.world.exchange([crc32(bytes(used))], self._reducing)}) > 1:
             anywhere = map(any, zip(*self.world.exchange(used, self._reducing), strict=True))
             for each, here, elsewhere in zip(params, used, anywhere, strict=True):

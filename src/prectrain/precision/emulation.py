@@ -112,10 +112,7 @@ def _emulated(name: str, users: Counter[torch.dtype]) -> Callable[..., Any]:
             del args
             if isinstance(result, Tensor):
                 return result.to(dtype)
-            return (
-                *(part if part is None else part.to(dtype) for part in result[:rounded]),
-                *result[rounded:],
-            )
+            return (*(part if part is None else part.to(dtype) for part in result[:rounded]), *result[rounded:])
 
     return kernel
 

@@ -43,13 +43,9 @@ def heads(root: nn.Module) -> set[nn.Module]:
     linears = {name: module for name, module in root.named_modules() if isinstance(module, nn.Linear)}
     tables = {module.weight for module in root.modules() if isinstance(module, nn.Embedding)}
     found: set[nn.Module] = {module for module in linears.values() if module.weight in tables}
-    found |= {
-        module for name, module in linears.items() if re.search(r"(^|\.)(\w*_)?(head|classifier)$", name)
-    }
+    found |= {module for name, module in linears.items() if re.search(r"(^|\.)(\w*_)?(head|classifier)$", name)}
     places = Counter(re.sub(r"\d+\.", "", name) for name in linears)
-    if (
-        linears and places[re.sub(r"\d+\.", "", last := list(linears)[-1])] == 1
-    ):  # else it ends one of many blocks
+    if linears and places[re.sub(r"\d+\.", "", last := list(linears)[-1])] == 1:  # else it ends one of many blocks
         found.add(linears[last])
     return found
 

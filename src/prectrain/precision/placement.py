@@ -13,9 +13,7 @@ from prectrain.precision.plan import STATISTICS_NORM
 from prectrain.precision.policy import HALF, dtype_name
 
 
-def place(
-    module: nn.Module, stored: Mapping[str, torch.dtype], device: torch.device, quiet: bool = False
-) -> None:
+def place(module: nn.Module, stored: Mapping[str, torch.dtype], device: torch.device, quiet: bool = False) -> None:
     """Put `module` on `device`. Parameters take their dtype in `stored`, or fp32; buffers are never half."""
     places = list(module.named_parameters(remove_duplicate=False))
     dtypes = {id(param): stored.get(name, torch.float32) for name, param in places if is_castable(param)}

@@ -1,9 +1,8 @@
 """Policy x model x device -> a stored and a compute dtype for each tensor."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from functools import cached_property
 
 import torch
@@ -14,6 +13,7 @@ from prectrain.base.errors import PrectrainError, did_you_mean
 from prectrain.base.modules import dotted, is_stock
 from prectrain.base.tensors import is_castable
 from prectrain.precision import fp8
+from prectrain.precision.patterns import matches, widened_policy
 from prectrain.precision.policy import FORMATS, HALF, PrecisionPolicy, dtype_name
 
 # BatchNorm and InstanceNorm: their running statistics stall in half precision.
@@ -76,6 +76,16 @@ class Plan:
         if plan.asks_for_fp8:
             fp8.is_emulated(device, policy.emulate)
         return plan
+
+    def widened(self, layers: Collection[str], apart: Collection[str] = (), bf16: Collection[str] = ()) -> "Plan":
+        """Return the plan in which the modules named in `layers` are in fp32.
+
+        Args:
+            apart: modules that stay as they are even where their parent widens.
+            bf16: fp8 layers that go back to bf16.
+        """
+        policy = widened_policy(self.policy, self.roots, self.fp8_layers, layers, apart, bf16)
+        return Plan.of(policy, self.roots, self.device)
 
     @property
     def asks_for_fp8(self) -> bool:
@@ -207,9 +217,7 @@ class _Resolver:
             if index and index not in matched:
                 known = sorted(names - {""}, key=lambda name: (len(name), name))
                 hint = did_you_mean(pattern, known, 3) or f" Names include {', '.join(known[:12])}."
-                raise PrectrainError(
-                    f"The layers pattern {pattern!r} matches no module, parameter or class.{hint}"
-                )
+                raise PrectrainError(f"The layers pattern {pattern!r} matches no module, parameter or class.{hint}")
         for param, places in uses.items():
             self._add_entries(param, places)
 
@@ -261,16 +269,3 @@ class _Resolver:
 
 def _unnumbered(name: str) -> str:
     return re.sub(r"\d+", "*", name)
-
-
-def matches(pattern: str, name: str, module: nn.Module | None) -> bool:
-    """Whether a pattern of `layers` takes this module, or with None, this parameter."""
-    if pattern == name or fnmatchcase(name, pattern):
-        return True
-    # Only a pattern with a capital is tried on class names, or "*2*" would take every Conv2d.
-    if module is None or (pattern == pattern.lower() and pattern != type(module).__name__):
-        return False
-    return any(
-        fnmatchcase(kind.__name__, pattern.removeprefix("torch.").removeprefix("nn."))
-        for kind in type(module).__mro__
-    )

@@ -93,9 +93,7 @@ class _Layers(Mapping[str, str]):
 def _flatten_layers(layers: object, prefix: str = "") -> Iterator[tuple[str, str]]:
     """Yield (pattern, name). A command line turns `features.0=fp32` into nested mappings."""
     if not isinstance(layers, Mapping):
-        raise PrectrainError(
-            f"layers must map patterns to precisions, as {{'head': 'fp32'}}, but is {layers!r}."
-        )
+        raise PrectrainError(f"layers must map patterns to precisions, as {{'head': 'fp32'}}, but is {layers!r}.")
     for key, value in layers.items():
         pattern = prefix + (key.__name__ if isinstance(key, type) else str(key))
         if isinstance(value, Mapping):

@@ -45,12 +45,7 @@ def _bounds(call: Call) -> list[Bound]:
         ids, table = call.get(0, "input"), call.get(1, "weight", "indices")
         ids, table = (table, ids) if call.func in (torch.embedding, torch.embedding_bag) else (ids, table)
         fix = "The table has {size} rows. Raise num_embeddings, or check the vocabulary and padding id."
-        if (
-            isinstance(ids, Tensor)
-            and isinstance(table, Tensor)
-            and table.is_floating_point()
-            and table.dim()
-        ):
+        if isinstance(ids, Tensor) and isinstance(table, Tensor) and table.is_floating_point() and table.dim():
             return [Bound(ids, table.shape[0] - 1, "ids", fix)]
     elif call.name in _SELECTIONS:
         source, dim, index = call.get(0, "input"), call.get(1, "dim"), call.get(2, "index")
@@ -94,9 +89,7 @@ def _describe(noun: str, fix: str, most: int | None, negative: bool) -> tuple[st
     if negative and noun == "ids":
         return found, _WRAPPED
     fix = fix.format(size=(most or 0) + 1)
-    wrapped = (
-        " A negative label may also come from an integer overflow, or be padding that needs ignore_index."
-    )
+    wrapped = " A negative label may also come from an integer overflow, or be padding that needs ignore_index."
     return found, fix + wrapped if negative and noun == "labels" else fix
 
 
@@ -111,10 +104,7 @@ def check(call: Call, report: Reporter) -> None:
                 found, fix = _describe(bound.noun, bound.fix, bound.most, bool((~holds & (tensor < 0)).any()))
                 values.require(holds, tensor, report, call.name, found, fix)
     if call.name == "binary_cross_entropy_with_logits" and call.func is F.binary_cross_entropy_with_logits:
-        target, fix = (
-            call.get(1, "target"),
-            "Scale the labels: divide a 0/255 mask by 255, and turn -1/1 into 0/1.",
-        )
+        target, fix = (call.get(1, "target"), "Scale the labels: divide a 0/255 mask by 255, and turn -1/1 into 0/1.")
         with values.probing():  # smoothed or noisy labels may stray a little
             holds = ~((target < -0.5) | (target > 1.5))
             values.require(holds, target, report, call.name, "labels out of the range 0 to 1", fix)
@@ -132,9 +122,7 @@ class BoundsGuard:
     def __init__(self, report: Reporter, device: torch.device) -> None:
         self.report, self.device = report, device
         self.on_cpu = device.type == "cpu"
-        self.slots: dict[
-            tuple[str, str, int | None], _Slot
-        ] = {}  # by operation, noun and largest valid value
+        self.slots: dict[tuple[str, str, int | None], _Slot] = {}  # by operation, noun and largest valid value
         # How far below and above its range each slot has seen a value. Graphs hold its address.
         with torch.inference_mode(False):
             self.excess = torch.zeros(2, _SLOTS, dtype=torch.float32, device=device)

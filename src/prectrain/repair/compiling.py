@@ -21,9 +21,7 @@ def compiled(call: Any, options: Mapping[str, Any], repairs_assignments: bool) -
     if repairs_assignments:
         options = {**options, "backend": _repairing_assignments(options.get("backend", "inductor"))}
     # The compiler gives up after a few graphs for one code object, and every model here would share one.
-    return torch.compile(
-        FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__), **options
-    )
+    return torch.compile(FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__), **options)
 
 
 def prepare_tracer(rulebook: Rulebook) -> None:

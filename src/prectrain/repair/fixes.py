@@ -33,26 +33,18 @@ _NO_DOUBLES = re.compile(r"(doesn't|not) support (float64|double)", re.IGNORECAS
 
 # Where a function takes indices or a mask: (position, *keywords).
 _INDICES: dict[str, tuple[tuple[Any, ...], ...]] = {
-    **dict.fromkeys(
-        ("embedding", "one_hot", "bincount", "unravel_index"), ((0, "input", "indices", "tensor"),)
-    ),
-    **dict.fromkeys(
-        ("take", "take_along_dim", "put", "repeat_interleave"), ((1, "index", "indices", "repeats"),)
-    ),
+    **dict.fromkeys(("embedding", "one_hot", "bincount", "unravel_index"), ((0, "input", "indices", "tensor"),)),
+    **dict.fromkeys(("take", "take_along_dim", "put", "repeat_interleave"), ((1, "index", "indices", "repeats"),)),
     **dict.fromkeys(("max_unpool1d", "max_unpool2d", "max_unpool3d", "tensor_split"), ((1, "indices"),)),
     **dict.fromkeys(("gather", "scatter", "scatter_add", "scatter_reduce"), ((2, "index"),)),
-    **dict.fromkeys(
-        ("index_select", "index_add", "index_copy", "index_fill", "index_reduce"), ((2, "index"),)
-    ),
+    **dict.fromkeys(("index_select", "index_add", "index_copy", "index_fill", "index_reduce"), ((2, "index"),)),
     **dict.fromkeys(("indexing", "indexed assignment", "index_put"), ((1, "indices"),)),
     "embedding_bag": ((0, "input"), (2, "offsets")),
     "_pack_padded_sequence": ((1, "lengths"),),
 }
 _MASKS: dict[str, tuple[tuple[Any, ...], ...]] = {
     **dict.fromkeys(("masked_fill", "masked_select", "masked_scatter"), ((1, "mask"),)),
-    **dict.fromkeys(
-        ("and", "or", "xor", "bitwise_and", "bitwise_or", "bitwise_xor"), ((0, "input"), (1, "other"))
-    ),
+    **dict.fromkeys(("and", "or", "xor", "bitwise_and", "bitwise_or", "bitwise_xor"), ((0, "input"), (1, "other"))),
     "bitwise_not": ((0, "input"),),
     "where": ((0, "condition"),),
 }
@@ -114,9 +106,7 @@ def _one_device(call: Call, report: Reporter) -> Call:
     if call.name == "_pack_padded_sequence":  # the lengths belong on the CPU
         return call.map(lambda tensor: tensor.cpu() if tensor is call.args[1] else tensor)
     device = devices[0] if call.destination is None else call.destination.device
-    packed = (
-        call.args[1] if call.name in ("lstm", "gru", "rnn_tanh", "rnn_relu") and len(call.args) > 1 else None
-    )
+    packed = call.args[1] if call.name in ("lstm", "gru", "rnn_tanh", "rnn_relu") and len(call.args) > 1 else None
 
     def moved(tensor: Tensor) -> Tensor:
         if tensor.device == device or tensor is packed:  # a PackedSequence's batch sizes stay on the CPU
@@ -128,9 +118,7 @@ def _one_device(call: Call, report: Reporter) -> Call:
 
 def _long_indices(call: Call, report: Reporter) -> Call:
     subscripts = call.name.startswith(("indexing", "indexed", "index_put"))
-    fine = (
-        (torch.int64, torch.bool, torch.uint8) if subscripts else (torch.int64,)
-    )  # those two are masks there
+    fine = (torch.int64, torch.bool, torch.uint8) if subscripts else (torch.int64,)  # those two are masks there
     wrong = [tensor for tensor in _in_role(call, _INDICES) if tensor.dtype not in fine]
     for index in wrong:
         if subscripts and index.is_floating_point() and index.shape == call.args[0].shape[: index.dim()]:
@@ -138,9 +126,7 @@ def _long_indices(call: Call, report: Reporter) -> Call:
             beyond = ((index != 0) & (index != 1)).any().expand(index.shape)
             values.require(beyond, index, report, call.name, "a float index of zeros and ones", advice)
     advice = "Indices must be whole numbers; keep them in an integer dtype."
-    return call.map(
-        lambda t: values.as_indices(t, report, call.name, "indices", advice) if _among(t, wrong) else t
-    )
+    return call.map(lambda t: values.as_indices(t, report, call.name, "indices", advice) if _among(t, wrong) else t)
 
 
 def _bool_masks(call: Call, report: Reporter) -> Call:
@@ -161,9 +147,7 @@ def _one_dtype(call: Call, report: Reporter) -> Call:
             advice = "The write would change them. Give the destination a floating-point dtype."
             for source in operands:
                 fits = source.to(destination.dtype).to(source.dtype) == source
-                values.require(
-                    fits, source, report, call.name, "values that its destination cannot hold", advice
-                )
+                values.require(fits, source, report, call.name, "values that its destination cannot hold", advice)
         sources = [tensor for tensor in operands if destination.is_complex() or not tensor.is_complex()]
         return _cast(call, sources, destination.dtype)
     if any([dtype.is_complex for dtype in dtypes]):  # noqa: C419
@@ -260,12 +244,7 @@ def _change(before: Call, after: Call) -> str:
 
 def _refuse_integer_mask(call: Call, report: Reporter) -> None:
     if call.name in _ATTENTION:
-        masks = [
-            call.kwargs.get("key_padding_mask"),
-            call.get(3 if call.name == _ATTENTION[0] else 99, "attn_mask"),
-        ]
+        masks = [call.kwargs.get("key_padding_mask"), call.get(3 if call.name == _ATTENTION[0] else 99, "attn_mask")]
         for mask in masks:
             if isinstance(mask, Tensor) and not mask.is_floating_point() and mask.dtype != torch.bool:
-                report.refuse(
-                    call.name, f"an attention mask of dtype {dtype_name(mask.dtype)}", ATTENTION_MASK_ADVICE
-                )
+                report.refuse(call.name, f"an attention mask of dtype {dtype_name(mask.dtype)}", ATTENTION_MASK_ADVICE)

@@ -22,19 +22,7 @@ from prectrain.precision.plan import Plan
 from prectrain.precision.policy import HALF, dtype_name
 from prectrain.repair.reporter import Reporter
 
-_UPDATES = (
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "lerp",
-    "addcmul",
-    "addcdiv",
-    "addmm",
-    "copy",
-    "index_add",
-    "index_copy",
-)
+_UPDATES = ("add", "sub", "mul", "div", "lerp", "addcmul", "addcdiv", "addmm", "copy", "index_add", "index_copy")
 WRITES = frozenset(
     (
         *(f"{prefix}{name}_" for name in _UPDATES for prefix in ("", "_foreach_")),
@@ -236,20 +224,14 @@ def _promoting_lerp(param: Tensor) -> torch.library.Library:
             for name in (f"lerp{form}".format(kind) for form in _LERPS for kind in ("Scalar", "Tensor")):
                 with suppress(RuntimeError):  # a device need not have every form
                     stock = torch.library.get_kernel(f"aten::{name}", key).call_boxed
-                    library.impl(
-                        name, _promoting(stock, in_place=name.startswith("lerp_")), key, with_keyset=True
-                    )
+                    library.impl(name, _promoting(stock, in_place=name.startswith("lerp_")), key, with_keyset=True)
     return library
 
 
 def _promoting(stock: Callable[..., Tensor], in_place: bool) -> Callable[..., Tensor]:
     def kernel(keyset: Any, start: Tensor, end: Tensor, weight: Any, **out: Tensor) -> Tensor:
         if start.dtype != end.dtype and torch.float32 in (start.dtype, None if in_place else end.dtype):
-            start, end, weight = (
-                widen(start),
-                widen(end),
-                widen(weight) if torch.is_tensor(weight) else weight,
-            )
+            start, end, weight = (widen(start), widen(end), widen(weight) if torch.is_tensor(weight) else weight)
         return stock(keyset, start, end, weight, **out)
 
     return kernel

@@ -160,9 +160,7 @@ class Held:
             with values.probing():
                 if size(result) > 16 * SMALL:
                     return
-                rounded = call.map(
-                    lambda t: t.to(origins[0].dtype).float() if t in self._origins else t
-                ).run()
+                rounded = call.map(lambda t: t.to(origins[0].dtype).float() if t in self._origins else t).run()
                 if _differs(rounded, result):
                     for origin in origins:
                         self.report.publish(origin.draft)

@@ -42,9 +42,7 @@ def run_loss(report: Reporter | None, then: Run, call: Call) -> Any:
         return then(call.in_fp32())
     if _needs_nothing(call):
         return then(call)
-    named = {
-        key: widen(value) if isinstance(value, Tensor) else value for key, value in by_name(call).items()
-    }
+    named = {key: widen(value) if isinstance(value, Tensor) else value for key, value in by_name(call).items()}
     if report is not None:
         _repair(call.name, named, report)
     return then(call.with_arguments((), named).computing_in(torch.float32))
@@ -111,17 +109,13 @@ def score_shape(op: str, named: dict[str, Any]) -> tuple[int, ...]:
     return tuple(named["input"].shape)
 
 
-def _class_target(
-    op: str, target: Tensor, scores: tuple[int, ...], dtype: torch.dtype, report: Reporter
-) -> Tensor:
+def _class_target(op: str, target: Tensor, scores: tuple[int, ...], dtype: torch.dtype, report: Reporter) -> Tensor:
     axis = 1 if len(scores) > 1 else 0
     labels = scores[:axis] + scores[axis + 1 :]
     takes_soft = op.endswith("cross_entropy")
     if tuple(target.shape) == scores:
         if scores[axis] == 1:
-            report.refuse(
-                op, "scores for only one class", "For one logit and 0/1 labels, use BCEWithLogitsLoss."
-            )
+            report.refuse(op, "scores for only one class", "For one logit and 0/1 labels, use BCEWithLogitsLoss.")
         if takes_soft and target.is_floating_point():
             return _as_float(op, "target", target, dtype, report)
         advice = f"Pass class indices of shape {labels}, or use cross_entropy with float probabilities."
@@ -135,9 +129,7 @@ def _class_target(
     if labels and _differ_by_ones(tuple(target.shape), labels):
         report.repaired(op, "dropped the target's axis of length 1", "squeeze that axis out of the target")
         target = target.reshape(labels)
-    soft = (
-        f"; for soft labels, pass shape {scores}" if takes_soft and not torch.compiler.is_compiling() else ""
-    )
+    soft = f"; for soft labels, pass shape {scores}" if takes_soft and not torch.compiler.is_compiling() else ""
     return _as_long(op, "target", target, report, f"Class indices must be whole numbers{soft}.")
 
 
@@ -153,9 +145,7 @@ def _element_target(op: str, named: dict[str, Any], scores: Tensor, report: Repo
     shorter, longer = (given, wanted) if len(given) < len(wanted) else (wanted, given)
     harmless = longer[len(longer) - len(shorter) :] == shorter and op not in _BINARY
     if _differ_by_ones(given, wanted) and not harmless:
-        what = (
-            "gave the target the prediction's shape, where broadcasting would pair every row with every other"
-        )
+        what = "gave the target the prediction's shape, where broadcasting would pair every row with every other"
         report.repaired(op, what, "pass target.view_as(prediction)")
         for key in ("target", "weight", "var"):
             if isinstance(named.get(key), Tensor) and tuple(named[key].shape) == given:

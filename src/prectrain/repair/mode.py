@@ -88,11 +88,7 @@ class PrecisionMode(overrides.TorchFunctionMode):
         """Keep the mode on in a backward pass that the user starts, as for a gradient penalty."""
         if func not in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
             return func(*args, **kwargs)
-        if (
-            kwargs.get("is_grads_batched")
-            or kwargs.get("materialize_grads")
-            or kwargs.get("inputs") is not None
-        ):
+        if kwargs.get("is_grads_batched") or kwargs.get("materialize_grads") or kwargs.get("inputs") is not None:
             return func(*args, **kwargs)
         if func is Tensor.backward:
             func, args = torch.autograd.backward, ((args[0],),)

@@ -33,9 +33,7 @@ _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, o
 
 def call_site() -> str:
     """Return the innermost line outside torch and prectrain, with no folder, so that it holds on other machines."""
-    tracer = (
-        torch._guards.TracingContext.try_get()
-    )  # private: while the compiler traces, only it has the stack
+    tracer = torch._guards.TracingContext.try_get()  # private: while the compiler traces, only it has the stack
     if tracer is not None and not torch.compiler.is_exporting():
         lines: Any = [(frame.filename, frame.lineno) for frame in reversed(tracer.extract_stack())]
     else:

@@ -82,9 +82,7 @@ def _constants(call: Call, name: str) -> list[float]:
 def _is_constant(value: Any) -> bool:
     """Such as torch.tensor(1e-8), which takes the dtype of the other operand as a Python number does."""
     plain = type(value) is Tensor and not value.dim() and value.is_cpu and not value.requires_grad
-    return (
-        plain and value.dtype == torch.float32 and not torch._C._functorch.is_functorch_wrapped_tensor(value)
-    )
+    return plain and value.dtype == torch.float32 and not torch._C._functorch.is_functorch_wrapped_tensor(value)
 
 
 def hold_masks(report: Reporter, then: Run, call: Call) -> Any:
@@ -101,9 +99,7 @@ def hold_masks(report: Reporter, then: Run, call: Call) -> Any:
             return tensor
         beyond = (tensor < -FP16_MAX) & tensor.isfinite()
         if values.is_checked(report) and beyond.any():
-            report.repaired(
-                call.name, "raised a mask's fill value into fp16's range", "use a bool mask, or -1e4"
-            )
+            report.repaired(call.name, "raised a mask's fill value into fp16's range", "use a bool mask, or -1e4")
         return tensor.masked_fill(beyond, -FP16_MAX / 4)  # with room for a second mask, and the scores
 
     return then(call.map(held) if narrowed else call)
@@ -118,11 +114,7 @@ def hold_zero_vectors(report: Reporter, then: Run, call: Call) -> Any:
     dim, eps = call.get(2, "dim"), call.get(3, "eps")
     dim, eps = 1 if dim is None else dim, 1e-8 if eps is None else eps
     vectors = [tensor for tensor in call.tensors() if tensor.dtype == torch.float16 and tensor.requires_grad]
-    if (
-        not vectors
-        or (similarity and len({tensor.dim() for tensor in call.tensors()}) > 1)
-        or not 0 < eps < 1e-5
-    ):
+    if not vectors or (similarity and len({tensor.dim() for tensor in call.tensors()}) > 1) or not 0 < eps < 1e-5:
         return then(call)
 
     def scaled(tensor: Tensor) -> Tensor:

@@ -63,10 +63,7 @@ class Rulebook:
         if FORMATS[plan.policy.name].stored == torch.bfloat16:
             yield rule(rules.LEAN, rules.run_lean)
         if plan.halves:
-            yield rule(
-                (*rules.UNLISTED_TOTALS, *(() if device == "cuda" else rules.CUDA_FP32_LIST)),
-                rules.run_listed,
-            )
+            yield rule((*rules.UNLISTED_TOTALS, *(() if device == "cuda" else rules.CUDA_FP32_LIST)), rules.run_listed)
         if device not in ("cpu", "cuda"):
             yield rule(fixes.ABORTING, fixes.compare_dtypes)
 

@@ -20,13 +20,7 @@ _FILLED = {"full": 1, "full_like": 1, "new_full": 2}  # where each takes its val
 FACTORIES = frozenset((*_GRIDS, *_WINDOWS, *_RANDOM, *_LITERALS, *_FILLED))
 _DRAWN_IN_PLACE = ("uniform_", "exponential_")
 _NAMED_CASTS = {"half": torch.float16, "bfloat16": torch.bfloat16}
-_ROUNDED = (
-    torch.float32,
-    torch.float64,
-    torch.int64,
-    torch.int32,
-    torch.int16,
-)  # half holds any bool or byte
+_ROUNDED = (torch.float32, torch.float64, torch.int64, torch.int32, torch.int16)  # half holds any bool or byte
 # Where each takes the two tensors that it multiplies.
 _MATRIX_PRODUCTS = {"matmul": 0, "mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addmv": 1, "addr": 1}
 _FILTERS = ("linear", *rules.CONVOLUTIONS)
@@ -57,9 +51,7 @@ class Wide:
             if not isinstance(value, Tensor) and (value <= 0 or value == 1):  # masks, zeros and ones
                 return then(call)
         result = then(call.with_arguments(call.args, {**call.kwargs, "dtype": torch.float32}))
-        if (call.name in _LITERALS or call.name in _FILLED) and (
-            result.requires_grad or not is_worth_holding(result)
-        ):
+        if (call.name in _LITERALS or call.name in _FILLED) and (result.requires_grad or not is_worth_holding(result)):
             return result.to(dtype)
         result = self.held.hold(_other_than(result, call), dtype)
         if values.is_checked(self.report):
@@ -73,11 +65,7 @@ class Wide:
     def _draw(self, then: Run, call: Call) -> Any:
         """The destination keeps its dtype, but rounding an fp32 draw at least leaves small values their odds."""
         destination = call.destination  # none for nn.init's namesake
-        if (
-            destination is None
-            or destination.dtype not in self.halves
-            or isinstance(destination, torch.nn.Parameter)
-        ):
+        if destination is None or destination.dtype not in self.halves or isinstance(destination, torch.nn.Parameter):
             return then(call)
         wide = torch.empty_like(destination, dtype=torch.float32)
         wide = then(call.with_arguments((wide, *call.args[1:]), call.kwargs))
@@ -144,11 +132,7 @@ def _target(call: Call) -> tuple[Any, Any]:
             return asked_dtype(arg) or arg.dtype, arg.device
         if isinstance(arg, torch.dtype):
             return arg, None
-        if (
-            call.name == "type"
-            and isinstance(arg, str)
-            and arg.count(".") == (1 if call.args[0].is_cpu else 2)
-        ):
+        if call.name == "type" and isinstance(arg, str) and arg.count(".") == (1 if call.args[0].is_cpu else 2):
             return _NAMED_CASTS.get(arg.rpartition(".")[2].removesuffix("Tensor").lower()), None
     return _NAMED_CASTS.get(call.name), None
 

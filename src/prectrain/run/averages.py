@@ -48,9 +48,7 @@ def _as_float(name: str, value: Any) -> float:
     try:
         return float(value)
     except (TypeError, ValueError):
-        raise PrectrainError(
-            f"{name!r} must be a number or a tensor to be logged, but is {value!r}."
-        ) from None
+        raise PrectrainError(f"{name!r} must be a number or a tensor to be logged, but is {value!r}.") from None
 
 
 class Averages:

@@ -22,7 +22,7 @@ class Stage(IntEnum):
 class Callback:
     """Override the hooks that you need. They run on every rank; write files only if `trainer.is_main`."""
 
-    _stage = Stage.USER
+    _runs_at = Stage.USER
 
     def on_fit_start(self, trainer: Any) -> None:
         """Called after a checkpoint, if any, has been loaded."""
@@ -79,11 +79,9 @@ def in_order(callbacks: Iterable[Callback], hook: str) -> list[Callback]:
     """Return those that override `hook`. An average is swapped in first, so that the others see what is validated."""
     sign = -1 if hook == "on_validation_start" else 1
     listening = [
-        each
-        for each in callbacks
-        if getattr(getattr(each, hook), "__func__", None) is not getattr(Callback, hook)
+        each for each in callbacks if getattr(getattr(each, hook), "__func__", None) is not getattr(Callback, hook)
     ]
-    return sorted(listening, key=lambda callback: sign * callback._stage)
+    return sorted(listening, key=lambda callback: sign * callback._runs_at)
 
 
 def by_key(callbacks: Iterable[Callback]) -> dict[str, Callback]:

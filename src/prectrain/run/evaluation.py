@@ -23,16 +23,14 @@ NO_BATCH = object()  # stands in on a rank whose data has ended
 
 @contextmanager
 def eval_mode(engine: Engine) -> Iterator[None]:
-    if (
-        engine.world.size == 1
-    ):  # in the user's own loop, nothing else may report a step that the device has masked
+    if engine.world.size == 1:  # in the user's own loop, nothing else may report a step that the device has masked
         engine.guard.synchronize()
     trained = engine.weights.modules.values()
     modes = {module: module.training for root in trained for module in root.modules()}
     try:
         for root in (*trained, *engine.plan.roots.values()):
             root.eval()
-        with torch.no_grad(), engine.scope.session(), engine.evaluated_weights():
+        with torch.no_grad(), engine.scope.session(), engine.optimizer_modes.evaluating():
             yield
     finally:
         for module, training in modes.items():
@@ -41,11 +39,7 @@ def eval_mode(engine: Engine) -> Iterator[None]:
 
 
 def evaluate(
-    steps: Steps,
-    engine: Engine,
-    metrics: Metrics,
-    batches: Iterable[Any],
-    first: Callable[[Any], None] | None = None,
+    steps: Steps, engine: Engine, metrics: Metrics, batches: Iterable[Any], first: Callable[[Any], None] | None = None
 ) -> dict[str, float]:
     """Return the averages over this rank's `batches` and the other ranks'. `first` is shown the first batch."""
     averages, count = _summed(steps, engine, metrics, batches, first, is_real=True)
@@ -131,9 +125,7 @@ def predict(steps: Steps, engine: Engine, batches: Iterable[Any]) -> list[Any]:
             output = run(batch)
             if not is_own:
                 continue
-            if engine.auditor.widens and engine.auditor.cure_evaluation(
-                partial(run, batch), _is_sound(output)
-            ):
+            if engine.auditor.widens and engine.auditor.cure_evaluation(partial(run, batch), _is_sound(output)):
                 output = run(batch)
             if torch.float16 in engine.plan.halves and not _is_sound(output):
                 non_finite.explain(engine, run, [batch], "prediction", alone=True)

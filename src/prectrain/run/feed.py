@@ -22,14 +22,8 @@ _MOST_STARTS = 40  # epochs whose order is kept for that, of 14 kB each
 
 
 def check_batches(name: str, source: object) -> None:
-    is_dataset = (isinstance(source, Dataset) and not isinstance(source, IterableDataset)) or _holds_rows(
-        source
-    )
-    if (
-        is_dataset
-        or isinstance(source, str)
-        or not (isinstance(source, Iterable) or hasattr(source, "__getitem__"))
-    ):
+    is_dataset = (isinstance(source, Dataset) and not isinstance(source, IterableDataset)) or _holds_rows(source)
+    if is_dataset or isinstance(source, str) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
         raise PrectrainError(
             f"{name} must be an iterable of batches, such as a DataLoader or a list, but is a "
             f"{type(source).__name__}.{' Wrap it: DataLoader(dataset, batch_size=64).' * is_dataset}"
@@ -44,9 +38,7 @@ def _holds_rows(source: Any) -> bool:
         raise PrectrainError(
             f"This {type(source).__name__} holds the splits {', '.join(source)}. Wrap one in a DataLoader."
         )
-    ranks = [
-        getattr(value, "ndim", 0) for row in islice(source.with_format("numpy"), 1) for value in row.values()
-    ]
+    ranks = [getattr(value, "ndim", 0) for row in islice(source.with_format("numpy"), 1) for value in row.values()]
     return bool(ranks) and (min(ranks) == 0 or max(ranks) < 2)
 
 
@@ -54,10 +46,7 @@ class Feed:
     def __init__(self, source: Any, world: World, rank_data: str = "auto", name: str = "training") -> None:
         """`name` is training, validation or evaluation."""
         self.source, self.world = source, world
-        samplers = [
-            getattr(source, "sampler", None),
-            getattr(getattr(source, "batch_sampler", None), "sampler", None),
-        ]
+        samplers = [getattr(source, "sampler", None), getattr(getattr(source, "batch_sampler", None), "sampler", None)]
         self._parts = list({id(part): part for part in (source, *samplers) if part is not None}.values())
         generators = [getattr(part, "generator", None) for part in self._parts]
         self.generators = list({id(g): g for g in generators if isinstance(g, torch.Generator)}.values())
@@ -72,9 +61,7 @@ class Feed:
         self._may_reshuffle = not (is_indexed(source) or self.stateful or isinstance(source, list | tuple))
         self._after_fetch: torch.Tensor | None = None
         self._mark: tuple[dict[str, Any], dict[str, Any] | None] | None = None
-        self.split = (
-            Split(source, world, self._parts, self.generators, rank_data, name) if world.size > 1 else None
-        )
+        self.split = Split(source, world, self._parts, self.generators, rank_data, name) if world.size > 1 else None
         self.loader = self.split.loader if self.split else source
 
     def length(self) -> int | None:
@@ -128,9 +115,7 @@ class Feed:
                 self._iterator = self.split.resumed(position.split) if self.split and goes_on else iter(self)
                 if has_state:
                     self.set_generator_states(position.generators or [])
-                    if (
-                        self.split
-                    ):  # for a checkpoint before the next fetch, as a batch may have been read ahead
+                    if self.split:  # for a checkpoint before the next fetch, as a batch may have been read ahead
                         self._before_peek = {
                             "generators": position.generators or [],
                             "loader": position.loader,
@@ -192,9 +177,7 @@ class Feed:
             if not self.continues:
                 self._begun = self._iterator if isinstance(self.source, Iterator) else None
                 return False
-            notice(
-                "this epoch's first example is not what it was, so its order or its augmentation differs now."
-            )
+            notice("this epoch's first example is not what it was, so its order or its augmentation differs now.")
         if self._on_any_rank(was.batch_size not in (None, now.batch_size)):
             self._skip_examples(position)
         else:
@@ -204,9 +187,7 @@ class Feed:
 
     def _replay(self, position: Position) -> None:
         if len(position.draws) == _MOST_DRAWS:
-            notice(
-                "this data draws random numbers all along, so its order may differ here. Give it a state_dict."
-            )
+            notice("this data draws random numbers all along, so its order may differ here. Give it a state_dict.")
         for index in range(position.taken):
             if index and index in position.draws:
                 torch.set_rng_state(position.draws[index])
@@ -217,9 +198,7 @@ class Feed:
         used, iterator = position.examples, self._iterator
         position.taken, position.examples, position.draws = 0, 0, {}
         for batch in chain(iterator, repeat(None)):
-            count = int(
-                sum(n for (n,) in self.world.exchange([0 if batch is None else count_examples(batch)]))
-            )
+            count = int(sum(n for (n,) in self.world.exchange([0 if batch is None else count_examples(batch)])))
             if not count or position.examples + count > used:
                 self._iterator = chain([] if batch is None else [batch], iterator)
                 break
@@ -237,9 +216,7 @@ class Feed:
             iter(self)
             return
         if epoch > _MOST_STARTS:
-            notice(
-                "persistent workers resume exactly here only if each example takes as many random numbers."
-            )
+            notice("persistent workers resume exactly here only if each example takes as many random numbers.")
         for number in range(epoch):
             self._rewind(number, earlier[min(number, _MOST_STARTS - 1)])
             for _ in self:

@@ -36,14 +36,14 @@ class Hooks:
     def tell(self, hook: str, *args: Any, stages: Container[Stage] = tuple(Stage)) -> None:
         """Call a hook outside the steps, where nothing follows that a load or an exit could upset."""
         for callback in self.listeners(hook):
-            if callback._stage in stages:
+            if callback._runs_at in stages:
                 getattr(callback, hook)(self.trainer, *args)
 
     def emit(self, hook: str, *args: Any, stages: Container[Stage] = tuple(Stage)) -> None:
         """Call a hook between steps. A callback that exits stops the run as a signal does, once all have run."""
         loads = self.state.loads
         for callback in self.listeners(hook):
-            if callback._stage not in stages:
+            if callback._runs_at not in stages:
                 continue
             try:
                 getattr(callback, hook)(self.trainer, *args)

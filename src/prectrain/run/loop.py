@@ -1,28 +1,26 @@
 """The schedule of `fit`: steps, epochs, validations and the rows of the history."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from prectrain.base.errors import PrectrainError, notice, whole_number
 from prectrain.base.randomness import preserved_randomness
-from prectrain.base.tensors import count_examples
 from prectrain.run import snapshot
-from prectrain.run.averages import Averages, LazyLogs, as_numbers
+from prectrain.run.averages import Averages
 from prectrain.run.callback import Stage
 from prectrain.run.feed import Feed
 from prectrain.run.hooks import Hooks, RolledBack
-from prectrain.run.metrics import Metrics
 from prectrain.run.position import Position
 from prectrain.run.signals import Interrupts
 from prectrain.run.state import RunState
+from prectrain.run.stepper import Stepper
 from prectrain.run.steps import Steps
 from prectrain.run.validation import Validation, named_sets
-from prectrain.run.windows import Weighted, Windows
-from prectrain.step.engine import Engine, MicroBatch
+from prectrain.run.windows import Windows
+from prectrain.step.engine import Engine
+from prectrain.step.preparation import train_mode
 
 
 @dataclass
@@ -40,25 +38,18 @@ class Limits:
 class Loop:
     """One call of `fit`."""
 
-    def __init__(
-        self, trainer: Steps, engine: Engine, state: RunState, metrics: Metrics, limits: Limits
-    ) -> None:
-        self.trainer, self.engine, self.state, self.metrics, self.limits = (
-            trainer,
-            engine,
-            state,
-            metrics,
-            limits,
-        )
+    def __init__(self, trainer: Steps, engine: Engine, state: RunState, limits: Limits) -> None:
+        self.trainer, self.engine, self.state, self.limits = trainer, engine, state, limits
         self.interrupts = Interrupts()
         self.hooks = Hooks(trainer, state, self.interrupts)
+        self.stepper = Stepper(trainer, engine, state, self.hooks)
 
     def run(self, train: Any, val: Any, resume: Any) -> None:
         engine, state, hooks = self.engine, self.state, self.hooks
         self._prepare(train, val, resume)
         with engine.scope.session(), self.interrupts:
             try:
-                engine.guard.replay = self._dry_run
+                engine.guard.replay = self.stepper.dry_run
                 with engine.world.together("training"):  # so that all ranks' callbacks hear of an error
                     self._start()
                     self._train_to_the_end()
@@ -75,9 +66,7 @@ class Loop:
             if engine.world.size > 1:
                 (number,) = max(engine.world.exchange([self.interrupts.number]), key=sum)
                 self.interrupts.number = self.interrupts.number or int(number)
-            state.ended_on = (
-                (state.global_step, engine.weights.checksums()) if self.trainer.callbacks else None
-            )
+            state.ended_on = (state.global_step, engine.weights.checksums()) if self.trainer.callbacks else None
         if self.interrupts.number:  # it came during the closing save
             stop = self.interrupts.exception(self.interrupts.number)
             hooks.tell("on_exception", stop, stages=[Stage.SAVE])
@@ -89,11 +78,7 @@ class Loop:
         engine, state = self.engine, self.state
         engine.outcomes.readback.wait()
         sets = {} if val is None else named_sets(val)
-        given = {
-            "val": list(sets) or "missing",
-            "resume": "given" if resume else "missing",
-            **vars(self.limits),
-        }
+        given = {"val": list(sets) or "missing", "resume": "given" if resume else "missing", **vars(self.limits)}
         engine.world.agree("the arguments of fit", given | {"the step to start from": state.global_step})
         resumed = resume is not None and snapshot.resume_from(self.trainer, resume, engine)
         if resume is not None and not resumed and not state.global_step:
@@ -114,7 +99,7 @@ class Loop:
         self.feed.follow(state.feed, state.position, resumed)
         state.feed = self.feed
         self.windows = Windows(self.trainer, engine, self.feed, state, self.interrupts)
-        self.validation = Validation(sets, engine, self.metrics, self.hooks, resumed) if sets else None
+        self.validation = Validation(sets, engine, state.metrics, self.hooks, resumed) if sets else None
         self.length = self.feed.length()
         self._plan_length()
         if engine.schedules.plateaus and not sets:
@@ -133,15 +118,13 @@ class Loop:
         self.hooks.tell("on_fit_start")
         if self.state.loads != loads:
             self._go_on_from_checkpoint()
-        self.engine.train_mode(self.trainer.model)
+        train_mode(self.trainer.model, self.engine.settings.frozen.values())
         if self.validation:
             self.validation.restore()
             if not self.state.global_step:
                 self.validation.try_out()
         if not self._goes_on() and self.state.global_step:
-            reached = (
-                "a callback has stopped it" if self.state.should_stop else "epochs and max_steps are totals"
-            )
+            reached = "a callback has stopped it" if self.state.should_stop else "epochs and max_steps are totals"
             notice(
                 f"fit has nothing left to train: the run is at step {self.state.global_step}, after "
                 f"{self.state.epoch} epochs, and {reached}."
@@ -165,7 +148,7 @@ class Loop:
                 while self._goes_on() and self._epoch():
                     self._end_epoch()
                 self.engine.guard.finish(max(self.state.global_step - first_step, 0))
-                self.engine.eval_optimizers()
+                self.engine.optimizer_modes.eval()
                 self._last_row()
                 self._stop_if_asked()
                 return
@@ -181,12 +164,8 @@ class Loop:
 
     def _goes_on(self) -> bool:
         state, epochs = self.state, self.limits.epochs
-        ends_epoch = (
-            state.position.exhausted or state.position.taken == self.length
-        ) and not state.provisional
-        return (not self._done() or (ends_epoch and not state.should_stop)) and (
-            epochs is None or state.epoch < epochs
-        )
+        ends_epoch = (state.position.exhausted or state.position.taken == self.length) and not state.provisional
+        return (not self._done() or (ends_epoch and not state.should_stop)) and (epochs is None or state.epoch < epochs)
 
     def _done(self) -> bool:
         max_steps = self.limits.max_steps
@@ -212,7 +191,7 @@ class Loop:
             if window is None:
                 return True
             if window:
-                self._step(window)
+                self.stepper.step(window)
 
     def _open(self) -> None:
         state, device = self.state, self.engine.device
@@ -234,93 +213,17 @@ class Loop:
             position.exhausted = not self.windows.peek()
         return position.exhausted
 
-    def _step(self, window: list[Weighted]) -> None:
-        engine, state, hooks = self.engine, self.state, self.hooks
-        engine.weights.swap_back()
-        engine.train_optimizers()
-        engine.guard.before_step()
-        engine.repeat = partial(self._passes, window)
-        watched = hooks.listeners("on_before_step")
-        engine.gradients.before_update = partial(hooks.emit, "on_before_step") if watched else None
-        engine.gradients.unscale_first = any(callback._stage == Stage.USER for callback in watched)
-        try:
-            averages = self._passes(window)
-        finally:
-            engine.strategy.release()
-        logs = averages.means("train/")
-        state.global_step += 1
-        if engine.guard.after_step(
-            state.global_step, [each.batch for each in window], logs.get("train/loss")
-        ):
-            state.global_step -= 1
-            return self._step(window)
-        late: dict[str, float] = {}
-        engine.outcomes.readback.add(None, partial(self._account, averages, logs, late))
-        engine.strategy.after_step(engine.weights.buffers)
-        if hooks.listeners("on_step_end"):
-            hooks.emit("on_step_end", self._step_logs(logs, late))
-        hooks.refresh()
-
-    def _passes(self, window: list[Weighted]) -> Averages:
-        trainer, averages = self.trainer, Averages()
-        for index, (batch, weight, share, part) in enumerate(window, start=1):
-            micro_batch = MicroBatch(share, index == len(window))
-            values = self.engine.run(trainer.train_step, trainer.to_device(batch), micro_batch)
-            if weight.loss:
-                averages.add(as_numbers(values, count_examples(batch)), weight, part)
-        return averages
-
-    def _account(self, averages: Averages, logs: Mapping[str, Any], late: dict[str, float], _: None) -> None:
-        """Take in a step once its outcome is on the host, and put in `late` the values that depend on that."""
-        engine, outcomes = self.engine, self.engine.outcomes
-        norms = {self._norm_key(name): norm for name, norm in outcomes.grad_norms.items()}
-        outcomes.grad_norms = {}
-        late |= norms
-        if outcomes.late and engine.step_state.scaling:
-            late |= engine.step_state.logs() | engine.rates()
-        if not outcomes.failed and (not engine.guard.skipped_last or all(map(math.isfinite, logs.values()))):
-            self.state.averages.merge(averages)
-            finite = {"/" + key: (norm, 1.0) for key, norm in norms.items() if math.isfinite(norm)}
-            self.state.averages.merge(Averages(finite))
-
-    def _norm_key(self, optimizer: str) -> str:
-        return "grad_norm" if len(self.engine.updates) == 1 else f"grad_norm/{optimizer}"
-
-    def _step_logs(self, logs: dict[str, Any], late: dict[str, float]) -> Mapping[str, float]:
-        engine = self.engine
-        if not engine.outcomes.late:
-            return self._counters() | logs | late
-
-        def awaited(key: str) -> float:
-            if key not in late:
-                engine.outcomes.readback.wait()
-            return late.get(key, math.nan)
-
-        keys = [*engine.step_state.logs(), *map(self._norm_key, sorted(engine.outcomes.stepped))]
-        if engine.step_state.scaling and any(update.scheduled for update in engine.updates.values()):
-            keys += engine.rates()
-        return LazyLogs(self._counters() | logs | {key: partial(awaited, key) for key in keys})
-
-    def _dry_run(self, batch: Any) -> dict[str, Any]:
-        return self.engine.dry_run(self.trainer.train_step, self.trainer.to_device(batch))
-
     def _stop_if_asked(self) -> None:
         """A signal or a callback on one rank stops all of them at the same step."""
         number: float = self.interrupts.number
         if self.engine.world.size > 1:
-            numbers, stops = zip(
-                *self.engine.world.exchange([number, bool(self.state.should_stop)]), strict=True
-            )
+            numbers, stops = zip(*self.engine.world.exchange([number, bool(self.state.should_stop)]), strict=True)
             number, self.state.should_stop = max(numbers), any(stops)
         if number:
             self.engine.guard.synchronize()
             raise self.interrupts.exception(int(number))
 
     # Rows of the history.
-
-    def _counters(self) -> dict[str, float]:
-        counters: dict[str, float] = {"epoch": self.state.epoch + 1, "step": self.state.global_step}
-        return counters | self.engine.rates() | self.engine.step_state.logs()
 
     def _validation_due(self) -> bool:
         step, every = self.state.global_step, self.limits.val_every
@@ -329,8 +232,8 @@ class Loop:
     def _measure(self, validate: bool) -> dict[str, float]:
         self.engine.guard.synchronize()
         if validate and self.validation:
-            self.engine.eval_optimizers(exact=False)
-        row = self._counters() | self.state.averages.over_ranks(self.engine.world).means("train/")
+            self.engine.optimizer_modes.eval(exact=False)
+        row = self.stepper.counters() | self.state.averages.over_ranks(self.engine.world).means("train/")
         return row | self.validation.measure() if validate and self.validation else row
 
     def _add_row(self, validate: bool, ends_epoch: bool = False) -> dict[str, float]:

@@ -37,9 +37,7 @@ class Metrics:
 
     def __init__(self) -> None:
         self.pending: list[tuple[str, tuple[Any, ...]]] = []
-        self._by_example: dict[
-            str, bool
-        ] = {}  # whether a function's first result had a value for each example
+        self._by_example: dict[str, bool] = {}  # whether a function's first result had a value for each example
         self._objects: dict[str, Any] = {}
 
     def reset(self, metrics: Mapping[str, Any], device: torch.device) -> None:
@@ -59,9 +57,7 @@ class Metrics:
                 self.pending.append((name, engine.scored(output, batch, metric.update)))
                 continue
             examples = count_examples(batch)
-            for key, value in _named(
-                name, call_checked(metric, *engine.scored(output, batch, metric))
-            ).items():
+            for key, value in _named(name, call_checked(metric, *engine.scored(output, batch, metric))).items():
                 by_example = self._by_example.setdefault(key, getattr(value, "shape", ())[:1] == (examples,))
                 values |= as_numbers({key: torch.as_tensor(value).float().mean() if by_example else value})
         return values
@@ -86,16 +82,10 @@ class Metrics:
 
 
 def _named(name: str, value: Any) -> dict[str, Any]:
-    return (
-        {f"{name}/{key}": part for key, part in value.items()}
-        if isinstance(value, Mapping)
-        else {name: value}
-    )
+    return {f"{name}/{key}": part for key, part in value.items()} if isinstance(value, Mapping) else {name: value}
 
 
 def _syncs(metric: object) -> bool:
     return (
-        all(map(_syncs, metric.values()))
-        if isinstance(metric, nn.ModuleDict)
-        else hasattr(metric, "sync_on_compute")
+        all(map(_syncs, metric.values())) if isinstance(metric, nn.ModuleDict) else hasattr(metric, "sync_on_compute")
     )

@@ -12,9 +12,7 @@ from prectrain.parallel.world import World
 from prectrain.step.alerts import NOT_AGAIN
 from prectrain.step.engine import Engine
 
-_UNREAD = (
-    16  # losses that may wait on the device, each with its batch, before the host reads them all at once
-)
+_UNREAD = 16  # losses that may wait on the device, each with its batch, before the host reads them all at once
 
 
 class LossWatch:
@@ -38,9 +36,7 @@ class LossWatch:
         tensors = [loss.float() for loss, _ in unread if isinstance(loss, Tensor)]
         read = iter(torch.stack(tensors).tolist() if tensors else ())
         losses = [next(read) if isinstance(loss, Tensor) else loss for loss, _ in unread]
-        self._bad += [
-            batch for loss, (_, batch) in zip(losses, unread, strict=True) if not math.isfinite(loss)
-        ][:1]
+        self._bad += [batch for loss, (_, batch) in zip(losses, unread, strict=True) if not math.isfinite(loss)][:1]
 
     def finish(self) -> None:
         """Call this on every rank."""
@@ -49,9 +45,7 @@ class LossWatch:
             explain(self.engine, self.replay, self._bad or self._last, "loss on the data to evaluate")
 
 
-def explain(
-    engine: Engine, replay: Callable[[Any], Any], batches: list[Any], what: str, alone: bool = False
-) -> None:
+def explain(engine: Engine, replay: Callable[[Any], Any], batches: list[Any], what: str, alone: bool = False) -> None:
     """What fp16 has made non-finite is an error. Any other NaN is the model's own, and gets a notice.
 
     Unless `alone`, every rank calls this.

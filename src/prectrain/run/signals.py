@@ -62,8 +62,6 @@ class Interrupts:
 
     def exception(self, number: int, resumable: bool = True) -> BaseException:
         """Return what `fit` raises for a signal. `resumable` tells callbacks that they may save the run."""
-        error: Any = self._error or (
-            KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
-        )
+        error: Any = self._error or (KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number))
         error.resumable = resumable
         return error

@@ -18,9 +18,7 @@ from prectrain.run.steps import Steps
 from prectrain.step.engine import Engine
 
 
-def take(
-    engine: Engine, run: RunState, callbacks: Iterable[Callback], trainable_only: bool = False
-) -> dict[str, Any]:
+def take(engine: Engine, run: RunState, callbacks: Iterable[Callback], trainable_only: bool = False) -> dict[str, Any]:
     """Return the state, which shares memory with the run: write it, or keep `copied(state)`."""
     return {
         **engine.state_dict(trainable_only),
@@ -48,7 +46,7 @@ def save(
     path, world = Path(path).expanduser(), engine.world
     if path.suffix == ".safetensors":
         raise PrectrainError(f"{path} would not be a safetensors file. Name it .pt, or use prectrain.export.")
-    with world.together("save"), engine.evaluated_weights():
+    with world.together("save"), engine.optimizer_modes.evaluating():
         state = take(engine, run, callbacks, trainable_only)
         if name := next(filter(None, world.gather(_not_finite(engine))), None):
             raise PrectrainError(
@@ -68,19 +66,13 @@ def _not_finite(engine: Engine) -> str | None:
 
 
 def load(
-    path: str | os.PathLike[str],
-    engine: Engine,
-    run: RunState,
-    callbacks: Iterable[Callback],
-    strict: bool = True,
+    path: str | os.PathLike[str], engine: Engine, run: RunState, callbacks: Iterable[Callback], strict: bool = True
 ) -> None:
     state = matched(storage.read(Path(path).expanduser(), engine.strategy), engine.weights, path, strict)
     policy = engine.auditor.policy_for(state)
     if "policy" not in state:
         engine.weights.load_state_dict(state)
-        notice(
-            f"only weights were loaded from {path}, and they now follow {policy.name}. Nothing else was restored."
-        )
+        notice(f"only weights were loaded from {path}, and they now follow {policy.name}. Nothing else was restored.")
         return
     was = PrecisionPolicy(**state["policy"])
     if (was.name, was.layers, was.update, state["device"]) != (
@@ -96,9 +88,7 @@ def load(
     if len(state["ranks"]) != engine.world.size and engine.updates:
         notice(f"the checkpoint is from {len(state['ranks'])} ranks, and continues on {engine.world.size}.")
     if "EMA#0" in state["callbacks"].keys() - by_key(callbacks).keys() and not state.get("training_weights"):
-        notice(
-            f"{path} was validated with averaged weights, but the raw ones were loaded. best.pt holds the average."
-        )
+        notice(f"{path} was validated with averaged weights, but the raw ones were loaded. best.pt holds the average.")
     restore(state, engine, run, callbacks)
 
 
@@ -109,7 +99,7 @@ def resume_from(trainer: Steps, resume: object, engine: Engine) -> bool:
     if resume != "auto":
         trainer.load(resume)
         return True
-    savers = [callback for callback in trainer.callbacks if callback._stage == Stage.SAVE]
+    savers = [callback for callback in trainer.callbacks if callback._runs_at == Stage.SAVE]
     if not savers:
         raise PrectrainError("resume='auto' needs a Checkpoint(folder) callback to say where to look.")
     paths = engine.world.broadcast(savers[0].saved())

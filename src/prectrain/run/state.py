@@ -12,6 +12,7 @@ from prectrain.base.tensors import copied
 from prectrain.parallel.world import World
 from prectrain.run.averages import Averages
 from prectrain.run.feed import Feed
+from prectrain.run.metrics import Metrics
 from prectrain.run.position import Fingerprint, Position
 
 
@@ -34,6 +35,7 @@ class RunState:
     # These are not saved.
     total_steps: int | None = None
     should_stop: bool = False
+    metrics: Metrics = field(default_factory=Metrics)  # of the evaluation in progress
     loads: int = 0  # checkpoints loaded, by which the loop sees a rollback
     feed: Feed | None = None  # of the latest `fit`
     val_feeds: dict[str, Feed] = field(default_factory=dict)

@@ -40,9 +40,7 @@ class Weight(NamedTuple):
 def weigh(steps: Steps, engine: Engine, batch: Any) -> Weight:
     examples = float(steps.batch_weight(batch))
     if not 0 <= examples < math.inf:
-        raise PrectrainError(
-            f"batch_weight must return a finite number of at least 0, but returned {examples}."
-        )
+        raise PrectrainError(f"batch_weight must return a finite number of at least 0, but returned {examples}.")
     if not (is_default(steps, "batch_weight") and is_default(steps, "compute_loss")):
         return Weight(examples, examples)
     if engine.weighting.is_sum:

@@ -32,9 +32,7 @@ def named_sets(val: Any) -> dict[str, Any]:
 
 
 class Validation:
-    def __init__(
-        self, sets: Mapping[str, Any], engine: Engine, metrics: Metrics, hooks: Hooks, resumed: bool
-    ) -> None:
+    def __init__(self, sets: Mapping[str, Any], engine: Engine, metrics: Metrics, hooks: Hooks, resumed: bool) -> None:
         self.engine, self.metrics, self.hooks = engine, metrics, hooks
         self.state, self.interrupts = hooks.state, hooks.interrupts
         stated = engine.settings.rank_data["val"]
@@ -50,9 +48,7 @@ class Validation:
         """Bring the loaders to where an uninterrupted run would have them."""
         for feed in self.feeds.values():
             if feed.persistent and self.state.validated_at:
-                with preserved_randomness(
-                    self.engine.device
-                ):  # only the first pass draws a seed for the workers
+                with preserved_randomness(self.engine.device):  # only the first pass draws a seed for the workers
                     iter(feed)
         self._set_generators(self.state.val_generators or [])
 
@@ -85,7 +81,7 @@ class Validation:
         device, weights = self.engine.device, self.engine.weights
         before = random_state(device), self.generators()
         self.hooks.emit("on_validation_start", stages=_OUTER)
-        watched = any(each._stage == Stage.USER for each in self.hooks.listeners("on_validation_start"))
+        watched = any(each._runs_at == Stage.USER for each in self.hooks.listeners("on_validation_start"))
         checksums = weights.checksums() if watched else []
         self.hooks.emit("on_validation_start", stages=_INNER)
         if watched and weights.changed_since(checksums) and not weights.set_aside:
@@ -95,9 +91,7 @@ class Validation:
         try:
             for prefix, feed in self.feeds.items():
                 first = partial(self._recognise, prefix, feed)
-                values = evaluate(
-                    self.hooks.trainer, self.engine, self.metrics, self._until_stopped(feed), first
-                )
+                values = evaluate(self.hooks.trainer, self.engine, self.metrics, self._until_stopped(feed), first)
                 row |= {prefix + name: value for name, value in values.items()}
         except (KeyboardInterrupt, SystemExit):
             set_random_state(before[0], device)

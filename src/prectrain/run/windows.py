@@ -33,9 +33,7 @@ class _Fetched(NamedTuple):
 
 
 class Windows:
-    def __init__(
-        self, steps: Steps, engine: Engine, feed: Feed, state: RunState, interrupts: Interrupts
-    ) -> None:
+    def __init__(self, steps: Steps, engine: Engine, feed: Feed, state: RunState, interrupts: Interrupts) -> None:
         self.steps, self.feed, self.state, self.interrupts = steps, feed, state, interrupts
         self.engine, self.world = engine, feed.world
         self._weightless = 0
@@ -52,13 +50,7 @@ class Windows:
             batches, stopped_by = [], self.interrupts.number
         weighed = [weigh(self.steps, self.engine, batch) for batch in batches]
         weights = [weight.loss for weight in weighed]
-        own = (
-            len(batches),
-            sum(map(bool, weights)),
-            sum(weights),
-            sum(map(count_examples, batches)),
-            stopped_by,
-        )
+        own = (len(batches), sum(map(bool, weights)), sum(weights), sum(map(count_examples, batches)), stopped_by)
         ranks = _Fetched(*zip(*self.world.exchange(own), strict=True))
         if any(ranks.stopped_by):
             raise self._stop(int(max(ranks.stopped_by)), size)
@@ -85,9 +77,7 @@ class Windows:
             for batch, w in zip(batches, weighed, strict=True)
             if w.loss
         ]
-        return (
-            window if self.world.size == 1 else window + self._padding(window, list(map(int, ranks.counting)))
-        )
+        return window if self.world.size == 1 else window + self._padding(window, list(map(int, ranks.counting)))
 
     def peek(self) -> bool:
         """Return whether any rank has another batch."""
@@ -98,9 +88,7 @@ class Windows:
         except BaseException as error:
             self.interrupts.put_off(error)
             stopped_by = self.interrupts.number
-        anywhere, stopped_by = (
-            int(max(each)) for each in zip(*self.world.exchange([more, stopped_by]), strict=True)
-        )
+        anywhere, stopped_by = (int(max(each)) for each in zip(*self.world.exchange([more, stopped_by]), strict=True))
         if stopped_by:
             raise self._stop(stopped_by, 1)
         if not anywhere:

@@ -25,9 +25,7 @@ class Alerts:
         self._said: set[str] = set()
         self._bad_losses, self._was_at_floor = 0, False
 
-    def find(
-        self, step: int, batches: Sequence[Any], replay: Replay | None, world: World
-    ) -> Explanation | None:
+    def find(self, step: int, batches: Sequence[Any], replay: Replay | None, world: World) -> Explanation | None:
         """Return the input or the operation at fault, on the first rank of `world` that has one."""
         plan = self.engine.plan
         own = next(filter(None, (tracing.input_fault(batch, plan) for batch in batches)), None)
@@ -35,9 +33,7 @@ class Alerts:
             return Explanation(fault, is_precision=True)
         return next(filter(None, world.gather(self.auditor.explain(step, replay))), None)
 
-    def cause(
-        self, step: int, batches: Sequence[Any], replay: Replay | None, overflowed: list[Tensor]
-    ) -> str:
+    def cause(self, step: int, batches: Sequence[Any], replay: Replay | None, overflowed: list[Tensor]) -> str:
         """As `find`, and failing that, name the last of the `overflowed` parameters."""
         if found := self.find(step, batches, replay, self.engine.world):
             return found.text
@@ -63,9 +59,7 @@ class Alerts:
             if found or replay:
                 self.once(what, found.text if found else NOT_AGAIN)
 
-    def at_floor(
-        self, step: int, batches: Sequence[Any], replay: Replay | None, overflowed: list[Tensor]
-    ) -> None:
+    def at_floor(self, step: int, batches: Sequence[Any], replay: Replay | None, overflowed: list[Tensor]) -> None:
         """Each skipped step halves the loss scale, so a run that skips many soon has it at its floor."""
         if not self._was_at_floor:
             self._was_at_floor, skipped = True, self.auditor.schedule.skipped
@@ -73,22 +67,13 @@ class Alerts:
             notice(f"{what}. {self.cause(step, batches, replay, overflowed)}")
 
     def finish(
-        self,
-        steps: int,
-        skipped: int,
-        batches: Sequence[Any],
-        replay: Replay | None,
-        overflowed: list[Tensor],
+        self, steps: int, skipped: int, batches: Sequence[Any], replay: Replay | None, overflowed: list[Tensor]
     ) -> None:
         """Speak up for a run of `steps` steps that ended before its loss scale could reach the floor."""
-        if not skipped or (
-            skipped < steps and (2 * skipped < steps or skipped <= _FEW_SKIPS or self._was_at_floor)
-        ):
+        if not skipped or (skipped < steps and (2 * skipped < steps or skipped <= _FEW_SKIPS or self._was_at_floor)):
             return
         what = f"{skipped} of {steps} steps were skipped while the loss scale came down."
         if skipped >= steps:
-            what = (
-                f"all {steps} steps were skipped while the loss scale came down, so no weight has moved yet."
-            )
+            what = f"all {steps} steps were skipped while the loss scale came down, so no weight has moved yet."
         step = self.auditor.schedule.step
         notice(what if skipped <= _FEW_SKIPS else f"{what} {self.cause(step, batches, replay, overflowed)}")

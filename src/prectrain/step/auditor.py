@@ -224,11 +224,7 @@ class Auditor:
     # Checkpoints.
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "chosen": self._chosen.to_dict(),
-            "schedule": asdict(self.schedule),
-            **self.ledger.state_dict(),
-        }
+        return {"chosen": self._chosen.to_dict(), "schedule": asdict(self.schedule), **self.ledger.state_dict()}
 
     def _continues(self, state: Mapping[str, Any]) -> bool:
         """Whether a checkpoint's run began under this run's policy, and is audited in the same way."""

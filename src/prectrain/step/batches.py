@@ -34,9 +34,7 @@ class Mover:
     def pinning_ahead(self, loader: Any) -> AbstractContextManager[None]:
         """Return a context in which a loader with workers starts a thread that pins its batches as they arrive."""
         # torch's pinning may change the containers of another collate function.
-        has_workers = (
-            isinstance(loader, DataLoader) and loader.num_workers and loader.collate_fn is default_collate
-        )
+        has_workers = isinstance(loader, DataLoader) and loader.num_workers and loader.collate_fn is default_collate
         return patched([(loader, "pin_memory", True)] if has_workers and self.device.type == "cuda" else [])
 
     def move(self, batch: Any) -> Any:
@@ -57,12 +55,7 @@ class Mover:
             self._warned = True
             notice(f"{self.device.type} has no double precision, so such tensors in batches become 32-bit.")
         is_plain = self.device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided
-        if (
-            is_plain
-            and not tensor.is_nested
-            and not tensor.requires_grad
-            and tensor.nbytes >= _WORTH_A_STREAM
-        ):
+        if is_plain and not tensor.is_nested and not tensor.requires_grad and tensor.nbytes >= _WORTH_A_STREAM:
             return self._copy_beside_compute(tensor)
         return move(tensor, self.device)
 
@@ -78,9 +71,7 @@ class Mover:
 
     def _move_object(self, value: Any) -> Any:
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc" and self._converts:
-            tensor = self._move_tensor(
-                torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
-            )
+            tensor = self._move_tensor(torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C")))
             self._arrays[id(tensor)] = value
             return tensor
         # Batch classes of other libraries, such as graphs, know how to move themselves.

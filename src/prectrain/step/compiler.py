@@ -54,9 +54,7 @@ class Compiler:
         if self._loss is not None:
             try:
                 return self._loss(compute_loss, *args, **kwargs)
-            except (
-                torch._dynamo.exc.Unsupported
-            ) as error:  # only under fullgraph, and before anything has run
+            except torch._dynamo.exc.Unsupported as error:  # only under fullgraph, and before anything has run
                 self._loss, reason = None, str(error).partition("\n")[0]
                 notice(f"compute_loss does not fit in one graph, so only the model is compiled: {reason}")
         return compute_loss(*args, **kwargs)

@@ -1,8 +1,8 @@
 """A model set up for a policy, a device and a strategy, with everything that one training step needs."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,22 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from prectrain.base.errors import PrectrainError, notice, user_line
-from prectrain.base.modules import dotted
+from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.tensors import map_tensors, whole, widen
+from prectrain.optim.modes import OptimizerModes
 from prectrain.optim.scale import step_state
 from prectrain.optim.schedules import Schedules
 from prectrain.optim.weights import LOSS, Weights, named_parameters
-from prectrain.parallel.replicated import Replicated
-from prectrain.parallel.strategy import Strategy
 from prectrain.parallel.world import World
-from prectrain.precision import fp8
-from prectrain.precision.placement import place
-from prectrain.precision.plan import STATISTICS_NORM, Plan
+from prectrain.precision.plan import Plan
 from prectrain.precision.policy import HALF
 from prectrain.repair.mode import Lifted
 from prectrain.repair.reporter import Reporter
-from prectrain.step import agreement, memory, objective
+from prectrain.step import agreement, memory, objective, preparation
 from prectrain.step.auditor import Auditor
 from prectrain.step.batches import Mover
 from prectrain.step.gradients import Gradients
@@ -65,25 +61,25 @@ class Engine:
     def __init__(self, settings: Settings, device: torch.device, world: World) -> None:
         self.settings, self.device, self.world = settings, device, world
         check_graphs(settings, device)
-        trained = _trained(settings)
+        trained = preparation.trained_modules(settings)
         trains = bool(optimizers_by_name(settings.optimizer, trained))
         self.mover = Mover(device)
         self.layout = Layout(settings.inputs, settings.targets, self.mover.move)
         groups = Groups(settings.param_groups, trained)
         groups.freeze()
-        _freeze(settings)
+        preparation.freeze(settings)
         if world.size > 1:
             world.agree("the Trainer", agreement.setup(settings, trained, device.type))
         plan = Plan.of(settings.policy, {"": settings.model, **settings.frozen}, device)
         old_names = {param: name for name, param in named_parameters(trained).items()}
-        unrounded = _to_be_rounded(plan) if trains else {}
+        unrounded = preparation.to_be_rounded(plan) if trains else {}
         with memory.placing(plan):
-            _place(plan, trained)
+            preparation.place_all(plan, trained)
         if world.size > 1:
             unrounded = {name: value.to(device) for name, value in unrounded.items()}
             buffers = [buffer for module in trained.values() for buffer in module.buffers()]
             world.copy_from_main([*unrounded.values(), *named_parameters(trained).values(), *buffers])
-        self.strategy = _strategy(settings.strategy, plan, world)
+        self.strategy = preparation.strategy_for(settings.strategy, plan, world)
         self.weights = Weights(trained, plan.policy.update, self.strategy)
         self.updates = make_updates(settings.optimizer, self.weights, old_names, groups, plan)
         self.optimizers = {name: update.optimizer for name, update in self.updates.items()}
@@ -91,9 +87,7 @@ class Engine:
             world.agree("the optimizer", agreement.optimizers(self.updates))
         self.weights.assign(unrounded)
         self.weights.note_frozen(self.weights.params)
-        self.schedules = Schedules(
-            groups.scheduler_for(settings.scheduler), settings.scheduler_interval, self.updates
-        )
+        self.schedules = Schedules(groups.scheduler_for(settings.scheduler), settings.scheduler_interval, self.updates)
         self.step_state = step_state(plan.loss_scaling, device)
         self.gradients = Gradients(self.weights, self.schedules, self.step_state, device)
         self.outcomes = self.gradients.outcomes
@@ -106,10 +100,10 @@ class Engine:
         self.logged: dict[str, Any] = {}
         self.repeat: Callable[[], Any] | None = None
         self._repeating = False
-        self._modes = [update.modes for update in self.updates.values() if update.modes]
+        self.optimizer_modes = OptimizerModes([each.modes for each in self.updates.values() if each.modes])
         self._follow(plan)
         self.auditor.start()
-        _advise_on_fp8(plan, bool(settings.compile))
+        preparation.advise_on_fp8(plan, bool(settings.compile))
 
     # One pass, and one update.
 
@@ -123,9 +117,7 @@ class Engine:
         scored = (output, *self.layout.targets(batch, taker))
         return map_tensors(widen, scored) if self.plan.halves else scored
 
-    def run(
-        self, method: Callable[[Any], Any], batch: Any, micro_batch: MicroBatch | None = None
-    ) -> dict[str, Any]:
+    def run(self, method: Callable[[Any], Any], batch: Any, micro_batch: MicroBatch | None = None) -> dict[str, Any]:
         """Call a step method under the policy on a batch on the device. Return what it logged and returned."""
         self.micro_batch, self.logged = micro_batch, {}
         try:
@@ -160,9 +152,7 @@ class Engine:
         except RuntimeError as error:
             if not memory.is_out_of_memory(error):
                 raise
-            raise memory.explained(
-                error, self.plan, self.settings, self.weights, bool(micro_batch)
-            ) from error
+            raise memory.explained(error, self.plan, self.settings, self.weights, bool(micro_batch)) from error
 
     def dry_run(self, train_step: Callable[[Any], Any], batch: Any) -> dict[str, Any]:
         """Run a checked training pass that changes nothing, so that a shadow can watch it."""
@@ -185,11 +175,7 @@ class Engine:
             self.runner.around_backward(partial(self._backward, optimizer, retain, weigh), total)
 
     def _backward(
-        self,
-        optimizer: Optimizer | str | None,
-        retain: bool,
-        weigh: Callable[[Any], float | None],
-        total: Tensor,
+        self, optimizer: Optimizer | str | None, retain: bool, weigh: Callable[[Any], float | None], total: Tensor
     ) -> None:
         name = self.gradients.names(optimizer)[0]
         share, last = self.micro_batch or self._own_micro_batch(name, weigh)
@@ -199,10 +185,7 @@ class Engine:
         self.gradients.backward(run, total, None if optimizer is None else name, share, last)
 
     def step(
-        self,
-        optimizer: Optimizer | str | None,
-        count: Callable[[bool], int],
-        closure: Callable[[], Any] | None = None,
+        self, optimizer: Optimizer | str | None, count: Callable[[bool], int], closure: Callable[[], Any] | None = None
     ) -> bool | Tensor:
         """Update if a window has ended. In the user's own loop, `count` keeps the number of the step."""
         if self._repeating:
@@ -215,9 +198,7 @@ class Engine:
             names = self.gradients.names(optimizer)
             evaluate = again and partial(self._evaluate, again, lifted)
             if self.micro_batch:
-                return self.micro_batch.last and self.auditor.update(
-                    self.gradients.step, names, 1.0, evaluate
-                )
+                return self.micro_batch.last and self.auditor.update(self.gradients.step, names, 1.0, evaluate)
             if (correction := self.own_loop.close(names)) is None:
                 return False
             moved = self.auditor.update(self.gradients.step, names, correction, evaluate)
@@ -263,28 +244,6 @@ class Engine:
             whole_grads = {param: whole(self.strategy.spread(grad, param)) for param, grad in grads.items()}
         return {name: whole_grads[param] for name, param in self.weights.params.items() if param in grads}
 
-    # Optimizers with `train()` and `eval()`.
-
-    def train_optimizers(self) -> None:
-        for modes in self._modes:
-            modes.train()
-
-    def eval_optimizers(self, exact: bool = True) -> None:
-        for modes in self._modes:
-            modes.eval(exact)
-
-    @contextmanager
-    def evaluated_weights(self) -> Iterator[None]:
-        """Have the weights that the optimizers evaluate in the model for the block, and leave no trace of it."""
-        training = [modes for modes in self._modes if modes.training and not self.weights.set_aside]
-        try:
-            for modes in training:
-                modes.eval(exact=True)
-            yield
-        finally:
-            for modes in training:
-                modes.train()
-
     def _own_micro_batch(self, name: str, weigh: Callable[[Any], float | None]) -> tuple[float, bool]:
         batch = self.own_loop.batch
         return self.own_loop.share(name, 1.0 if batch is None else weigh(batch))
@@ -293,40 +252,18 @@ class Engine:
         self.gradients.start_scaling()
         self._set_plan(replace(self.plan, loss_scaling=True))
 
-    def train_mode(self, model: nn.Module) -> None:
-        if not model.training:  # otherwise, modules that the user has put in eval mode stay so
-            frozen = [module for module in model.modules() if _is_frozen_norm(module)]
-            model.train()
-            for module in frozen:
-                module.eval()
-            if frozen:
-                notice(
-                    f"{len(frozen)} frozen BatchNorm layers stay in eval mode, so that their statistics stand still. "
-                    "To update those, call model.train() before fit."
-                )
-        for module in self.settings.frozen.values():
-            module.eval()
-
-    def rates(self) -> dict[str, float]:
-        """Return the learning rates, under the names that they are logged by."""
-        rates: dict[str, float] = {}
-        for name in self.optimizers:
-            key = "lr" if len(self.optimizers) == 1 else f"lr/{name}"
-            for index, group in enumerate(self.schedules.groups(name)):
-                if (rate := group.get("lr")) is not None:
-                    rates.setdefault(key, float(rate))
-                    if index or "name" in group:
-                        rates[f"{key}/{group.get('name', index)}"] = float(rate)
-        return rates
-
     # Changes in mid-run.
+
+    def current_plan(self) -> Plan:
+        """Return the plan with the frozen weights that a repair has widened since it was made."""
+        return self.scope.rulebook.frozen.amended(self.plan)
 
     def change(self, **changes: Any) -> None:
         """Go on with other settings."""
         old, new = self.settings, replace(self.settings, **changes)
         losses = [each.loss_fn for each in (old, new) if isinstance(each.loss_fn, nn.Module)]
         if new.policy != old.policy or "frozen" in changes or (losses and new.loss_fn is not old.loss_fn):
-            _freeze(new)
+            preparation.freeze(new)
             self.rebuild(Plan.of(new.policy, {"": new.model, **new.frozen}, self.device), new)
             self.auditor.start()
         else:
@@ -343,16 +280,12 @@ class Engine:
         self.guard.synchronize()
         self.gradients.discard()
         self.settings = replace(settings or self.settings, policy=plan.policy)
-        weights, trained = self.weights, _trained(self.settings)
+        weights, trained = self.weights, preparation.trained_modules(self.settings)
         plan, remembered = self.scope.rulebook.frozen.amended(plan), self.scope.state_dict()
         precise = weights.values(name for name, param in weights.params.items() if param in weights.extra)
-        precise, frozen = _to_be_rounded(plan) | precise, weights.frozen()
-        _place(plan, trained, quiet=True)
-        weights.modules, weights.params, weights.update = (
-            trained,
-            named_parameters(trained),
-            plan.policy.update,
-        )
+        precise, frozen = preparation.to_be_rounded(plan) | precise, weights.frozen()
+        preparation.place_all(plan, trained, quiet=True)
+        weights.modules, weights.params, weights.update = (trained, named_parameters(trained), plan.policy.update)
         weights.extra.clear()
         weights.assign(precise)
         weights.note_frozen(frozen & weights.params.keys())
@@ -385,30 +318,6 @@ class Engine:
             param.dtype in HALF for update in self.updates.values() for param in update.params
         )
 
-    def check_dtypes(self) -> None:
-        """Refuse a model that was cast since, as by another Trainer: the plan would no longer be true."""
-        params = self.weights.params
-        for name, entry in self.scope.rulebook.frozen.amended(self.plan).entries.items():
-            if name in params and params[name].dtype != entry.stored:
-                raise PrectrainError(
-                    f"{name!r} is now {params[name].dtype}, but this Trainer stores it as {entry.stored}. "
-                    "Another Trainer or a cast has changed the model in place. Make a new Trainer, and give "
-                    "each its own copy.deepcopy of the model."
-                )
-
-    def check_trainable(self, model: nn.Module) -> None:
-        """Speak up if `model` has been replaced, or given parameters that nothing would train."""
-        known = {*self.weights.params.values(), *self.strategy.global_of.values()}
-        known.update(param for update in self.updates.values() for param in update.params)
-        unknown = [
-            name for name, param in model.named_parameters() if param.requires_grad and param not in known
-        ]
-        fix = "Make a new Trainer after changing the model."
-        if unknown and known.isdisjoint(model.parameters()):
-            raise PrectrainError(f"trainer.model is not the model that this Trainer's optimizer holds. {fix}")
-        if unknown:
-            notice(f"{unknown[0]!r} was added after the Trainer was made, so it is not trained. {fix}")
-
     # Checkpoints.
 
     def state_dict(self, trainable_only: bool = False) -> dict[str, Any]:
@@ -433,76 +342,10 @@ class Engine:
         self.weights.load_state_dict(state)
         self.gradients.discard()
         self.own_loop = OwnLoop(self.settings.accumulate)
-        changed = [
-            name for name, each in self.updates.items() if each.load_state_dict(state["optimizers"].get(name))
-        ]
+        changed = [name for name, each in self.updates.items() if each.load_state_dict(state["optimizers"].get(name))]
         by_step = self.schedules.interval == "step"
         done = state["global_step"] - state["skipped_steps"] if by_step else state["epoch"]
         self.schedules.load_state_dict(state["schedulers"], changed, done)
         if torch.float16 in self.plan.halves and state["loss_scale"] and not self.plan.loss_scaling:
             self._start_scaling()
         self.step_state.load_state_dict(state)
-
-
-def _trained(settings: Settings) -> dict[str, nn.Module]:
-    return {"": settings.model} | (
-        {LOSS: settings.loss_fn} if isinstance(settings.loss_fn, nn.Module) else {}
-    )
-
-
-def _freeze(settings: Settings) -> None:
-    for module in settings.frozen.values():
-        if set(module.parameters()) & set(settings.model.parameters()):
-            raise PrectrainError("A frozen module shares parameters with the model. Freeze a copy.deepcopy.")
-        module.requires_grad_(False).eval()
-
-
-def _is_frozen_norm(module: nn.Module) -> bool:
-    is_frozen = isinstance(module, STATISTICS_NORM) and module.affine and not module.weight.requires_grad
-    return is_frozen and not module.training
-
-
-def _to_be_rounded(plan: Plan) -> dict[str, Tensor]:
-    """The trainable weights that the plan stores in half precision, as they are now."""
-    return {
-        name: param.detach()
-        for name, param in plan.roots[""].named_parameters()
-        if param.requires_grad and not nn.parameter.is_lazy(param)
-        if name in plan.entries and plan.entries[name].stored in HALF
-    }
-
-
-def _place(plan: Plan, trained: Mapping[str, nn.Module], quiet: bool = False) -> None:
-    modules = {**plan.roots, **trained}
-    # The loss goes first, so that where it refers to a part of the model, the plan has the last word.
-    for prefix in sorted(modules, key=lambda prefix: prefix != LOSS):
-        names = (name for name, _ in modules[prefix].named_parameters(remove_duplicate=False))
-        stored = {name: entry.stored for name in names if (entry := plan.entries.get(dotted(prefix, name)))}
-        place(modules[prefix], stored, plan.device, quiet)
-
-
-def _advise_on_fp8(plan: Plan, compiled: bool) -> None:
-    if plan.asks_for_fp8 and not plan.fp8_layers:
-        notice(
-            "no layer of this model gains from fp8, so it runs in bf16. trainer.plan says why for each. To force a "
-            "linear layer whose sizes are multiples of 16, name it in layers."
-        )
-    elif plan.fp8_layers and not (compiled and fp8.is_native(plan.device)):
-        here = (
-            ""
-            if fp8.is_native(plan.device)
-            else f", on a GPU that has it. On {plan.device.type} it is emulated"
-        )
-        notice(f"fp8 is faster than bf16 only with compile=True{here}.")
-
-
-def _strategy(name: str, plan: Plan, world: World) -> Strategy:
-    if world.size == 1:
-        if name != "auto":
-            notice(f"strategy={name} has only one process to work with. Start several with torchrun.")
-        return Strategy(world)
-    if name != "fsdp":
-        return Replicated(world)
-    from prectrain.parallel.sharded import Sharded  # importing FSDP takes a second
-
-    return Sharded(plan.roots[""], plan, world)

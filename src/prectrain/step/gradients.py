@@ -27,9 +27,7 @@ Grads = dict[Tensor, Tensor]
 class Gradients:
     """Holds gradients between `backward` and `step`."""
 
-    def __init__(
-        self, weights: Weights, schedules: Schedules, state: StepState, device: torch.device
-    ) -> None:
+    def __init__(self, weights: Weights, schedules: Schedules, state: StepState, device: torch.device) -> None:
         self.weights, self.schedules, self.state = weights, schedules, state
         self.updates, self.strategy = schedules.updates, weights.strategy
         closures = any(update.evaluates_again is not False for update in self.updates.values())
@@ -42,31 +40,23 @@ class Gradients:
         self._sums: Grads = {}  # in fp32: a half-precision sum would drop the small batches
         self._scaled: set[str] = set()  # the optimizers whose gradients came through `backward`
         self._true: set[str] = set()  # those whose gradients are averaged over the ranks and unscaled already
-        self._losses: dict[
-            str, Tensor
-        ] = {}  # of the gradients so far, for the optimizers that take a closure
+        self._losses: dict[str, Tensor] = {}  # of the gradients so far, for the optimizers that take a closure
         self._shrink = 1.0  # of the loss scale, while an evaluation that overflowed is retried
         self._versions: list[tuple[Tensor, int]] | None = []  # of a scaled gradient; None after the notice
 
     def names(self, optimizer: Optimizer | str | None) -> list[str]:
         optimizers = self.updates
         if not optimizers:
-            raise PrectrainError(
-                "This Trainer has no optimizer, so it only evaluates and predicts. Pass optimizer=."
-            )
+            raise PrectrainError("This Trainer has no optimizer, so it only evaluates and predicts. Pass optimizer=.")
         if optimizer is None:
             return list(optimizers)
         found = [name for name, update in optimizers.items() if optimizer in (name, update.optimizer)]
         if not found:
             hint = did_you_mean(optimizer, optimizers) if isinstance(optimizer, str) else ""
-            raise PrectrainError(
-                f"That optimizer is not one of this Trainer's: {', '.join(optimizers)}.{hint}"
-            )
+            raise PrectrainError(f"That optimizer is not one of this Trainer's: {', '.join(optimizers)}.{hint}")
         return found
 
-    def backward(
-        self, run: Callable[..., None], loss: Tensor, only: str | None, share: float, last: bool
-    ) -> None:
+    def backward(self, run: Callable[..., None], loss: Tensor, only: str | None, share: float, last: bool) -> None:
         """Add `share` of the loss's gradient, for one optimizer or all. `last` marks the end of a window.
 
         `run(loss, gradient, inputs)` is the backward pass.
@@ -82,15 +72,11 @@ class Gradients:
             self._scaled.add(name)
             if self.updates[name].evaluates_again is not False:
                 self._losses[name] = self._losses.get(name, 0) + loss.detach() * share
-        inputs = (
-            None if only is None else [param for param in self.updates[only].params if param.requires_grad]
-        )
+        inputs = None if only is None else [param for param in self.updates[only].params if param.requires_grad]
         if inputs and len(inputs) == len({param for param in params if param.requires_grad}):
             inputs = None  # nothing to leave out, and re-entrant checkpointing refuses `inputs`
         seed = self.state.seed(loss, share * self._shrink)
-        self.strategy.backward(
-            partial(run, loss, seed), inputs, params, last, self._sums if self.sum_in_fp32 else None
-        )
+        self.strategy.backward(partial(run, loss, seed), inputs, params, last, self._sums if self.sum_in_fp32 else None)
         if self.sum_in_fp32:
             self._add_to_sums()
             self.strategy.after_backward(self._sums)
@@ -173,11 +159,7 @@ class Gradients:
         """Return each gradient's norm, the true norm of all, and the factor that unscales and clips them."""
         each = norms_of(grads.values(), in_chunks=self.clip_norm is None)
         if self.clip_norm is None and not self.outcomes.late and not self.strategy.shards:
-            return (
-                each,
-                math.hypot(*map(Tensor.item, each)) * unscale,
-                unscale,
-            )  # two calls less for a tiny model
+            return (each, math.hypot(*map(Tensor.item, each)) * unscale, unscale)  # two calls less for a tiny model
         norms = self.strategy.total_norms(torch.stack(each), grads)
         norm = torch.linalg.vector_norm(norms)
         if not is_one(unscale):
@@ -257,9 +239,7 @@ class Gradients:
 
     def _announce(self, hook: Callable[[], None], names: Sequence[str], correction: float) -> None:
         """Call `hook` with true gradients in `.grad`, and keep what it makes of them."""
-        shown: dict[
-            Tensor, Tensor
-        ] = {}  # the true gradients of half-precision weights, which `.grad` has rounded
+        shown: dict[Tensor, Tensor] = {}  # the true gradients of half-precision weights, which `.grad` has rounded
         for name in names:
             unscale, grads = self._unscale(name, correction), self._averaged(name)
             multiply_plain(grads, unscale)
@@ -293,9 +273,7 @@ class Gradients:
             self.strategy.world.average([loss := loss * correction])
         return loss
 
-    def _evaluate(
-        self, name: str, correction: float, again: Callable[[], Any]
-    ) -> tuple[Any, Grads, float | Tensor]:
+    def _evaluate(self, name: str, correction: float, again: Callable[[], Any]) -> tuple[Any, Grads, float | Tensor]:
         """Compute one optimizer's gradients anew, and leave those of the others as they are."""
         own = set(self.updates[name].params)
         others = {param: param.grad for param in self.weights.params.values() if param not in own}
@@ -306,9 +284,7 @@ class Gradients:
                 self.note_loss([name], again())
                 grads = self._averaged(name)
                 if not grads:
-                    raise PrectrainError(
-                        f"The closure of step at {user_line()} left no gradients. Return the loss."
-                    )
+                    raise PrectrainError(f"The closure of step at {user_line()} left no gradients. Return the loss.")
                 _, norm, factor = self._measure(grads, self._unscale(name, correction / self._shrink))
                 if not (spoilt := self._spoilt(grads, float(norm))):
                     return self._loss(name, correction), grads, factor

@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 from prectrain.base.errors import PrectrainError, did_you_mean, require
 from prectrain.base.modules import dotted
-from prectrain.precision.plan import STATISTICS_NORM, matches
+from prectrain.precision.patterns import matches
+from prectrain.precision.plan import STATISTICS_NORM
 
 FROZEN = "frozen"
 
@@ -33,9 +34,7 @@ class Groups:
                 )
 
     def _visit(self, name: str, module: nn.Module | None, inherited: set[str]) -> None:
-        found = self._patterns[name] = inherited | {
-            each for each in self.rules if matches(each, name, module)
-        }
+        found = self._patterns[name] = inherited | {each for each in self.rules if matches(each, name, module)}
         if module is not None:
             for key, _ in module.named_parameters(recurse=False, remove_duplicate=False):
                 self._visit(dotted(name, key), None, found)
@@ -45,22 +44,14 @@ class Groups:
 
     def _options(self, names: list[str]) -> dict[str, Any]:
         """Return the options for a parameter or a module with these names, and a name for their combination."""
-        found = [
-            pattern
-            for pattern in self.rules
-            if any(pattern in self._patterns.get(name, ()) for name in names)
-        ]
+        found = [pattern for pattern in self.rules if any(pattern in self._patterns.get(name, ()) for name in names)]
         options = {key: value for pattern in found for key, value in self.rules[pattern].items()}
-        return options | {
-            "name": "+".join(pattern for pattern in found if self.rules[pattern].keys() - {FROZEN})
-        }
+        return options | {"name": "+".join(pattern for pattern in found if self.rules[pattern].keys() - {FROZEN})}
 
     def freeze(self) -> None:
         """A frozen BatchNorm's statistics stand still too."""
         for prefix, root in self._modules.items() if self.rules else ():
-            for param, names in names_by_parameter(
-                dict(root.named_parameters(prefix, remove_duplicate=False))
-            ).items():
+            for param, names in names_by_parameter(dict(root.named_parameters(prefix, remove_duplicate=False))).items():
                 if (frozen := self._options(names).get(FROZEN)) is not None:
                     param.requires_grad_(not frozen)
             for name, module in root.named_modules(prefix=prefix):
@@ -79,9 +70,7 @@ class Groups:
                 parts.setdefault(options["name"], (options, []))[1].append(index)
             for name, (options, indices) in parts.items():
                 _check(options, group, optimizer)
-                lists = {
-                    key: [group[key][n] for n in indices] for key in ("params", "param_names") if key in group
-                }
+                lists = {key: [group[key][n] for n in indices] for key in ("params", "param_names") if key in group}
                 if indices:
                     (special if name else plain).append({**group, **options, **lists})
         if special:
@@ -118,17 +107,13 @@ def _flattened(given: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
         pattern = prefix + (key.__name__ if isinstance(key, type) else str(key))
         if value is None:  # how a recipe unsets an inherited entry
             continue
-        require(
-            isinstance(value, Mapping), f"param_groups[{pattern!r}]", value, "options, such as {'lr': 1e-5}"
-        )
+        require(isinstance(value, Mapping), f"param_groups[{pattern!r}]", value, "options, such as {'lr': 1e-5}")
         options = {name: option for name, option in value.items() if not isinstance(option, Mapping)}
         is_switch = isinstance(options.get(FROZEN, False), bool)
         require(is_switch, f"param_groups[{pattern!r}]['frozen']", options.get(FROZEN), "true or false")
         if options or not value:
             yield pattern, options
-        yield from _flattened(
-            {name: part for name, part in value.items() if name not in options}, pattern + "."
-        )
+        yield from _flattened({name: part for name, part in value.items() if name not in options}, pattern + ".")
 
 
 def _check(options: Mapping[str, Any], group: Mapping[str, Any], optimizer: Optimizer) -> None:
@@ -145,9 +130,4 @@ def _check(options: Mapping[str, Any], group: Mapping[str, Any], optimizer: Opti
                 f"{where} comes too late for a scheduler that is built already. Pass a factory for it."
             )
         if isinstance(group[key], int | float) and not isinstance(group[key], bool):
-            require(
-                isinstance(value, int | float) and value >= 0,
-                f"{where}[{key!r}]",
-                value,
-                "a number of at least 0",
-            )
+            require(isinstance(value, int | float) and value >= 0, f"{where}[{key!r}]", value, "a number of at least 0")

@@ -63,14 +63,10 @@ class Guard:
         self.weights, self.state = gradients.weights, gradients.state
         self.outcomes = gradients.outcomes
         self.skipped_last = False  # of the last step whose outcome was read
-        self.replay: Callable[[Any], object] | None = (
-            None  # inside `fit`: runs a batch again without an update
-        )
+        self.replay: Callable[[Any], object] | None = None  # inside `fit`: runs a batch again without an update
         self.on_non_finite: Callable[[bool], None] = lambda routine: None  # may raise a better error
         self.revision: Callable[[], int] = lambda: 0  # changes when a repair is found
-        self._search: tuple[int, float] | None = (
-            None  # while checks wait for one: the revision and scale before
-        )
+        self._search: tuple[int, float] | None = None  # while checks wait for one: the revision and scale before
         self._searched_until = self._step = 0
         self._in_a_row = self._skipped_in_run = 0
         self._bad_losses: deque[int] = deque(maxlen=_MOST_BAD_LOSSES)
@@ -96,9 +92,7 @@ class Guard:
         self._search, self._searched_until = None, 0
 
     def _statistics(self) -> list[Any]:
-        statistics: list[Any] = [
-            buffer for norm in self._norms for buffer in (norm.running_mean, norm.running_var)
-        ]
+        statistics: list[Any] = [buffer for norm in self._norms for buffer in (norm.running_mean, norm.running_var)]
         return [buffer for buffer in statistics if not torch.nn.parameter.is_lazy(buffer)]
 
     def before_step(self) -> None:
@@ -224,9 +218,7 @@ class Guard:
         if len(self._bad_losses) == _MOST_BAD_LOSSES and self._bad_losses[0] > step - 100:
             self._stop(f"The loss was not finite in {_MOST_BAD_LOSSES} of the steps up to {step}", bad)
         if in_a_row >= _MOST_SKIPS_IN_A_ROW:
-            self._stop(
-                f"{in_a_row} steps in a row, up to step {step}, were skipped for non-finite gradients", bad
-            )
+            self._stop(f"{in_a_row} steps in a row, up to step {step}, were skipped for non-finite gradients", bad)
         if overflowed and scale <= FLOOR:
             self.alerts.at_floor(step, batches, replay, overflowed)
 

@@ -46,30 +46,20 @@ class Layout:
     def targets(self, batch: Any, taker: Any = None, placed: bool = True) -> tuple[Any, ...]:
         """Return the targets. A mapping's "labels" count unasked, if `taker`, a loss or a metric, needs them."""
         if self.target_keys is not None:
-            return tuple(
-                (self._placed if placed else _part)(batch, key, "targets") for key in self.target_keys
-            )
+            return tuple((self._placed if placed else _part)(batch, key, "targets") for key in self.target_keys)
         if _is_sequence(batch):
             return tuple(part for index, part in enumerate(batch) if index not in (self.input_keys or (0,)))
-        return (
-            (batch[LABELS],)
-            if _has(batch, LABELS) and isinstance(batch, Mapping) and _needs_target(taker)
-            else ()
-        )
+        return (batch[LABELS],) if _has(batch, LABELS) and isinstance(batch, Mapping) and _needs_target(taker) else ()
 
     def named_parts(self, batch: Any) -> list[Any]:
         """Return the parts that `targets` and `inputs` name, where they are."""
         return [
-            _part(batch, key, "")
-            for key in (*(self.target_keys or ()), *(self.input_keys or ()))
-            if _has(batch, key)
+            _part(batch, key, "") for key in (*(self.target_keys or ()), *(self.input_keys or ())) if _has(batch, key)
         ]
 
     def _placed(self, batch: Any, key: Key, argument: str) -> Any:
         part = _part(batch, key, argument)
-        return (
-            part if isinstance(batch, Mapping | Sequence) else self._move(part)
-        )  # an object may have no `to`
+        return part if isinstance(batch, Mapping | Sequence) else self._move(part)  # an object may have no `to`
 
 
 def _keys(argument: str, given: Any) -> list[Key] | None:
@@ -122,6 +112,5 @@ def _needs_target(taker: Any) -> bool:
         return True
     kinds = [each.kind for each in signature.parameters.values() if each.default is each.empty]
     return (
-        kinds[:1] == [inspect.Parameter.VAR_POSITIONAL]
-        or sum(k < inspect.Parameter.VAR_POSITIONAL for k in kinds) > 1
+        kinds[:1] == [inspect.Parameter.VAR_POSITIONAL] or sum(k < inspect.Parameter.VAR_POSITIONAL for k in kinds) > 1
     )

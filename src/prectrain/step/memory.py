@@ -24,22 +24,16 @@ def is_out_of_memory(error: BaseException) -> bool:
     return (said or isinstance(error, torch.OutOfMemoryError)) and not isinstance(error, OutOfMemory)
 
 
-def explained(
-    error: BaseException, plan: Plan, settings: Settings, weights: Weights, training: bool
-) -> OutOfMemory:
+def explained(error: BaseException, plan: Plan, settings: Settings, weights: Weights, training: bool) -> OutOfMemory:
     params = set(weights.params.values())
     frozen = [param for name, root in plan.roots.items() if name for param in root.parameters()]
     sizes = {
         "weights": _bytes([*params, *frozen]),
         "gradients": _bytes(param for param in params if param.requires_grad) * training,
-        "optimizer state": _bytes(
-            t for each in weights.optimizers for _, t in named_tensors(dict(each.state))
-        ),
+        "optimizer state": _bytes(t for each in weights.optimizers for _, t in named_tensors(dict(each.state))),
         "compensation or master weights": _bytes(weights.extra.values()),
     }
-    held = (
-        f"{plan.policy.name} holds {_listed(sizes)} there. Activations come on top, and grow with the batch"
-    )
+    held = f"{plan.policy.name} holds {_listed(sizes)} there. Activations come on top, and grow with the batch"
     if training and not sizes["optimizer state"]:
         held += ". So does the optimizer's state from its first step: for Adam, twice the weights"
     fixes = _smaller_policies(plan, training)
@@ -72,9 +66,7 @@ def _smaller_policies(plan: Plan, training: bool) -> list[str]:
     if policy.name == "fp16-pure" and training:
         return ["precision=bf16-pure, which needs no fp32 master weights"]
     if not policy.name.endswith("pure"):
-        return [
-            f"precision=bf16-pure, which halves the weights{', gradients and optimizer state' * training}"
-        ]
+        return [f"precision=bf16-pure, which halves the weights{', gradients and optimizer state' * training}"]
     if training and policy.update in ("auto", "kahan", "master"):
         return ["precision.update=stochastic, which keeps nothing beside the weights"]
     return []

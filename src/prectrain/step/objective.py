@@ -38,16 +38,8 @@ def call_checked(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     except TypeError as error:
         if not (mismatch := _mismatch(fn, args, kwargs)):
             raise
-        name = (
-            f"{type(fn).__name__}.forward"
-            if isinstance(fn, nn.Module)
-            else getattr(fn, "__qualname__", repr(fn))
-        )
-        given = (
-            f"the keywords {', '.join(kwargs)}"
-            if kwargs
-            else f"{len(args)} arguments ({describe(args, 'args')})"
-        )
+        name = f"{type(fn).__name__}.forward" if isinstance(fn, nn.Module) else getattr(fn, "__qualname__", repr(fn))
+        given = f"the keywords {', '.join(kwargs)}" if kwargs else f"{len(args)} arguments ({describe(args, 'args')})"
         raise PrectrainError(
             f"The batch at {user_line()} does not fit {name}, which was given {given}: {mismatch}.\n{_LAYOUT}"
         ) from error
@@ -98,9 +90,7 @@ def own_loss(output: Any) -> Any:
         scalars = {key: value for key, value in output.items() if _is_scalar(value)}
         return scalars if "loss" in scalars or (scalars and len(scalars) == len(output)) else None
     if isinstance(output, tuple | list) and output:
-        return (
-            output if all(map(_is_scalar, output)) else own_loss(output[0]) if _is_scalar(output[0]) else None
-        )
+        return output if all(map(_is_scalar, output)) else own_loss(output[0]) if _is_scalar(output[0]) else None
     output = getattr(output, "loss", output)
     return output if _is_scalar(output) else None
 
@@ -131,13 +121,9 @@ def loss_terms(loss: Any) -> tuple[Tensor, dict[str, Any]]:
         terms = {"loss": loss}
     if "loss" in terms:
         total = _scalar(terms["loss"], "The loss")
-        terms = {
-            key: value for key, value in terms.items() if _is_scalar(value) or isinstance(value, int | float)
-        }
+        terms = {key: value for key, value in terms.items() if _is_scalar(value) or isinstance(value, int | float)}
     else:
-        parts = [
-            v if isinstance(v, int | float) else _scalar(v, f"The loss term {k!r}") for k, v in terms.items()
-        ]
+        parts = [v if isinstance(v, int | float) else _scalar(v, f"The loss term {k!r}") for k, v in terms.items()]
         total = _scalar(sum(parts[1:], parts[0]), "The loss")  # type: ignore[operator]
     return total, {**terms, "loss": total}
 

@@ -24,9 +24,7 @@ def optimizers_by_name(optimizer: Any, trained: Mapping[str, nn.Module]) -> dict
     if optimizer is None:
         return {}
     given = dict(optimizer) if isinstance(optimizer, Mapping) else {SOLE: optimizer}
-    known = [
-        name for prefix, module in trained.items() for name, _ in module.named_modules(prefix=prefix) if name
-    ]
+    known = [name for prefix, module in trained.items() for name, _ in module.named_modules(prefix=prefix) if name]
     for name, spec in given.items():
         if not isinstance(spec, Optimizer) and not callable(spec):
             raise PrectrainError(
@@ -34,9 +32,7 @@ def optimizers_by_name(optimizer: Any, trained: Mapping[str, nn.Module]) -> dict
                 f"a dict of those by submodule name, but is {spec!r}."
             )
         if isinstance(optimizer, Mapping) and not isinstance(spec, Optimizer) and name not in known:
-            raise PrectrainError(
-                f"optimizer names {name!r}, which is no submodule.{did_you_mean(name, known)}"
-            )
+            raise PrectrainError(f"optimizer names {name!r}, which is no submodule.{did_you_mean(name, known)}")
     return given
 
 
@@ -48,9 +44,7 @@ def make_updates(
     # A factory may ignore its argument, and make groups from the sharded model.
     replaced |= {param: local for local, param in weights.strategy.global_of.items()}
     optimizers = {
-        name: spec
-        if isinstance(spec, Optimizer)
-        else _built(spec, name, isinstance(optimizer, Mapping), weights)
+        name: spec if isinstance(spec, Optimizer) else _built(spec, name, isinstance(optimizer, Mapping), weights)
         for name, spec in optimizers_by_name(optimizer, weights.modules).items()
     }
     names = names_by_parameter(weights.params)
@@ -59,9 +53,7 @@ def make_updates(
         groups.split(built, names)
     weights.optimizers = list(optimizers.values())
     seed = weights.strategy.world.broadcast(torch.initial_seed())
-    updates = {
-        name: _update_for(built, plan)(built, weights, seed, plan) for name, built in optimizers.items()
-    }
+    updates = {name: _update_for(built, plan)(built, weights, seed, plan) for name, built in optimizers.items()}
     for update in updates.values():
         update.rebind(replaced)
         _check(update, weights)
@@ -99,9 +91,7 @@ def _check(update: Update, weights: Weights) -> None:
 
 def adopt_loss_parameters(updates: Mapping[str, Update], weights: Weights) -> None:
     """Give the first optimizer those of a loss module's parameters that none holds."""
-    own = [
-        param for name, param in weights.params.items() if name.startswith(LOSS + ".") and param.requires_grad
-    ]
+    own = [param for name, param in weights.params.items() if name.startswith(LOSS + ".") and param.requires_grad]
     held = {param for update in updates.values() for param in update.params}
     if updates and (missing := [param for param in dict.fromkeys(own) if param not in held]):
         update = next(iter(updates.values()))

@@ -73,9 +73,7 @@ class Outcomes:
             self.schedules.confirm(name)
             self.record(name, norm, [])
             return
-        spoilt = [
-            param for param, each in zip(params, norms.tolist(), strict=True) if not math.isfinite(each)
-        ]
+        spoilt = [param for param, each in zip(params, norms.tolist(), strict=True) if not math.isfinite(each)]
         self.record(name, norm, spoilt or params)
         masked = [self._pending.popleft() for _ in range(len(self._pending) if self.failed else 1)]
         for each, count in Counter(update.name for update in masked).items():

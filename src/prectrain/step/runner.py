@@ -58,9 +58,7 @@ class Runner:
         """Have the next pass be a checked one, which hooks can see into."""
         self._checked.clear()
 
-    def backward(
-        self, loss: Tensor, gradient: Tensor, inputs: Sequence[Tensor] | None, retain: bool = False
-    ) -> None:
+    def backward(self, loss: Tensor, gradient: Tensor, inputs: Sequence[Tensor] | None, retain: bool = False) -> None:
         try:
             self.scope.backward(loss, gradient, inputs, retain)
         except RuntimeError as error:

@@ -55,9 +55,7 @@ class Scope:
                     yield module, "check_input", _shape_check(module)
         if self.plan.fp8_layers:
             forward = fp8.linear_forward(fp8.is_emulated(self.plan.device, self.plan.policy.emulate))
-            yield from (
-                (layer, "forward", MethodType(forward, layer)) for layer in set(self.plan.fp8_layers.values())
-            )
+            yield from ((layer, "forward", MethodType(forward, layer)) for layer in set(self.plan.fp8_layers.values()))
         for module, compute in regions.items():
             # Around the private _call_impl rather than forward, so that the module's hooks are inside too.
             # It is a bound method, so that a deepcopy made during a step calls its own weights.
@@ -139,13 +137,7 @@ class Scope:
             self.mode if self._has_mode else _NOTHING,
         ):
             _engine_run_backward(
-                (loss,),
-                (gradient,),
-                retain,
-                False,
-                tuple(inputs or ()),
-                allow_unreachable=True,
-                accumulate_grad=True,
+                (loss,), (gradient,), retain, False, tuple(inputs or ()), allow_unreachable=True, accumulate_grad=True
             )
         if not self.depth:
             self.rulebook.frozen.end_pass()

@@ -37,12 +37,7 @@ class Settings:
         require(isinstance(self.model, nn.Module), "model", self.model, "an nn.Module")
         is_loss = loss_fn is None or (callable(loss_fn) and not isinstance(loss_fn, type))
         require(is_loss, "loss_fn", loss_fn, "a function or a module, such as nn.CrossEntropyLoss()")
-        require(
-            clip is None or (isinstance(clip, int | float) and clip > 0),
-            "clip_norm",
-            clip,
-            "above 0, or None",
-        )
+        require(clip is None or (isinstance(clip, int | float) and clip > 0), "clip_norm", clip, "above 0, or None")
         is_compile = isinstance(self.compile, bool | Mapping)
         require(is_compile, "compile", self.compile, "true, false or options for torch.compile")
         is_choice = isinstance(self.cuda_graph, bool) or self.cuda_graph == "auto"

@@ -58,11 +58,7 @@ class Shadows:
         store.expect(sum(_size(param) for param in set(weights.params.values()) if param.requires_grad))
         roots = {**self.engine.plan.roots, **weights.modules}
         return Shadow(
-            roots,
-            lambda: state.scale.value if state.scaling else None,
-            weights.precise,
-            store=store,
-            **options,
+            roots, lambda: state.scale.value if state.scaling else None, weights.precise, store=store, **options
         )
 
     def _resident(self) -> int:

@@ -13,9 +13,7 @@ class StepStart:
         self._weights, self._device = weights, device
         self._random = torch_random_state(device)
         buffers = weights.buffers() if with_buffers else []
-        self._buffers = [
-            None if torch.nn.parameter.is_lazy(each) else each.detach().clone() for each in buffers
-        ]
+        self._buffers = [None if torch.nn.parameter.is_lazy(each) else each.detach().clone() for each in buffers]
 
     def rewind_randomness(self) -> None:
         set_torch_random_state(self._random, self._device)
@@ -31,9 +29,5 @@ class StepStart:
     @torch.no_grad()
     def _restore(self, spoilt_only: bool) -> None:
         for buffer, saved in zip(self._weights.buffers(), self._buffers, strict=False):
-            if (
-                saved is not None
-                and saved.shape == buffer.shape
-                and (not spoilt_only or buffer.isnan().any())
-            ):
+            if saved is not None and saved.shape == buffer.shape and (not spoilt_only or buffer.isnan().any()):
                 buffer.copy_(saved)

@@ -36,17 +36,13 @@ class Weighting:
             is_module = isinstance(loss_fn, nn.Module)
             self._options = vars(loss_fn) if is_module else getattr(loss_fn, "keywords", {})
             kinds = (
-                [kind.__name__ for kind in type(loss_fn).__mro__]
-                if is_module
-                else [getattr(function, "__name__", "")]
+                [kind.__name__ for kind in type(loss_fn).__mro__] if is_module else [getattr(function, "__name__", "")]
             )
             self._name = next((name for name in kinds if name in _BY_CLASS + _BY_ELEMENT), "")
         config = getattr(model, "config", None) if loss_fn is None else None
         self._is_hugging_face = hasattr(config, "model_type")
         generates = self._is_hugging_face and getattr(model, "can_generate", bool)()
-        self._skips_first = generates and not getattr(
-            config, "is_encoder_decoder", False
-        )  # nothing predicts it
+        self._skips_first = generates and not getattr(config, "is_encoder_decoder", False)  # nothing predicts it
         self._class_weights: tuple[Tensor, int, Any] | None = None
 
     @property
@@ -55,11 +51,7 @@ class Weighting:
 
     def terms(self, batch: Any, may_wait: bool) -> float | None:
         """Return what the loss of `batch` is a mean over, or None if that is its examples or is not known."""
-        if (
-            self._is_hugging_face
-            and isinstance(batch, Mapping)
-            and isinstance(labels := batch.get(LABELS), Tensor)
-        ):
+        if self._is_hugging_face and isinstance(batch, Mapping) and isinstance(labels := batch.get(LABELS), Tensor):
             return self._count(labels[..., 1:] if self._skips_first else labels, _IGNORED, None, may_wait)
         targets = self.layout.targets(batch, placed=False) if self._name else ()
         if len(targets) != 1 or not isinstance(target := targets[0], Tensor):
@@ -67,9 +59,7 @@ class Weighting:
         if self._name in _BY_ELEMENT:
             return target.numel()
         weights = (
-            self.loss_fn._buffers["weight"]
-            if isinstance(self.loss_fn, nn.Module)
-            else self._options.get("weight")
+            self.loss_fn._buffers["weight"] if isinstance(self.loss_fn, nn.Module) else self._options.get("weight")
         )
         return self._count(target, self._options.get("ignore_index", _IGNORED), weights, may_wait)
 
@@ -85,9 +75,7 @@ class Weighting:
         values = labels.numpy()  # a third of torch's time on a small batch
         if weights is None:
             return int(np.count_nonzero(values != ignored))
-        return float(
-            self._on_host(weights).take(values[values != ignored].astype(np.int64), mode="clip").sum()
-        )
+        return float(self._on_host(weights).take(values[values != ignored].astype(np.int64), mode="clip").sum())
 
     def _on_host(self, weights: Tensor) -> Any:
         if (
@@ -95,9 +83,5 @@ class Weighting:
             or self._class_weights[0] is not weights
             or self._class_weights[1] != weights._version
         ):
-            self._class_weights = (
-                weights,
-                weights._version,
-                weights.detach().to("cpu").to(torch.float64).numpy(),
-            )
+            self._class_weights = (weights, weights._version, weights.detach().to("cpu").to(torch.float64).numpy())
         return self._class_weights[2]

@@ -43,9 +43,7 @@ class Checks:
     def limit(self, value: Value) -> float:
         return self.limits.jump * self._tolerance + self.limits.growth * value.drift
 
-    def compare(
-        self, value: Value, op: Operator, real: Tensor, exact: Tensor, operands: Sequence[Operand]
-    ) -> None:
+    def compare(self, value: Value, op: Operator, real: Tensor, exact: Tensor, operands: Sequence[Operand]) -> None:
         """Fill in how far `real` is from `exact`, and where that came from."""
         if real.dtype in LIMITS:
             self.limits = max(self.limits, LIMITS[real.dtype])
@@ -60,9 +58,7 @@ class Checks:
         if not known:
             return
         if op.is_product:  # a bias that dwarfs the product also decides its error
-            known = [
-                (each, s) for each, s in known if each.real.dim() == 1 and s.size > 0.9 * value.size
-            ] or known
+            known = [(each, s) for each, s in known if each.real.dim() == 1 and s.size > 0.9 * value.size] or known
         weights = [min(s.error * (s.size if op.is_sum else 1), 1e15) ** 2 for _, s in known]
         value.sources = tuple(zip([source for _, source in known], weights, strict=True))
         worst, source = known[weights.index(max(weights))]
@@ -183,9 +179,7 @@ class Checks:
 
     def _is_routine(self, damage: Damage) -> bool:
         """Whether this is an overflow of the gradients that a lower loss scale cures."""
-        is_scaled = (
-            damage.kind == "overflow" and damage.value.site.backward and self._loss_scale() is not None
-        )
+        is_scaled = damage.kind == "overflow" and damage.value.site.backward and self._loss_scale() is not None
         return is_scaled and damage.largest * LOWEST_USEFUL_SCALE < torch.finfo(damage.value.dtype).max
 
     def see_result(self, value: Value) -> None:
@@ -207,9 +201,7 @@ class Checks:
         for damage, squares in self._gradient_errors.items():
             lost = self._lost[damage]
             # Behind a layer scale of 1e-6, a few gradients underflow until it has grown, which does no harm.
-            is_widely_lost = (
-                damage.value.error > self.limits.lost or lost > self.limits.gradient * self._matrices
-            )
+            is_widely_lost = damage.value.error > self.limits.lost or lost > self.limits.gradient * self._matrices
             if squares > self.limits.gradient**2 * self._gradient:
                 self._confirm_unless_converged(damage)
             elif lost and is_widely_lost and not damage.is_fault:

@@ -6,11 +6,8 @@ A layer is a module's own code and weights: widening one leaves the modules that
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from torch import nn
-
 from prectrain.base.errors import PrectrainError
-from prectrain.base.modules import dotted, is_stock
-from prectrain.precision.plan import Plan, matches
+from prectrain.precision.plan import Plan
 from prectrain.precision.policy import HALF, PrecisionPolicy
 from prectrain.repair.audit.findings import UPDATE, Fault
 from prectrain.repair.audit.values import FP8_OF
@@ -22,46 +19,11 @@ def widened(plan: Plan, layers: Collection[str], called: Collection[str]) -> Pre
     `called` are the modules that ran. The weights of any other are used by its parent, and follow that.
     """
     policy = replace(plan.policy, update="auto") if UPDATE in layers else plan.policy
-    added: dict[str, str] = {}
-    rules = [("", policy.name), *policy.layers.items()]
-
-    def visit(name: str, module: nn.Module | None, rule: int, wide: bool, given: str | None) -> None:
-        """`given` is what the nearest new entry above says, which beats every old one."""
-        rule = max([rule, *(n for n in range(1, len(rules)) if matches(rules[n][0], name, module))])
-        if module is not None and (name in layers or (name in called and _has_work(module))):
-            wide = name in layers
-        wanted = "fp32" if wide else rules[rule][1]
-        layer = name if module is not None else name.rpartition(".")[0]
-        if wanted.startswith("fp8") and (
-            FP8_OF + layer in layers or (given and layer not in plan.fp8_layers)
-        ):
-            wanted = wanted.replace(
-                "fp8", "bf16"
-            )  # an entry would force fp8 on what the plan has passed over
-        if wanted != (given or rules[rule][1]):
-            given = added[name] = wanted
-        if module is not None:
-            for key, _ in module.named_parameters(recurse=False):
-                visit(dotted(name, key), None, rule, wide, given)
-            for key, child in module.named_children():
-                visit(dotted(name, key), child, rule, wide, given)
-
-    for name, root in plan.roots.items():
-        visit(name, root, 0, False, "fp32" if "" in layers else None)
-    if "" in layers:  # the model has no name, so it is the default that widens
-        return replace(policy, name="fp32", layers=added)
-    kept = {pattern: name for pattern, name in policy.layers.items() if pattern not in added}
-    return replace(policy, layers=kept | added)
+    bf16 = [name.removeprefix(FP8_OF) for name in layers if name.startswith(FP8_OF)]
+    return replace(plan, policy=policy).widened(layers, called, bf16).policy
 
 
-def _has_work(module: nn.Module) -> bool:
-    """An activation or a dropout follows its input's dtype, so no entry has to keep it narrow."""
-    return not is_stock(module) or next(module.parameters(), None) is not None
-
-
-def untried(
-    plan: Plan, layers: Collection[str], called: Collection[str], faults: Sequence[Fault]
-) -> PrecisionPolicy:
+def untried(plan: Plan, layers: Collection[str], called: Collection[str], faults: Sequence[Fault]) -> PrecisionPolicy:
     """Return the cure that the flow of the error calls for, where no pass can be run to try it."""
     wide = widened(plan, layers, called)
     return _in_bf16(plan, wide, faults) or wide

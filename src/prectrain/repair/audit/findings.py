@@ -82,9 +82,7 @@ class Finding:
         return cls(**{**values, "policy": PrecisionPolicy(**values["policy"])})
 
 
-def finding(
-    fault: Fault, step: int, old: PrecisionPolicy, new: PrecisionPolicy, applied: bool = False
-) -> Finding:
+def finding(fault: Fault, step: int, old: PrecisionPolicy, new: PrecisionPolicy, applied: bool = False) -> Finding:
     """`new` is the policy that cures the fault, and `applied` says that the run goes on under it."""
     site, fix = fault.site, override(old, new)
     if new == old:
@@ -120,16 +118,12 @@ def _fault(damage: Damage) -> Fault:
     value, (origin, suspects) = damage.value, damage.origins()
     name, off = dtype_name(value.dtype), percent(value.error)
     if damage.kind == "overflow":
-        what = (
-            f"overflows: its values reach {damage.largest:.3g}{' with no loss scale' * value.site.backward}"
-        )
+        what = f"overflows: its values reach {damage.largest:.3g}{' with no loss scale' * value.site.backward}"
         what += f", and {name} ends at {torch.finfo(value.dtype).max:.5g}"
     elif damage.kind == "underflow":
         info = torch.finfo(value.dtype)
         what = f"underflows and is {off} off fp32: its values reach only {damage.largest:.3g}"
-        what += (
-            f"{' with the loss scale' * value.site.backward}, and {name} ends at {info.tiny * info.eps:.1g}"
-        )
+        what += f"{' with the loss scale' * value.site.backward}, and {name} ends at {info.tiny * info.eps:.1g}"
     elif damage.kind == "index":
         what = f"gives other whole numbers than fp32 would, in {off} of its elements"
     elif damage.kind == "flush":
@@ -154,6 +148,4 @@ def _place(site: Site, with_layer: bool = False) -> str:
 def percent(share: float | None) -> str:
     if share is None or not math.isfinite(share):
         return "-" if share is None else "not finite"
-    return (
-        f"{share:.0%}" if share >= 0.095 or not share else f"{share:.1%}" if share >= 0.01 else f"{share:.2%}"
-    )
+    return f"{share:.0%}" if share >= 0.095 or not share else f"{share:.1%}" if share >= 0.01 else f"{share:.2%}"

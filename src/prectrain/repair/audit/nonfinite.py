@@ -35,9 +35,7 @@ class Tracer:
     def see_gradient(self, value: Value) -> None:
         self._gradient, self._has_ends = self._gradient or value.nonfinite, True
 
-    def see(
-        self, value: Value, real: Tensor, exact: Tensor | None, operands: Sequence[Operand], args: Any
-    ) -> None:
+    def see(self, value: Value, real: Tensor, exact: Tensor | None, operands: Sequence[Operand], args: Any) -> None:
         low, high = measure.extremes(real)
         if math.isfinite(low) and math.isfinite(high):
             return

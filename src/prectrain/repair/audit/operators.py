@@ -29,14 +29,7 @@ _OTHER_DERIVATIVE = {
 }
 _OPAQUE = {"workspace", "reserve", "reserveSpace", "weight_buf"}  # laid out for the real dtype
 _STATISTICS = {"running_mean", "running_var"}  # written, although most schemas do not say so
-_SPOKEN = {
-    "to_copy": "cast",
-    "addmm": "linear",
-    "mm": "matmul",
-    "bmm": "matmul",
-    "scaled_mm": "matmul",
-    "rsub": "sub",
-}
+_SPOKEN = {"to_copy": "cast", "addmm": "linear", "mm": "matmul", "bmm": "matmul", "scaled_mm": "matmul", "rsub": "sub"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,9 +78,7 @@ def operator(op: Any) -> Operator:
         and (not is_random or bool(dropout) or name == "native_dropout")
         and not find(lambda each: each.name in _OPAQUE),
         dropout=dropout,
-        written=find(
-            lambda each: each.alias_info and each.alias_info.is_write and each.name not in _STATISTICS
-        ),
+        written=find(lambda each: each.alias_info and each.alias_info.is_write and each.name not in _STATISTICS),
         statistics=find(lambda each: each.name in _STATISTICS),
         is_product=name in _PRODUCTS or any(family in name for family in _PRODUCT_FAMILIES),
         operands=3 if "attention" in name and "backward" not in name else None,

@@ -16,15 +16,7 @@ from prectrain.repair.audit.operators import Operator, chosen, tensors_in
 from prectrain.repair.audit.rerun import rerun
 from prectrain.repair.audit.sites import Site
 from prectrain.repair.audit.stalls import Writes
-from prectrain.repair.audit.store import (
-    Slot,
-    Store,
-    fills_storage,
-    is_out_of_memory,
-    is_plain,
-    unwrapped,
-    whole,
-)
+from prectrain.repair.audit.store import Slot, Store, fills_storage, is_out_of_memory, is_plain, unwrapped, whole
 from prectrain.repair.audit.values import Value
 
 
@@ -114,9 +106,7 @@ class Recorder:
             slot = self.store.find(tensor) or self.store.add(tensor, is_new=False)
             call.slots = [self.store.find(each) for each in call.inputs]
             is_ready = slot.shadow is not None and not slot.shared
-            if not is_ready and not self.store.make_room(
-                4 * slot.nbytes // tensor.element_size(), call.slots
-            ):
+            if not is_ready and not self.store.make_room(4 * slot.nbytes // tensor.element_size(), call.slots):
                 return False
             self.store.make_writable(tensor, slot)
             if not slot.is_new and not call.site.backward and not self._is_trained(tensor):
@@ -230,10 +220,7 @@ class Recorder:
         for tensor, slot in zip(call.inputs, call.slots, strict=True):
             if slot and slot.shadow is not None and slot.value and not slot.value.damage:
                 is_written = any(self.store.find(each) is slot for each in call.written)
-                if (
-                    not is_written
-                    and measure.error_of(whole(tensor), whole(slot.shadow)) > 2 * slot.value.error + 0.01
-                ):
+                if not is_written and measure.error_of(whole(tensor), whole(slot.shadow)) > 2 * slot.value.error + 0.01:
                     self.store.drop(slot)
                     slot.value, found = None, True
         return found
@@ -253,9 +240,7 @@ class Recorder:
     def _keep_new(self, call: Pending, slot: Slot, real: Tensor, shadow: Tensor) -> None:
         if not _is_same_layout([shadow], real):
             self.store.keep(slot, torch.empty_like(real, dtype=shadow.dtype).copy_(shadow))
-        elif (
-            call.inputs and call.exact and shadow is call.exact[id(call.inputs[0])]
-        ):  # a cast changes nothing
+        elif call.inputs and call.exact and shadow is call.exact[id(call.inputs[0])]:  # a cast changes nothing
             if source := call.slots[0]:
                 source.shared = True
             is_real = shadow is call.inputs[0] and not (source and source.is_new)
@@ -294,9 +279,6 @@ def _wide(tensor: Tensor) -> torch.dtype:
 def _is_same_layout(first: list[Tensor], other: Tensor) -> bool:
     """Whether the first tensor, if there is one, could stand in for all of the other's storage."""
     return any(
-        each.stride() == other.stride()
-        and each.device == other.device
-        and fills_storage(each)
-        and fills_storage(other)
+        each.stride() == other.stride() and each.device == other.device and fills_storage(each) and fills_storage(other)
         for each in first[:1]
     )

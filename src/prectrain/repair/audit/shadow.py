@@ -78,9 +78,7 @@ class Shadow(dispatch.TorchDispatchMode):
                 self._guarded(self.recorder.see_gradient, node.variable, tensors_in(args))
             if not op.computes:
                 return func(*args, **kwargs)
-            call = self._guarded(
-                self.recorder.before, func, op, self.locator.locate(op.name, node), args, kwargs
-            )
+            call = self._guarded(self.recorder.before, func, op, self.locator.locate(op.name, node), args, kwargs)
             try:
                 result = func(*args, **kwargs)
             except (RuntimeError, MemoryError) as error:

@@ -34,11 +34,7 @@ class Site(NamedTuple):
     @property
     def where(self) -> str:
         inside = self.file.startswith(os.getcwd() + os.sep)
-        return (
-            f"{os.path.relpath(self.file) if inside else self.file}:{self.line}"
-            if self.file
-            else "the recipe"
-        )
+        return f"{os.path.relpath(self.file) if inside else self.file}:{self.line}" if self.file else "the recipe"
 
 
 def user_place(frames: Iterable[tuple[FrameType, int]] | None = None) -> tuple[str, int]:
@@ -52,9 +48,7 @@ class Locator:
 
     def __init__(self, roots: Mapping[str, nn.Module]) -> None:
         self.modules = {
-            name: module
-            for prefix, root in roots.items()
-            for name, module in root.named_modules(prefix=prefix)
+            name: module for prefix, root in roots.items() for name, module in root.named_modules(prefix=prefix)
         }
         self._names = {id(module): name for name, module in reversed(self.modules.items())}
         self._is_users: dict[CodeType, bool] = {}

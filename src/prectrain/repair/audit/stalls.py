@@ -76,10 +76,7 @@ class Updates:
         self._watched = [
             (name, weight, sample(weight, _SAMPLE), sample(weight.grad, _SAMPLE) != 0)
             for name, weight in weights.items()
-            if weight.dtype in LIMITS
-            and weight.numel()
-            and weight.grad is not None
-            and not weight.grad.is_sparse
+            if weight.dtype in LIMITS and weight.numel() and weight.grad is not None and not weight.grad.is_sparse
         ]
 
     def fault(self) -> Fault | None:

@@ -157,6 +157,4 @@ def unwrapped(tensor: Tensor) -> Tensor | None:
 def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA's allocator has an exception class of its own."""
     words = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        each in str(error) for each in words
-    )
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(each in str(error) for each in words)

@@ -129,9 +129,7 @@ def _shares(last: Value) -> tuple[dict[Value, float], list[tuple[Value, float]]]
             continue
         # The two norms differ by chance, and a small remainder would send the blame far upstream.
         own = 1.0 if not total or value.rounding >= 0.9 * value.error else (value.rounding / value.error) ** 2
-        if (
-            value.narrows and last.error == math.inf
-        ):  # NaN comes from a few elements, of which norms say little
+        if value.narrows and last.error == math.inf:  # NaN comes from a few elements, of which norms say little
             own = 1.0
         shares[value] = share * own
         carried.append((value, share))

@@ -106,9 +106,7 @@ class TracedPass(Pass):
         if any(param.grad is not grad for param, grad in zip(params, grads, strict=True)):
             tracer.refuse(f"the code up to {tracer.where()} sets .grad, which a replay would not do")
         if tracer.busy and self._decided_at:
-            tracer.refuse(
-                f"step at {self._decided_at} waits to learn whether it is skipped, and more follows"
-            )
+            tracer.refuse(f"step at {self._decided_at} waits to learn whether it is skipped, and more follows")
         self.trace.busy.append(tracer.busy)
 
     @contextmanager
@@ -121,9 +119,7 @@ class TracedPass(Pass):
         with self.context.backend.reporting_syncs(on_sync), patched(self._spies()), tracing(tracer):
             yield
         if change := watch.change():
-            tracer.refuse(
-                f"the code up to {tracer.where()} changes {change.name}, which a replay would not do"
-            )
+            tracer.refuse(f"the code up to {tracer.where()} changes {change.name}, which a replay would not do")
         if _host_randomness() != drawn:
             tracer.refuse(f"the code up to {tracer.where()} draws from Python's or NumPy's random numbers")
 

@@ -21,9 +21,7 @@ class Recording(Pass):
     def __init__(self, batch: Any) -> None:
         self.inputs = passes.tensors_in(batch)
         self.actions: list[Callable[[], None]] = []
-        self.backwards: list[
-            tuple[Tensor, Any, Grads]
-        ] = []  # the seed that each reads, its graph, its gradients
+        self.backwards: list[tuple[Tensor, Any, Grads]] = []  # the seed that each reads, its graph, its gradients
         self.result: Any = None
         self.logged: dict[str, Any] = {}
         self._next_backward: Iterator[tuple[Tensor, Any, Grads]] = iter(())
@@ -59,16 +57,10 @@ class RecordedPass(Pass):
         """Compiled kernels are hidden from a tracer, so only an uncompiled capture is compared with `trace`."""
         self.context, self.trace, self.compiled = context, trace, compiled
         self.tracer = Tracer(context.backend.device, context.backend.on_side_stream, strict=True)
-        self._busy, self._backwards, self._stepped = (
-            iter(trace.busy),
-            iter(trace.backwards),
-            iter(trace.stepped),
-        )
+        self._busy, self._backwards, self._stepped = (iter(trace.busy), iter(trace.backwards), iter(trace.stepped))
         self._segment = ExitStack()
 
-    def run(
-        self, policy: AbstractContextManager[None], method: Callable[[Any], Any], batch: Any
-    ) -> Recording:
+    def run(self, policy: AbstractContextManager[None], method: Callable[[Any], Any], batch: Any) -> Recording:
         tracer, logged = self.tracer, self.context.logged
         self.recording = recording = Recording(batch)
         tracer.mark(recording.inputs, "input")

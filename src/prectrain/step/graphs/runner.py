@@ -49,12 +49,7 @@ class GraphedRunner(Runner):
     """
 
     def __init__(
-        self,
-        scope: Scope,
-        compiler: Compiler | None,
-        backend: CudaGraphs,
-        weights: Weights,
-        required: bool,
+        self, scope: Scope, compiler: Compiler | None, backend: CudaGraphs, weights: Weights, required: bool
     ) -> None:
         """If graphs are `required`, a step that cannot be recorded is an error."""
         super().__init__(scope, compiler)
@@ -97,9 +92,7 @@ class GraphedRunner(Runner):
         return result
 
     def _needs_python(self) -> bool:
-        is_watched = (
-            torch.is_anomaly_enabled() or torch._C._len_torch_dispatch_stack()
-        )  # as by a FLOP counter
+        is_watched = torch.is_anomaly_enabled() or torch._C._len_torch_dispatch_stack()  # as by a FLOP counter
         return bool(is_watched or self.eagerly or not self.is_fast(training=True))
 
     def _slot_for(self, method: Any, batch: Any, last: bool) -> tuple[list[Tensor], _Slot | None]:
@@ -136,10 +129,7 @@ class GraphedRunner(Runner):
 
     def _trace(self, slot: _Slot, method: Any, batch: Any, last: bool, logged: dict[str, Any]) -> Any:
         traced = TracedPass(self._context(method, logged), may_skip=last and self.scope.plan.loss_scaling)
-        with (
-            self._during(traced),
-            torch.compiler.set_stance("force_eager") if self._is_compiled() else nullcontext(),
-        ):
+        with self._during(traced), torch.compiler.set_stance("force_eager") if self._is_compiled() else nullcontext():
             result = traced.run(self._policy(method), method, map_tensors(Tensor.clone, batch))
         trace, before = traced.trace, slot.trace
         obstacle = trace.obstacle or self._counter_read(trace)
@@ -253,9 +243,7 @@ class GraphedRunner(Runner):
     def around_step(self, call: Callable[[], Any]) -> Any:
         return self._pass.around_step(call)
 
-    def backward(
-        self, loss: Tensor, gradient: Tensor, inputs: Sequence[Tensor] | None, retain: bool = False
-    ) -> None:
+    def backward(self, loss: Tensor, gradient: Tensor, inputs: Sequence[Tensor] | None, retain: bool = False) -> None:
         self._pass.backward(super().backward, loss, gradient, inputs, retain)
 
     def note_read(self, name: str) -> None:

@@ -11,10 +11,7 @@ from prectrain.optim.weights import Weights
 from prectrain.step.graphs.watch import Watch, containers_of
 from prectrain.step.scope import Scope
 
-FIRST_INTERVAL, LONGEST_INTERVAL = (
-    50,
-    1000,
-)  # replays between comparisons, each of which costs a few eager steps
+FIRST_INTERVAL, LONGEST_INTERVAL = (50, 1000)  # replays between comparisons, each of which costs a few eager steps
 _MOST_FALSE_ALARMS = 3  # in consecutive passes, as from a counter that a callback keeps on the Trainer
 
 

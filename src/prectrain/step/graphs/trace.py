@@ -59,9 +59,7 @@ def difference(before: list[Op], now: list[Op]) -> str | None:
             continue
         if old is None or new is None or old.name != new.name or len(old.arguments) != len(new.arguments):
             return f"{new or 'nothing'} ran in place of {old or 'nothing'}"
-        was, value = next(
-            pair for pair in zip(old.arguments, new.arguments, strict=True) if pair[0] != pair[1]
-        )
+        was, value = next(pair for pair in zip(old.arguments, new.arguments, strict=True) if pair[0] != pair[1])
         if isinstance(was, str) and isinstance(value, str):
             return f"{new} got {value} in place of {was}"
         return f"{new} got another tensor"
@@ -118,9 +116,7 @@ class Tracer(TorchDispatchMode):
     def survivor(self, expected: Iterable[Tensor]) -> Origin | None:
         """Return the origin of a tensor from this pass that is still alive, other than those `expected`."""
         known = {id(tensor.untyped_storage()) for tensor in expected if _is_plain(tensor)}
-        alive = (
-            origin for storage, origin in self._origins.items() if id(storage) not in known and len(storage)
-        )
+        alive = (origin for storage, origin in self._origins.items() if id(storage) not in known and len(storage))
         return next((origin for origin in alive if origin.kind == "device"), None)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -147,9 +143,7 @@ class Tracer(TorchDispatchMode):
             if isinstance(part, Tensor) and not _is_plain(part):
                 self.refuse(f"{name} at {where} makes a sparse or nested tensor, whose size can vary")
             elif isinstance(part, Tensor) and id(storage := part.untyped_storage()) not in given:
-                self._origins[storage] = Origin(
-                    "device" if on_device else "host", (len(self.ops), index), where
-                )
+                self._origins[storage] = Origin("device" if on_device else "host", (len(self.ops), index), where)
         return result
 
     def _problem(
@@ -171,9 +165,7 @@ class Tracer(TorchDispatchMode):
         if func is aten.lift_fresh.default and args[0].numel():
             return "makes a tensor on the device from Python values"
         for tensor in tensors:
-            by_value = (
-                tensor.is_cpu and not tensor.dim() and func.overloadpacket not in (*_COPIES, *_INDEXING)
-            )
+            by_value = tensor.is_cpu and not tensor.dim() and func.overloadpacket not in (*_COPIES, *_INDEXING)
             if tensor.device != self.device and not by_value and not self._is_from_device(tensor):
                 return f"takes a tensor that is on {tensor.device}"
         if any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
@@ -200,9 +192,7 @@ class Tracer(TorchDispatchMode):
             self.held[id(storage)] = storage
             source = id(storage), value.dtype
         elif source.kind == "gradient":
-            self.refuse(
-                f"{name} at {where} uses a gradient, which clip_norm or on_before_step can do instead"
-            )
+            self.refuse(f"{name} at {where} uses a gradient, which clip_norm or on_before_step can do instead")
         return Operand(source, tuple(value.shape), value.stride(), int(value.storage_offset()))
 
 

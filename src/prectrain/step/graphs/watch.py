@@ -36,9 +36,7 @@ class Watch:
         lengths = list(map(len, self._containers.values()))
         if lengths == self._lengths and all(map(is_, chain.from_iterable(self._views), self._values)):
             return None
-        for (name, container), was, length in zip(
-            self._containers.items(), self._lengths, lengths, strict=True
-        ):
+        for (name, container), was, length in zip(self._containers.items(), self._lengths, lengths, strict=True):
             pairs = zip_longest(self._items[name], _items(container), fillvalue=(None, _ABSENT))
             for (old_key, old), (key, new) in pairs:
                 if old is not new and not _are_equal_values(old, new):

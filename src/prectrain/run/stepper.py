@@ -1,0 +1,92 @@
+"""One step of `fit`: its micro-batches, its logs and its hooks."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from prectrain.base.tensors import count_examples
+from prectrain.run.averages import Averages, LazyLogs, as_numbers
+from prectrain.run.callback import Stage
+from prectrain.run.hooks import Hooks
+from prectrain.run.state import RunState
+from prectrain.run.steps import Steps
+from prectrain.run.windows import Weighted
+from prectrain.step.engine import Engine, MicroBatch
+
+
+class Stepper:
+    def __init__(self, trainer: Steps, engine: Engine, state: RunState, hooks: Hooks) -> None:
+        self.trainer, self.engine, self.state, self.hooks = trainer, engine, state, hooks
+
+    def step(self, window: list[Weighted]) -> None:
+        engine, state, hooks = self.engine, self.state, self.hooks
+        engine.weights.swap_back()
+        engine.optimizer_modes.train()
+        engine.guard.before_step()
+        engine.repeat = partial(self._passes, window)
+        watched = hooks.listeners("on_before_step")
+        engine.gradients.before_update = partial(hooks.emit, "on_before_step") if watched else None
+        engine.gradients.unscale_first = any(callback._runs_at == Stage.USER for callback in watched)
+        try:
+            averages = self._passes(window)
+        finally:
+            engine.strategy.release()
+        logs = averages.means("train/")
+        state.global_step += 1
+        if engine.guard.after_step(state.global_step, [each.batch for each in window], logs.get("train/loss")):
+            state.global_step -= 1
+            return self.step(window)
+        late: dict[str, float] = {}
+        engine.outcomes.readback.add(None, partial(self._account, averages, logs, late))
+        engine.strategy.after_step(engine.weights.buffers)
+        if hooks.listeners("on_step_end"):
+            hooks.emit("on_step_end", self._step_logs(logs, late))
+        hooks.refresh()
+
+    def _passes(self, window: list[Weighted]) -> Averages:
+        trainer, averages = self.trainer, Averages()
+        for index, (batch, weight, share, part) in enumerate(window, start=1):
+            micro_batch = MicroBatch(share, index == len(window))
+            values = self.engine.run(trainer.train_step, trainer.to_device(batch), micro_batch)
+            if weight.loss:
+                averages.add(as_numbers(values, count_examples(batch)), weight, part)
+        return averages
+
+    def _account(self, averages: Averages, logs: Mapping[str, Any], late: dict[str, float], _: None) -> None:
+        """Take in a step once its outcome is on the host, and put in `late` the values that depend on that."""
+        engine, outcomes = self.engine, self.engine.outcomes
+        norms = {self._norm_key(name): norm for name, norm in outcomes.grad_norms.items()}
+        outcomes.grad_norms = {}
+        late |= norms
+        if outcomes.late and engine.step_state.scaling:
+            late |= engine.step_state.logs() | engine.schedules.rates()
+        if not outcomes.failed and (not engine.guard.skipped_last or all(map(math.isfinite, logs.values()))):
+            self.state.averages.merge(averages)
+            finite = {"/" + key: (norm, 1.0) for key, norm in norms.items() if math.isfinite(norm)}
+            self.state.averages.merge(Averages(finite))
+
+    def _norm_key(self, optimizer: str) -> str:
+        return "grad_norm" if len(self.engine.updates) == 1 else f"grad_norm/{optimizer}"
+
+    def _step_logs(self, logs: dict[str, Any], late: dict[str, float]) -> Mapping[str, float]:
+        engine = self.engine
+        if not engine.outcomes.late:
+            return self.counters() | logs | late
+
+        def awaited(key: str) -> float:
+            if key not in late:
+                engine.outcomes.readback.wait()
+            return late.get(key, math.nan)
+
+        keys = [*engine.step_state.logs(), *map(self._norm_key, sorted(engine.outcomes.stepped))]
+        if engine.step_state.scaling and any(update.scheduled for update in engine.updates.values()):
+            keys += engine.schedules.rates()
+        return LazyLogs(self.counters() | logs | {key: partial(awaited, key) for key in keys})
+
+    def dry_run(self, batch: Any) -> dict[str, Any]:
+        return self.engine.dry_run(self.trainer.train_step, self.trainer.to_device(batch))
+
+    def counters(self) -> dict[str, float]:
+        counters: dict[str, float] = {"epoch": self.state.epoch + 1, "step": self.state.global_step}
+        return counters | self.engine.schedules.rates() | self.engine.step_state.logs()
