@@ -261,9 +261,8 @@ class _Resolver:
             reason = f"tied to {places[0][1]}" if index else why
             self.entries[path] = Entry(layer, kind, 0 if index else size, stored, compute, reason)
             only_adds_fp8 = FORMATS[self._rules[rule][1]] == (*FORMATS[self._rules[0][1]][:2], True)
-            if (
-                rule and len(places) == 1 and not only_adds_fp8
-            ):  # the parent may use the weight without calling its module
+            # The parent may use the weight without calling its module.
+            if rule and len(places) == 1 and not only_adds_fp8:
                 self.weight_dtypes.setdefault(path, compute)
 
 

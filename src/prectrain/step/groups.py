@@ -70,7 +70,8 @@ class Groups:
                 parts.setdefault(options["name"], (options, []))[1].append(index)
             for name, (options, indices) in parts.items():
                 _check(options, group, optimizer)
-                lists = {key: [group[key][n] for n in indices] for key in ("params", "param_names") if key in group}
+                listed: list[str] = [key for key in ("params", "param_names") if key in group]
+                lists = {key: [group[key][n] for n in indices] for key in listed}
                 if indices:
                     (special if name else plain).append({**group, **options, **lists})
         if special:
