@@ -130,8 +130,8 @@ def check_a_signal_to_one_rank_saves_all(strategy, world, folder):
 class Stalling:
     """At one example, a worker of rank 1 signals its parent and dies, as when a scheduler signals them all."""
 
-    def __init__(self, stalls):
-        self.stalls = stalls
+    def __init__(self, stalls, noise):
+        self.stalls, self.noise = stalls, noise
 
     def __len__(self):
         return 24
@@ -143,14 +143,15 @@ class Stalling:
             time.sleep(0.3)
             os._exit(1)
         x, y = BATCHES[index // 4]
-        return x[index % 4] + torch.rand(()), y[index % 4]
+        return x[index % 4] + self.noise * torch.rand(()), y[index % 4]
 
 
 @cases(("plain", 4), ("plain", 20), ("stateful", 20))
 def check_a_signal_while_one_rank_waits_for_data_saves_all(kind, index, world, folder):
     def data(stalls):
         loader = StatefulDataLoader if kind == "stateful" else DataLoader
-        return loader(Stalling(index if stalls and world.rank else None), 4, num_workers=1)
+        noise = kind == "plain"  # torchdata does not save its workers' random numbers
+        return loader(Stalling(index if stalls and world.rank else None, noise), 4, num_workers=1)
 
     assert stopped_and_resumed(folder, "ddp", data) <= index // 8
 

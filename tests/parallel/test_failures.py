@@ -40,7 +40,7 @@ def fragile(fails):
         if fails and os.environ["SLURM_PROCID"] == "1":
             raise ValueError("on purpose")
 
-    model = nn.Sequential(nn.Flatten(), nn.Linear(784, 10))
+    model = nn.Sequential(nn.Flatten(), nn.Linear(1024, 10))
     model.register_forward_pre_hook(hook)
     return model
 """

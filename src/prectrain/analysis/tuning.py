@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from prectrain.analysis.comparison import compare
 from prectrain.analysis.tables import aligned
@@ -209,7 +209,7 @@ def _first_line(error: Exception) -> str:
 
 def _memory(twin: Twin, batch: Any, scale: float) -> int:
     """Count the bytes. A CPU has no allocator to ask, and this way every device gives the same answer."""
-    saved: dict[int, int] = {}
+    saved: dict[int, UntypedStorage] = {}  # kept alive, or a later one could take the same id
 
     def note(tensor: Tensor) -> Tensor:
         saved.update(_storages([tensor]))
@@ -220,12 +220,12 @@ def _memory(twin: Twin, batch: Any, scale: float) -> int:
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         twin.replay(batch)
     gradients = sum(param.nbytes for param in set(twin.params.values()) if param.grad is not None)
-    return sum((saved | _storages(twin.state())).values()) + gradients
+    return sum(each.nbytes() for each in (saved | _storages(twin.state())).values()) + gradients
 
 
-def _storages(tensors: Iterable[Tensor]) -> dict[int, int]:
+def _storages(tensors: Iterable[Tensor]) -> dict[int, UntypedStorage]:
     dense = [tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided]
-    return {id(storage): storage.nbytes() for storage in dense}
+    return {id(storage): storage for storage in dense}
 
 
 def _step_times(twin: Twin, batches: list[Any], device: torch.device, warm_up: int) -> Iterator[float]:

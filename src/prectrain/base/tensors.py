@@ -104,7 +104,7 @@ def describe(value: Any, name: str = "batch") -> str:
 
 def is_castable(tensor: Tensor) -> bool:
     """Whether a policy decides this tensor's dtype. Float8 values go with scales that only their owner knows."""
-    return tensor.is_floating_point() and tensor.element_size() > 1
+    return tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1
 
 
 def widen(tensor: Tensor) -> Tensor:

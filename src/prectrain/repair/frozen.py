@@ -38,6 +38,7 @@ class FrozenWrites:
     """
     Attributes:
         widened: the names of the parameters that are now held in fp32.
+        due: those that will be from the next pass.
     """
 
     def __init__(self, roots: Mapping[str, nn.Module], report: Reporter) -> None:
@@ -48,7 +49,7 @@ class FrozenWrites:
         trained = {param.shape for param in named.values() if param.requires_grad}
         self._followers = [name for name, param in self.params.items() if param.shape in trained]
         self.widened: list[str] = []
-        self._due: set[str] = set()  # to be widened before the next pass
+        self.due: set[str] = set()
         self._passes = 0
         self._last_write: dict[str, int] = {}  # the pass before which each was last written unseen
         self._stamps: dict[str, tuple[int, int]] = {}
@@ -59,7 +60,7 @@ class FrozenWrites:
     @property
     def is_undecided(self) -> bool:
         """Whether the next passes may still widen a parameter that is written at every step."""
-        return bool(self._due) or (bool(self._followers) and self._passes < 3)
+        return bool(self.due) or (bool(self._followers) and self._passes < 3)
 
     def run(self, then: Run, call: Call) -> Any:
         if not torch.compiler.is_compiling():
@@ -84,7 +85,7 @@ class FrozenWrites:
             self._report(call.name.replace("__set__", "assignment to .data"), name)
             # Private: a count above 1 means that autograd has saved the parameter, or that it has views.
             if assigns or param._use_count() > 1:  # type: ignore[attr-defined]
-                self._due.add(name)
+                self.due.add(name)
                 return
             self._widen(name)
         if tensor is not param and not assigns:
@@ -120,7 +121,7 @@ class FrozenWrites:
     def start_pass(self, training: bool) -> None:
         """Widen what has been written since the last pass."""
         self.look()
-        due, self._due = sorted(self._due - set(self.widened)), set()
+        due, self.due = sorted(self.due - set(self.widened)), set()
         for name in due:
             self._widen(name)
         self._passes += training
@@ -156,11 +157,11 @@ class FrozenWrites:
             if param.dtype not in HALF or param.requires_grad or (stamp == known and name not in cleared):
                 continue
             self._owners[_inner(param).untyped_storage()] = name
-            if known is None or name in self._due:
+            if known is None or name in self.due:
                 continue
             if 0 < self._passes - self._last_write.get(name, -_PERIOD) <= _WATCHED * 4:
                 self._report("an update between steps", name)
-                self._due.add(name)
+                self.due.add(name)
                 self._lerp = self._lerp or _promoting_lerp(param)
             self._last_write[name] = self._passes
 
@@ -168,7 +169,7 @@ class FrozenWrites:
         self.look()  # before the save itself clears the marks
         return {
             "widened": list(self.widened),
-            "due": sorted(self._due),
+            "due": sorted(self.due),
             "passes": self._passes,
             "last_write": dict(self._last_write),
             "between_passes": self._lerp is not None,
@@ -179,7 +180,7 @@ class FrozenWrites:
         for name in state.get("widened", ()):
             if name not in self.widened:
                 self._widen(name)
-        self._due = set(state.get("due", ())) & set(self.params)
+        self.due = set(state.get("due", ())) & set(self.params)
         self._passes, self._last_write = state.get("passes", 0), dict(state.get("last_write", {}))
         self._stamps, self._armed = {}, []
         if state.get("between_passes") and self.params:

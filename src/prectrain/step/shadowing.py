@@ -91,6 +91,8 @@ class Shadows:
 
     def finish(self, shadow: Shadow, result: Any) -> None:
         shadow.finish(result)
+        repaired = {name.rpartition(".")[0] for name in self.engine.runner.scope.rulebook.frozen.due}
+        shadow.faults[:] = [f for f in shadow.faults if f.kind != "stall" or f.value.site.layer not in repaired]
         self._peak = shadow.store.peak
         if shadow.failure and not self._said_failure:
             self._said_failure = True
