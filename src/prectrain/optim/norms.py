@@ -2,12 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 
 from prectrain.optim import layout
 from prectrain.precision.policy import HALF
+
+_FORMAT, _PLAIN = attrgetter("dtype", "layout"), {(torch.float32, torch.strided)}
 
 
 def norms_of(grads: Iterable[Tensor], in_chunks: bool = False) -> list[Tensor]:
@@ -17,7 +20,7 @@ def norms_of(grads: Iterable[Tensor], in_chunks: bool = False) -> list[Tensor]:
     gives the bits of `clip_grad_norm_`.
     """
     dense = list(grads)
-    if all(grad.dtype is torch.float32 and not grad.is_sparse for grad in dense):  # a tiny model feels the rest
+    if set(map(_FORMAT, dense)) == _PLAIN:  # a tiny model feels the rest
         return list(torch._foreach_norm(dense))
     alike: dict[torch.dtype, dict[int, Tensor]] = defaultdict(dict)  # foreach kernels take one dtype at a time
     each: dict[int, Tensor] = {}

@@ -50,17 +50,13 @@ class StepState:
     """
 
     def __init__(self, scaling: bool) -> None:
-        self.scale = LossScale() if scaling else NoScale()
+        self.scaling, self.scale = scaling, LossScale() if scaling else NoScale()
         self.skipped = 0
         self.applied: bool | Tensor = True
 
-    @property
-    def scaling(self) -> bool:
-        return not isinstance(self.scale, NoScale)
-
     def set_scaling(self, scaling: bool) -> None:
         if scaling != self.scaling:
-            self.scale = LossScale() if scaling else NoScale()
+            self.scaling, self.scale = scaling, LossScale() if scaling else NoScale()
             self.reset()
 
     def set_scale(self, value: float) -> None:

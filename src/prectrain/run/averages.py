@@ -21,11 +21,12 @@ def as_numbers(values: Mapping[str, Any], examples: float | None = None) -> dict
     """
     numbers: dict[str, Any] = {}
     for name, value in values.items():
-        if isinstance(value, list | tuple | np.ndarray) and np.size(value) != 1:
-            value = torch.as_tensor(value)
         if not isinstance(value, Tensor):
-            numbers[name] = _as_float(name, value)
-        elif value.numel() == 1:
+            if not isinstance(value, list | tuple | np.ndarray) or np.size(value) == 1:
+                numbers[name] = _as_float(name, value)
+                continue
+            value = torch.as_tensor(value)
+        if value.numel() == 1:
             numbers[name] = float(value.item()) if value.is_cpu else value.detach().float().reshape(())
         elif examples is not None and (examples in value.shape or value.numel() > _MOST_ELEMENTS):
             numbers |= as_numbers({name: value.detach().float().mean()})
@@ -61,13 +62,19 @@ class Averages:
             factor = weight.loss if name == "loss" else weight.examples
             factor, more = (1.0, part) if name == "loss" and weight.is_sum else (factor, factor)
             if factor:
-                total, count = self.sums.get(name, (0.0, 0.0))
-                self.sums[name] = total + value * factor, count + more
+                self.add_sum(name, value * factor, more)
+
+    def add_sum(self, name: str, total: Any, weight: float) -> None:
+        known = self.sums.get(name)
+        self.sums[name] = (total, weight) if known is None else (known[0] + total, known[1] + weight)
 
     def merge(self, other: "Averages") -> None:
-        for name, (more, weight) in other.sums.items():
-            total, count = self.sums.get(name, (0.0, 0.0))
-            self.sums[name] = total + more, count + weight
+        for name, (total, weight) in other.sums.items():
+            self.add_sum(name, total, weight)
+
+    def mean(self, name: str) -> Any:
+        total, weight = self.sums.get(name, (None, 0.0))
+        return total / weight if weight else None
 
     def state_dict(self) -> dict[str, tuple[float, float]]:
         return {name: (float(total), count) for name, (total, count) in self.sums.items()}

@@ -15,7 +15,7 @@ from prectrain.parallel.world import World
 from prectrain.run import non_finite
 from prectrain.run.averages import Averages, as_numbers
 from prectrain.run.metrics import Metrics
-from prectrain.run.steps import Steps, Weight, weigh
+from prectrain.run.steps import Steps, Weigher, Weight
 from prectrain.step.engine import Engine
 
 NO_BATCH = object()  # stands in on a rank whose data has ended
@@ -66,7 +66,7 @@ def _summed(
     first: Callable[[Any], None] | None,
     is_real: bool,
 ) -> tuple[Averages, int]:
-    averages, count = Averages(), 0
+    averages, count, weigher = Averages(), 0, Weigher(steps, engine)
     run = partial(_eval_step, steps, engine, metrics)
     losses = non_finite.LossWatch(engine, run)
     metrics.reset(steps.metrics, engine.device)
@@ -74,7 +74,7 @@ def _summed(
         for count, (batch, is_own) in enumerate(_in_step(batches, engine.world), start=1):
             if first and count == 1:
                 first(batch)
-            weight = weigh(steps, engine, batch) if is_own else Weight(0.0, 0.0)
+            weight = weigher.weigh(batch) if is_own else Weight(0.0, 0.0)
             values = as_numbers(run(batch), count_examples(batch))
             if is_real and engine.auditor.widens:
                 is_finite = not weight.loss or math.isfinite(values.get("loss", 0.0))

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from prectrain.base.tensors import count_examples
 from prectrain.run.averages import Averages, LazyLogs, as_numbers
 from prectrain.run.callback import Stage
 from prectrain.run.hooks import Hooks
@@ -25,46 +24,47 @@ class Stepper:
         engine.optimizer_modes.train()
         engine.guard.before_step()
         engine.repeat = partial(self._passes, window)
-        watched = hooks.listeners("on_before_step")
-        engine.gradients.before_update = partial(hooks.emit, "on_before_step") if watched else None
-        engine.gradients.unscale_first = any(callback._runs_at == Stage.USER for callback in watched)
+        engine.gradients.before_update = None
+        if watched := hooks.listeners("on_before_step"):
+            engine.gradients.before_update = partial(hooks.emit, "on_before_step")
+            engine.gradients.unscale_first = any(callback._runs_at == Stage.USER for callback in watched)
         try:
             averages = self._passes(window)
         finally:
             engine.strategy.release()
-        logs = averages.means("train/")
         state.global_step += 1
-        if engine.guard.after_step(state.global_step, [each.batch for each in window], logs.get("train/loss")):
+        if engine.guard.after_step(state.global_step, [each.batch for each in window], averages.mean("loss")):
             state.global_step -= 1
             return self.step(window)
         late: dict[str, float] = {}
-        engine.outcomes.readback.add(None, partial(self._account, averages, logs, late))
+        engine.outcomes.readback.add(None, partial(self._account, averages, late))
         engine.strategy.after_step(engine.weights.buffers)
         if hooks.listeners("on_step_end"):
-            hooks.emit("on_step_end", self._step_logs(logs, late))
+            hooks.emit("on_step_end", self._step_logs(averages.means("train/"), late))
         hooks.refresh()
 
     def _passes(self, window: list[Weighted]) -> Averages:
         trainer, averages = self.trainer, Averages()
-        for index, (batch, weight, share, part) in enumerate(window, start=1):
+        for index, (batch, weight, examples, share, part) in enumerate(window, start=1):
             micro_batch = MicroBatch(share, index == len(window))
             values = self.engine.run(trainer.train_step, trainer.to_device(batch), micro_batch)
             if weight.loss:
-                averages.add(as_numbers(values, count_examples(batch)), weight, part)
+                averages.add(as_numbers(values, examples), weight, part)
         return averages
 
-    def _account(self, averages: Averages, logs: Mapping[str, Any], late: dict[str, float], _: None) -> None:
+    def _account(self, averages: Averages, late: dict[str, float], _: None) -> None:
         """Take in a step once its outcome is on the host, and put in `late` the values that depend on that."""
-        engine, outcomes = self.engine, self.engine.outcomes
-        norms = {self._norm_key(name): norm for name, norm in outcomes.grad_norms.items()}
-        outcomes.grad_norms = {}
-        late |= norms
+        engine, outcomes, row = self.engine, self.engine.outcomes, self.state.averages
+        is_spoilt = engine.guard.skipped_last and not all(map(math.isfinite, averages.means().values()))
+        if counts := not (outcomes.failed or is_spoilt):
+            row.merge(averages)
+        norms, outcomes.grad_norms = outcomes.grad_norms, {}
+        for name, norm in norms.items():
+            late[key := self._norm_key(name)] = norm
+            if counts and math.isfinite(norm):
+                row.add_sum("/" + key, norm, 1.0)
         if outcomes.late and engine.step_state.scaling:
             late |= engine.step_state.logs() | engine.schedules.rates()
-        if not outcomes.failed and (not engine.guard.skipped_last or all(map(math.isfinite, logs.values()))):
-            self.state.averages.merge(averages)
-            finite = {"/" + key: (norm, 1.0) for key, norm in norms.items() if math.isfinite(norm)}
-            self.state.averages.merge(Averages(finite))
 
     def _norm_key(self, optimizer: str) -> str:
         return "grad_norm" if len(self.engine.updates) == 1 else f"grad_norm/{optimizer}"

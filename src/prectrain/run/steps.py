@@ -37,20 +37,25 @@ class Weight(NamedTuple):
     is_sum: bool = False  # whether the loss is one, and is not averaged at all
 
 
-def weigh(steps: Steps, engine: Engine, batch: Any) -> Weight:
-    examples = float(steps.batch_weight(batch))
-    if not 0 <= examples < math.inf:
-        raise PrectrainError(f"batch_weight must return a finite number of at least 0, but returned {examples}.")
-    if not (is_default(steps, "batch_weight") and is_default(steps, "compute_loss")):
-        return Weight(examples, examples)
-    if engine.weighting.is_sum:
-        return Weight(examples, examples, True)
-    # Labels that are on the device already are not waited for where only a training log would gain by it.
-    may_wait = engine.settings.accumulate > 1 or engine.world.size > 1 or not torch.is_grad_enabled()
-    terms = engine.weighting.terms(batch, may_wait)
-    return Weight(examples, examples if terms is None else float(terms))
+class Weigher:
+    def __init__(self, steps: Steps, engine: Engine) -> None:
+        self.steps, self.engine = steps, engine
+        self._knows_loss = is_default(steps, "batch_weight") and is_default(steps, "compute_loss")
+
+    def weigh(self, batch: Any) -> Weight:
+        engine, examples = self.engine, float(self.steps.batch_weight(batch))
+        if not 0 <= examples < math.inf:
+            raise PrectrainError(f"batch_weight must return a finite number of at least 0, but returned {examples}.")
+        if not self._knows_loss:
+            return Weight(examples, examples)
+        if engine.weighting.is_sum:
+            return Weight(examples, examples, True)
+        # Labels that are on the device already are not waited for where only a training log would gain by it.
+        may_wait = engine.settings.accumulate > 1 or engine.world.size > 1 or not torch.is_grad_enabled()
+        terms = engine.weighting.terms(batch, may_wait)
+        return Weight(examples, examples if terms is None else float(terms))
 
 
 def own_loop_weight(steps: Steps, engine: Engine, batch: Any) -> float | None:
-    weight = weigh(steps, engine, batch)
+    weight = Weigher(steps, engine).weigh(batch)
     return None if weight.is_sum else weight.loss

@@ -1,6 +1,5 @@
 """The batches of one step, fetched before it so that each one's share is known, even in a short last window."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from prectrain.base.errors import PrectrainError, user_line
@@ -9,7 +8,7 @@ from prectrain.run.feed import Feed
 from prectrain.run.position import Fingerprint
 from prectrain.run.signals import Interrupts
 from prectrain.run.state import RunState
-from prectrain.run.steps import Steps, Weight, weigh
+from prectrain.run.steps import Steps, Weigher, Weight
 from prectrain.step.engine import Engine
 
 _MOST_WEIGHTLESS = 10_000  # batches in a row, for data that never ends
@@ -18,66 +17,60 @@ _MOST_WEIGHTLESS = 10_000  # batches in a row, for data that never ends
 class Weighted(NamedTuple):
     batch: Any
     weight: Weight
+    examples: int
     share: float  # of the step's gradient
     part: float = 0.0  # of the step's batches, on all ranks
 
 
-class _Fetched(NamedTuple):
-    """What the ranks tell each other of their windows, by rank."""
-
-    batches: Sequence[float]
-    counting: Sequence[float]  # batches with a weight
-    weight: Sequence[float]
-    examples: Sequence[float]
-    stopped_by: Sequence[float]  # the signal that cut the fetch short
-
-
 class Windows:
     def __init__(self, steps: Steps, engine: Engine, feed: Feed, state: RunState, interrupts: Interrupts) -> None:
-        self.steps, self.feed, self.state, self.interrupts = steps, feed, state, interrupts
-        self.engine, self.world = engine, feed.world
+        self.feed, self.state, self.interrupts = feed, state, interrupts
+        self.weigher, self.world = Weigher(steps, engine), feed.world
         self._weightless = 0
         self._filler: Any = None
 
     def fetch(self, size: int) -> list[Weighted] | None:
         """Return the next `size` batches, less those that count for nothing, or None at the end of the epoch."""
-        position, stopped_by = self.state.position, 0
-        self.feed.mark()
+        feed, ranks, position, stopped_by = self.feed, self.world.size, self.state.position, 0
+        if ranks > 1:
+            feed.mark()
         try:
-            batches = [] if position.exhausted else self.feed.take(size, position)
+            batches = [] if position.exhausted else feed.take(size, position)
         except BaseException as error:
             self.interrupts.put_off(error)  # a signal to the whole job kills the loader's workers too
             batches, stopped_by = [], self.interrupts.number
-        weighed = [weigh(self.steps, self.engine, batch) for batch in batches]
-        weights = [weight.loss for weight in weighed]
-        own = (len(batches), sum(map(bool, weights)), sum(weights), sum(map(count_examples, batches)), stopped_by)
-        ranks = _Fetched(*zip(*self.world.exchange(own), strict=True))
-        if any(ranks.stopped_by):
-            raise self._stop(int(max(ranks.stopped_by)), size)
+        count, examples, total, counted = len(batches), 0, 0.0, []
+        for batch in batches:
+            weight, own_examples = self.weigher.weigh(batch), count_examples(batch)
+            examples, total = examples + own_examples, total + weight.loss
+            if weight.loss:  # a batch that counts for nothing, as with every label masked, would have a NaN mean
+                counted.append((batch, weight, own_examples))
+        counts = [len(counted)]
+        if ranks > 1:
+            told = self.world.exchange((count, examples, total, len(counted), stopped_by))
+            fetched, seen, totals, counting, stops = zip(*told, strict=True)
+            count, examples, total = int(max(fetched)), int(sum(seen)), sum(totals) / ranks
+            counts, stopped_by = list(map(int, counting)), int(max(stops))
+        if stopped_by:
+            raise self._stop(stopped_by, size)
         if batches and not position.taken:
-            position.data = Fingerprint.of(self.feed.source, batches[0])
-        count, examples, total = (
-            int(max(ranks.batches)),
-            int(sum(ranks.examples)),
-            sum(ranks.weight) / self.world.size,
-        )
+            position.data = Fingerprint.of(feed.source, batches[0])
         position.taken += count
         position.examples += examples
         position.exhausted = count < size
         self.state.examples_seen += examples
-        self._check_split(batches, examples, position.exhausted)
+        if ranks > 1:
+            self._check_split(batches, examples, position.exhausted)
         self._weightless = 0 if total else self._weightless + count
         if not total:
             self._check_progress(ended=not count)
         if not count:
             return None
-        # A batch that counts for nothing, such as one with every label masked, would have a NaN mean.
         window = [
-            Weighted(batch, w, self.world.size if w.is_sum else w.loss / total, 1 / sum(ranks.counting))
-            for batch, w in zip(batches, weighed, strict=True)
-            if w.loss
+            Weighted(batch, weight, own_examples, ranks if weight.is_sum else weight.loss / total, 1 / sum(counts))
+            for batch, weight, own_examples in counted
         ]
-        return window if self.world.size == 1 else window + self._padding(window, list(map(int, ranks.counting)))
+        return window if ranks == 1 else window + self._padding(window, counts)
 
     def peek(self) -> bool:
         """Return whether any rank has another batch."""
@@ -129,4 +122,4 @@ class Windows:
         if min(counts) == 0 < max(counts):
             donor = counts.index(max(counts))
             self._filler = self.world.broadcast(self._filler, donor)
-        return [Weighted(self._filler, Weight(0.0, 0.0), 0.0)] * (max(counts) - len(window))
+        return [Weighted(self._filler, Weight(0.0, 0.0), 0, 0.0)] * (max(counts) - len(window))

@@ -17,6 +17,7 @@ from prectrain.repair.audit.ledger import Ledger
 from prectrain.repair.audit.schedule import Schedule
 from prectrain.repair.audit.shadow import Shadow
 from prectrain.repair.audit.stalls import Updates
+from prectrain.step.scope import NOTHING
 from prectrain.step.shadowing import Audited, Replay, Shadows
 from prectrain.step.widening import widen
 
@@ -60,7 +61,12 @@ class Auditor:
 
     # The passes.
 
-    def _is_due(self, training: bool) -> bool:
+    @property
+    def has_audited(self) -> bool:
+        """Whether the step in progress is an audited one."""
+        return self._faults is not None or self._own_blocks > 0
+
+    def is_due(self, training: bool) -> bool:
         due = self.schedule.training if training else self.schedule.evaluation
         return due and bool(self.engine.plan.halves) and not self.shadows.is_watching
 
@@ -68,9 +74,7 @@ class Auditor:
         return None if self._chosen.audit == "off" else self.shadows.new(trace=trace)
 
     def run(self, run_pass: Callable[[], Any], training: bool) -> Any:
-        """Return `run_pass()`, which is audited if that is due."""
-        if not self._is_due(training):
-            return run_pass()
+        """Return `run_pass()`, which is audited."""
         with self.shadows.watching(shadow := self._new_shadow()):
             result = run_pass()
         self._conclude(shadow, result, training, can_widen=True)
@@ -87,7 +91,7 @@ class Auditor:
 
     def forward(self, engine: Audited) -> AbstractContextManager[None]:
         """Return the context of `Trainer.autocast`. It holds on to `engine`, as it may outlive its Trainer."""
-        if self._is_due(bool(self._own_blocks) or torch.is_grad_enabled()) and not engine.runner.scope.depth:
+        if self.is_due(bool(self._own_blocks) or torch.is_grad_enabled()) and not engine.runner.scope.depth:
             return self._own_forward(engine)
         return engine.runner.forward()
 
@@ -109,7 +113,7 @@ class Auditor:
 
     def backward(self) -> AbstractContextManager[None]:
         """Return a context for a backward pass, which the user's own loop may run outside `autocast`."""
-        return self.shadows.watching(self._own) if self._own_blocks else nullcontext()
+        return self.shadows.watching(self._own) if self._own_blocks else NOTHING
 
     def update(self, step: Callable[..., bool | Tensor], *args: Any) -> bool | Tensor:
         """Return `step(*args)`, which updates the weights. No shadow sees it, but an audit sees whether they moved."""

@@ -134,25 +134,29 @@ class Engine:
 
     def call(self, method: Callable[[Any], Any], batch: Any) -> Any:
         method = self.strategy.gathering(method)
-        training = self.micro_batch is not None
         try:
-            return self.auditor.run(partial(self._pass, method, batch), training)
+            return self._audited_pass(method, batch)
         except (TypeError, AttributeError) as error:
             # Code that converts NumPy arrays by itself, as with torch.from_numpy or astype, gets them.
             if "Tensor" not in str(error) or (batch := self.mover.with_arrays(batch)) is None:
                 raise
-        return self.auditor.run(partial(self._pass, method, batch), training)
+        return self._audited_pass(method, batch)
 
-    def _pass(self, method: Callable[[Any], Any], batch: Any) -> Any:
-        micro_batch = self.micro_batch
+    def _audited_pass(self, method: Callable[[Any], Any], batch: Any) -> Any:
+        training = self.micro_batch is not None
         try:
-            if micro_batch is None:
-                return self.runner.run(method, batch)
-            return self.runner.train(method, batch, micro_batch.last, self.logged)
+            if self.auditor.is_due(training):
+                return self.auditor.run(partial(self._pass, method, batch), training)
+            return self._pass(method, batch)
         except RuntimeError as error:
             if not memory.is_out_of_memory(error):
                 raise
-            raise memory.explained(error, self.plan, self.settings, self.weights, bool(micro_batch)) from error
+            raise memory.explained(error, self.plan, self.settings, self.weights, training) from error
+
+    def _pass(self, method: Callable[[Any], Any], batch: Any) -> Any:
+        if self.micro_batch is None:
+            return self.runner.run(method, batch)
+        return self.runner.train(method, batch, self.micro_batch.last, self.logged)
 
     def dry_run(self, train_step: Callable[[Any], Any], batch: Any) -> dict[str, Any]:
         """Run a checked training pass that changes nothing, so that a shadow can watch it."""

@@ -119,6 +119,11 @@ class Guard:
         """
         if self._saved is not None and (self.state.applied is not True or not self.state.scaling):
             self._restore_statistics(self._saved)
+        is_sound = not (self.outcomes.late or self.outcomes.overflowed) and (loss is None or math.isfinite(loss))
+        if is_sound and not self.auditor.has_audited:
+            self.skipped_last, self._in_a_row = False, 0
+            self.auditor.schedule.after_step(step)
+            return False
         replay = self.replay and partial(_replayed, self.replay, batches, self._start)
         note = partial(self._note, step, batches, replay)
         if self.outcomes.late:

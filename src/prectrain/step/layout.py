@@ -48,7 +48,9 @@ class Layout:
         if self.target_keys is not None:
             return tuple((self._placed if placed else _part)(batch, key, "targets") for key in self.target_keys)
         if _is_sequence(batch):
-            return tuple(part for index, part in enumerate(batch) if index not in (self.input_keys or (0,)))
+            if not self.input_keys:
+                return tuple(batch[1:])
+            return tuple(part for index, part in enumerate(batch) if index not in self.input_keys)
         return (batch[LABELS],) if _has(batch, LABELS) and isinstance(batch, Mapping) and _needs_target(taker) else ()
 
     def named_parts(self, batch: Any) -> list[Any]:

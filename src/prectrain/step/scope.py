@@ -25,7 +25,7 @@ from prectrain.repair.mode import PrecisionMode
 from prectrain.repair.reporter import Reporter
 from prectrain.repair.rulebook import Rulebook
 
-_NOTHING = nullcontext()
+NOTHING = nullcontext()
 _INTEGER_MASK = "only bool and floating types of"
 
 
@@ -121,7 +121,7 @@ class Scope:
         return _Forward(self, checked, patches)
 
     def computing_in(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
-        return autocast(self.device_type, dtype) if self._half else _NOTHING
+        return autocast(self.device_type, dtype) if self._half else NOTHING
 
     def backward(self, loss: Tensor, gradient: Tensor, inputs: Sequence[Tensor] | None, retain: bool) -> None:
         """Backpropagate with the plan and the repairs on, for checkpointed blocks and custom functions.
@@ -131,10 +131,10 @@ class Scope:
         """
         gradient = self.rulebook.bounds.spoil(gradient)
         with (
-            _NOTHING if self._sessions else self._own_settings(),
-            patched(self._patches) if self._patches and not self.depth else _NOTHING,
+            NOTHING if self._sessions else self._own_settings(),
+            patched(self._patches) if self._patches and not self.depth else NOTHING,
             self.computing_in(torch.float32),
-            self.mode if self._has_mode else _NOTHING,
+            self.mode if self._has_mode else NOTHING,
         ):
             _engine_run_backward(
                 (loss,), (gradient,), retain, False, tuple(inputs or ()), allow_unreachable=True, accumulate_grad=True
@@ -151,6 +151,8 @@ class Scope:
 
     def needs_eager(self, training: bool) -> bool:
         """Whether the next pass has to run in Python, since a rule is looking for something."""
+        if not self._half:
+            return False
         rulebook = self.rulebook
         searches = rulebook.checks_overflow and rulebook.overflows.will_search(training)
         return searches or (training and rulebook.frozen.is_undecided)

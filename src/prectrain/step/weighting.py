@@ -16,6 +16,7 @@ from prectrain.step.layout import LABELS, Layout
 from prectrain.step.objective import is_stock_loss
 
 _IGNORED = -100  # torch's and Hugging Face's default
+_FEW = 1024  # labels, which Python counts in less time than NumPy takes to start
 _BY_CLASS = ("CrossEntropyLoss", "NLLLoss", "cross_entropy", "nll_loss")
 _BY_ELEMENT = (
     *("MSELoss", "L1Loss", "SmoothL1Loss", "HuberLoss", "BCELoss", "BCEWithLogitsLoss", "PoissonNLLLoss"),
@@ -72,6 +73,9 @@ class Weighting:
             if not may_wait:
                 return None
             labels = labels.cpu()
+        if weights is None and labels.ndim == 1 and labels.shape[0] <= _FEW:
+            listed = labels.tolist()
+            return len(listed) - listed.count(ignored)
         values = labels.numpy()  # a third of torch's time on a small batch
         if weights is None:
             return int(np.count_nonzero(values != ignored))
