@@ -196,6 +196,13 @@ def test_a_plain_state_dict_loads(tmp_path, caplog):
     assert "only weights" in caplog.text
 
 
+def test_persistent_workers_resume_from_an_epochs_short_last_window(tmp_path):
+    def data():
+        return DataLoader(Augmented(), 10, shuffle=True, num_workers=1, persistent_workers=True)
+
+    assert_resumes(tmp_path, "fp32", data, [2, 4], classes)
+
+
 def test_format_1_still_opens_and_resumes():
     """The fixture is step 6 of `fresh("bf16-pure", 0).fit(classes([4] * 7), classes(), epochs=3)`. Never rewrite it."""
     path = FIXTURES / "format-1.pt"

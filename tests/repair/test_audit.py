@@ -191,6 +191,18 @@ def test_a_teacher_that_stops_moving(spelling):
     assert not cured.findings and not repaired.findings
 
 
+def test_a_teacher_that_was_never_frozen():
+    def forward(m, x):
+        m.teacher.update_parameters(m.student)
+        return m.student(x)
+
+    student, average = nn.Linear(6, 3), torch.optim.swa_utils.get_ema_multi_avg_fn(0.999)
+    model = Net(forward, student=student, teacher=torch.optim.swa_utils.AveragedModel(student, multi_avg_fn=average))
+    trainer = trainer_for(model, PrecisionPolicy("bf16-pure", audit="widen"))
+    trainer.fit(classes(), epochs=4)
+    assert (model.teacher.module.weight.dtype, student.weight.dtype) == (torch.float32, torch.bfloat16)
+
+
 @pytest.mark.parametrize("update", ["nearest", "stochastic", "auto"])
 def test_updates_that_are_rounded_away(update):
     trainer = trainer_for(mlp(), PrecisionPolicy("bf16-pure", update=update), None, partial(torch.optim.Adam, lr=1e-5))

@@ -115,6 +115,21 @@ def test_a_signal_that_kills_the_workers_too(tmp_path, count):
     assert (tmp_path / "cut" / "last.pt").exists() and run(tmp_path / "cut", workers=1, epochs=1) == whole
 
 
+def test_a_signal_that_kills_the_workers_while_a_resumed_run_finds_its_place(tmp_path, monkeypatch):
+    def killed(*_):
+        signal.raise_signal(signal.SIGTERM)
+        torch.rand(1)
+        raise RuntimeError("DataLoader worker exited unexpectedly")
+
+    whole = run(tmp_path / "whole")
+    with pytest.raises(SystemExit):
+        run(tmp_path / "cut", at(3, send(signal.SIGTERM)))
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Noisy, "__getitem__", killed)
+        run(tmp_path / "cut")
+    assert run(tmp_path / "cut") == whole
+
+
 def test_an_earlier_handler_gets_its_signal_after_the_save(tmp_path):
     saved = []
     before = signal.signal(signal.SIGUSR2, lambda *_: saved.append((tmp_path / "last.pt").exists()))

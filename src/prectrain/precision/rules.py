@@ -69,7 +69,7 @@ def run_listed(then: Run, call: Call) -> Any:
     if not any([isinstance(arg, Tensor) and arg.dtype in HALF for arg in call.args or call.tensors()]):  # noqa: C419
         return then(call)
     given = (*call.args, *call.kwargs.values())
-    if "out" in call.kwargs or any([isinstance(arg, torch.dtype) for arg in given]):  # noqa: C419
+    if call.kwargs.get("out") is not None or any([isinstance(arg, torch.dtype) for arg in given]):  # noqa: C419
         return then(call)
     return then(call if call.compute() == torch.float32 else call.map(widen))
 

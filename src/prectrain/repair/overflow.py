@@ -83,7 +83,7 @@ class Overflows:
         self._found.clear()
 
     def run(self, then: Run, call: Call) -> Any:
-        if "out" in call.kwargs:  # as inductor's code calls its products
+        if call.kwargs.get("out") is not None:  # as inductor's code calls its products
             return then(call)
         if call.name in self.sites and call_site() in self.sites[call.name]:
             return _widened(then, call)

@@ -140,7 +140,7 @@ def _target(call: Call) -> tuple[Any, Any]:
 def _is_weightless(call: Call) -> bool:
     """Whether a product of fp32 tensors is an outer one, or applies a small constant."""
     tensors = call.tensors()
-    if "out" in call.kwargs or len(tensors) < 2 or any([tensor.dtype != torch.float32 for tensor in tensors]):  # noqa: C419
+    if call.destination is not None or len(tensors) < 2 or {tensor.dtype for tensor in tensors} != {torch.float32}:
         return False
     if call.name in _FILTERS:
         window = call.get(1, "weight")

@@ -97,7 +97,7 @@ class Feed:
         if self.persistent and resumed:
             self.end_workers()
             with preserved_randomness(device):
-                self._restore_workers(epoch, position)
+                self._restore_workers(epoch + position.exhausted, position)
         if resumed and (position.exhausted or not position.taken):
             self._restore_between_epochs(position, has_state, device)
         if not position.taken:
@@ -209,7 +209,10 @@ class Feed:
         )
 
     def _restore_workers(self, epoch: int, position: Position) -> None:
-        """Persistent workers are seeded once, so their generators depend on every batch that they have made."""
+        """Persistent workers are seeded once, so their generators depend on every batch that they have made.
+
+        `epoch` is the number of epochs that they have been through.
+        """
         earlier = position.starts[: min(epoch, _MOST_STARTS)]
         if len(earlier) < min(epoch, _MOST_STARTS) or epoch * (self.length() or 0) > _LONGEST_REPLAY:
             notice("persistent workers restart their random numbers here; without them, resuming is exact.")

@@ -195,13 +195,13 @@ class Loop:
 
     def _open(self) -> None:
         state, device = self.state, self.engine.device
-        if not self.feed.open(state.epoch, state.position, device):
+        if not self.windows.open(device):
             notice(
                 f"the run had stopped inside epoch {state.epoch + 1} of other data, so this data starts from its "
                 "beginning."
             )
             state.position, state.averages, state.provisional = Position(), Averages(), False
-            self.feed.open(state.epoch, state.position, device)
+            self.windows.open(device)
         if state.provisional:
             state.history.pop()
             state.provisional = False

@@ -1,8 +1,12 @@
 """The batches of one step, fetched before it so that each one's share is known, even in a short last window."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
+
 from prectrain.base.errors import PrectrainError, user_line
+from prectrain.base.randomness import random_state, set_random_state
 from prectrain.base.tensors import count_examples
 from prectrain.run.feed import Feed
 from prectrain.run.position import Fingerprint
@@ -28,6 +32,23 @@ class Windows:
         self.weigher, self.world = Weigher(steps, engine), feed.world
         self._weightless = 0
         self._filler: Any = None
+
+    def open(self, device: torch.device) -> bool:
+        """Call `Feed.open`. If a signal kills the workers while they start or replay, stop as if it had not begun."""
+        feed, state, opened, stopped_by = self.feed, self.state, False, 0
+        position = replace(state.position, starts=list(state.position.starts))
+        randomness, generators = random_state(), feed.generator_states()
+        try:
+            opened = feed.open(state.epoch, state.position, device)
+        except BaseException as error:
+            self.interrupts.put_off(error)
+            stopped_by = self.interrupts.number
+        if stopped_by := int(max(number for (number,) in self.world.exchange([stopped_by]))):
+            state.position = position
+            set_random_state(randomness)
+            feed.set_generator_states(generators)
+            raise self.interrupts.exception(stopped_by, resumable=not feed.stateful or position.loader is not None)
+        return opened
 
     def fetch(self, size: int) -> list[Weighted] | None:
         """Return the next `size` batches, less those that count for nothing, or None at the end of the epoch."""

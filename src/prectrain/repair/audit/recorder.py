@@ -109,13 +109,9 @@ class Recorder:
             if not is_ready and not self.store.make_room(4 * slot.nbytes // tensor.element_size(), call.slots):
                 return False
             self.store.make_writable(tensor, slot)
-            if not slot.is_new and not call.site.backward and not self._is_trained(tensor):
+            if not slot.is_new and not call.site.backward:
                 self._writes.watch(tensor, self._name_of(tensor))
         return True
-
-    def _is_trained(self, tensor: Tensor) -> bool:
-        known = self._weights.get(id(tensor.untyped_storage()))
-        return known is not None and known[1].requires_grad
 
     def after(self, call: Pending, result: Any) -> None:
         outputs = call.written or tensors_in([result])
@@ -255,6 +251,7 @@ class Recorder:
 
     def see_gradient(self, weight: Tensor, operands: list[Tensor]) -> None:
         """Autograd is storing the last of `operands` as a weight's gradient, in one operation or several."""
+        self._writes.exempt(weight)
         value = self.value_of(operands[-1]) if operands else None
         if value and self._last_gradient != (id(weight), value.order):
             self._last_gradient = id(weight), value.order

@@ -10,7 +10,7 @@ from prectrain.repair.audit.findings import UPDATE, Fault, percent
 from prectrain.repair.audit.limits import LIMITS, Limits
 from prectrain.repair.audit.measure import sample
 from prectrain.repair.audit.sites import Site, user_place
-from prectrain.repair.audit.store import Slot, Store, is_plain, whole
+from prectrain.repair.audit.store import Slot, Store, is_plain, unwrapped, whole
 from prectrain.repair.audit.values import Damage, Value
 
 _SAMPLE = 4096  # elements
@@ -34,12 +34,18 @@ class Writes:
     def __init__(self, store: Store, frozen: list[tuple[str, Tensor]]) -> None:
         self._store = store
         self._watched: dict[int, _Watched] = {}
+        self._trained: set[int] = set()
         for name, tensor in frozen:  # from the start, as `weight.data = ...` is no operation
             self.watch(tensor, name)
 
     def watch(self, tensor: Tensor, name: str | None) -> None:
         if tensor.dtype in LIMITS and is_plain(tensor) and id(tensor.untyped_storage()) not in self._watched:
             self._watched[id(tensor.untyped_storage())] = _Watched(tensor, name, _sample(tensor))
+
+    def exempt(self, weight: Tensor) -> None:
+        """Leave out a weight that gets a gradient. `requires_grad` does not tell: many a teacher has it too."""
+        if (plain := unwrapped(weight)) is not None:
+            self._trained.add(id(plain.untyped_storage()))
 
     def see(self, tensor: Tensor, slot: Slot, value: Value) -> None:
         """Sample a shadow at once, as the store may drop it before the pass ends."""
@@ -48,8 +54,8 @@ class Writes:
             watched.exact, watched.last = _sample(slot.shadow), value
 
     def stalls(self, limits: Limits) -> Iterator[Damage]:
-        for each in self._watched.values():
-            if each.tensor.dtype not in LIMITS:  # a repair has widened it since
+        for key, each in self._watched.items():
+            if key in self._trained or each.tensor.dtype not in LIMITS:  # a repair may have widened it since
                 continue
             slot = self._store.find(each.tensor)
             if slot and slot.is_new and slot.shadow is not None:
