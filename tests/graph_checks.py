@@ -23,8 +23,8 @@ from prectrain.analysis import tuning
 from prectrain.base.modules import patched
 from prectrain.callbacks import EMA
 from prectrain.precision import fp8
+from prectrain.step.graphs.graphed import MOST_GRAPHS
 from prectrain.step.graphs.recording import RecordedPass
-from prectrain.step.graphs.runner import MOST_GRAPHS
 from prectrain.step.graphs.staleness import FIRST_INTERVAL
 from prectrain.trainer import engine_of
 

@@ -22,8 +22,8 @@ from prectrain.run import evaluation, snapshot
 from prectrain.run.attributes import Computed, Delegated, RunCounter, Setting
 from prectrain.run.callback import Callback, checked_callbacks
 from prectrain.run.feed import Feed, check_batches
-from prectrain.run.loop import Limits, Loop
-from prectrain.run.metrics import checked_metrics
+from prectrain.run.loop import Loop, RunLength
+from prectrain.run.scoring import checked_metrics
 from prectrain.run.state import RunState
 from prectrain.run.steps import own_loop_weight
 from prectrain.step import objective
@@ -260,7 +260,7 @@ class Trainer:
             check_batches("train", train)
             if val is None and val_every is not None:
                 raise PrectrainError("val_every was given, but no validation data. Pass val= too.")
-            limits = Limits(epochs, max_steps, val_every)
+            limits = RunLength(epochs, max_steps, val_every)
             Loop(self, self._engine, self._run, limits).run(train, val, resume)
         return list(self.history)
 

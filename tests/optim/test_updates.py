@@ -9,7 +9,7 @@ from toys import assert_same, classes, mlp, precise_state, relative_error, train
 
 from prectrain import PrecisionPolicy, Trainer
 from prectrain.base.tensors import named_tensors
-from prectrain.optim import chunked, layout
+from prectrain.optim import chunked, flat
 from prectrain.trainer import engine_of
 
 
@@ -69,7 +69,7 @@ def test_kahan_follows_fp32_through_a_thousand_tiny_updates(name):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_masters_in_small_chunks_equal_fp32(name, monkeypatch):
-    monkeypatch.setattr(layout, "CPU_CHUNK", 40)
+    monkeypatch.setattr(flat, "CPU_CHUNK", 40)
     optimizer = partial(OPTIMIZERS[name], lr=1e-2)
     moved = drift(PrecisionPolicy("bf16-pure", update="master"), optimizer, 12)
     assert relative_error(moved, drift(None, optimizer, 12)) < 1e-3
@@ -116,7 +116,7 @@ def test_scratch_memory_does_not_grow_with_the_model():
         trainer.backward(model.weight.sum())
         with torch.profiler.profile(profile_memory=True) as profile:
             trainer.step()
-    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= 4 * layout.CPU_CHUNK
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= 4 * flat.CPU_CHUNK
 
 
 @pytest.mark.parametrize("optimizer", [optim.SparseAdam, optim.SGD, optim.Adagrad])
@@ -134,7 +134,7 @@ def test_sparse_gradients(optimizer, name):
 
 
 def test_a_built_optimizer_with_groups_hooks_state_and_channels_last(monkeypatch):
-    monkeypatch.setattr(layout, "CPU_CHUNK", 50)
+    monkeypatch.setattr(flat, "CPU_CHUNK", 50)
     batches = [(torch.randn(4, 3, 5, 5), torch.randint(3, (4,))) for _ in range(4)]
     start = nn.Sequential(nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(36, 3))
     moved, calls = [], []
@@ -207,10 +207,10 @@ def test_passes_over_a_chunk_on_a_cpu():
 
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             sizes = [tensor.numel() for _, tensor in named_tensors(args)]
-            self.passes += layout.CPU_CHUNK in sizes and not func.is_view and "index" not in func.__name__
+            self.passes += flat.CPU_CHUNK in sizes and not func.is_view and "index" not in func.__name__
             return func(*args, **kwargs or {})
 
-    model = nn.ParameterList([torch.randn(layout.CPU_CHUNK)])
+    model = nn.ParameterList([torch.randn(flat.CPU_CHUNK)])
     trainer = Trainer(model, None, optim.AdamW, PrecisionPolicy("bf16-pure", audit="off"), "cpu")
     for _ in range(2):
         model[0].grad = torch.randn_like(model[0])

@@ -62,13 +62,13 @@ class Stats:
         return Stats(*(way(pair) for way, *pair in zip(ways, astuple(self), astuple(other), strict=True)))  # type: ignore[operator]
 
 
-class Comparison(NamedTuple):
+class Deviation(NamedTuple):
     error: float
     scale: float  # the loss scale at which the scaler's halving would end
     tensors: dict[str, Stats]  # each weight's gradient times that scale, or each output
 
 
-def compare(trainer: Trainer, policy: PrecisionPolicy, batches: list[Any], scale: float | None = None) -> Comparison:
+def compare(trainer: Trainer, policy: PrecisionPolicy, batches: list[Any], scale: float | None = None) -> Deviation:
     ours, exact = Twin(trainer, policy), Twin(trainer, PrecisionPolicy(repair=policy.repair))
     ours.scale = scale = scale or ours.scale
     tensors: dict[str, Stats] = defaultdict(Stats)
@@ -78,13 +78,13 @@ def compare(trainer: Trainer, policy: PrecisionPolicy, batches: list[Any], scale
             del ours, exact  # the search for a scale has moved the buffers and the generators on
             return compare(trainer, policy, batches, lower)
         if not finite(result):
-            return Comparison(math.inf, scale, {})
+            return Deviation(math.inf, scale, {})
         found = _compared(ours, result)
         for name, wanted in _compared(exact, exact.replay(batch)).items():
             if wanted.numel():
                 got = found[name] if name in found else torch.zeros_like(wanted)
                 tensors[name] += Stats.of(got, wanted * (ours.scale if ours.trains else 1))
-    return Comparison(sum(tensors.values(), Stats()).error, scale, dict(tensors))
+    return Deviation(sum(tensors.values(), Stats()).error, scale, dict(tensors))
 
 
 def _compared(twin: Twin, result: Any) -> dict[str, Tensor]:

@@ -13,7 +13,7 @@ from prectrain.base.errors import PrectrainError
 from prectrain.base.tensors import named_tensors, widen
 from prectrain.precision.policy import HALF
 from prectrain.run.callback import Callback
-from prectrain.run.metrics import Metrics
+from prectrain.run.scoring import Metrics
 from prectrain.run.state import RunState
 from prectrain.step.engine import Engine
 from prectrain.step.settings import Settings

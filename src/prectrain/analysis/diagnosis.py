@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from prectrain.analysis import lost_updates, trials
-from prectrain.analysis.comparison import Comparison, compare
+from prectrain.analysis.comparison import Deviation, compare
 from prectrain.analysis.layers import HARMLESS, Layer, layers_of, table
 from prectrain.analysis.probes import Probes
 from prectrain.analysis.tables import aligned
@@ -18,7 +18,7 @@ from prectrain.precision.plan import Plan
 from prectrain.precision.policy import PrecisionPolicy, override
 from prectrain.repair.audit.cure import Search
 from prectrain.repair.audit.findings import percent
-from prectrain.repair.audit.values import FP8_OF
+from prectrain.repair.audit.flow import FP8_OF
 from prectrain.trainer import Trainer, engine_of
 
 _MOST_LOST = 0.25  # the share of all updates that update=nearest may lose
@@ -85,7 +85,7 @@ def diagnose(trainer: Trainer, batches: Iterable[Any], *, limit: int = 8) -> Dia
         attempt = partial(trials.attempt, trainer, batches=taken)
         faults = attempt(plan.policy)
         search = Search(plan, faults, called, attempt)
-        found, probes = Comparison(math.inf, 1.0, {}), Probes()
+        found, probes = Deviation(math.inf, 1.0, {}), Probes()
         if not any(fault.what.startswith(trials.RAISES) for fault in faults):
             found = compare(trainer, plan.policy, taken)
             probes = trials.probe(trainer, taken, found.scale)

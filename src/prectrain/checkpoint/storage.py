@@ -15,13 +15,13 @@ def write(state: dict[str, Any], path: Path, strategy: Strategy, in_shards: bool
     if not strategy.shards:
         world.on_main(lambda: file.write(state, path))
         return
-    from prectrain.checkpoint import sharded
+    from prectrain.checkpoint import shards
 
     path, is_folder = world.broadcast((path, path.is_dir() or not (path.suffix or path.exists())))
     if in_shards or (in_shards is None and is_folder):
-        sharded.write(state, path / INSIDE if is_folder else path, world)
+        shards.write(state, path / INSIDE if is_folder else path, world)
     else:
-        sharded.write_gathered(state, path, world)
+        shards.write_gathered(state, path, world)
 
 
 def read(path: Path, strategy: Strategy) -> dict[str, Any]:
@@ -33,18 +33,18 @@ def read(path: Path, strategy: Strategy) -> dict[str, Any]:
     strategy.world.agree(f"what {path} holds", found)
     if "shards" not in state:
         return state
-    from prectrain.checkpoint import sharded
+    from prectrain.checkpoint import shards
 
-    return sharded.filled(state, path, strategy.world, as_shards=bool(strategy.shards))
+    return shards.filled(state, path, strategy.world, as_shards=bool(strategy.shards))
 
 
 def check(path: Path) -> None:
     """In one process, raise `UnreadableFile` unless the checkpoint is whole."""
     path = _file_of(path)
     if "shards" in (state := file.read(path)):
-        from prectrain.checkpoint import sharded
+        from prectrain.checkpoint import shards
 
-        sharded.check(state, path, World())
+        shards.check(state, path, World())
 
 
 def _file_of(path: Path) -> Path:

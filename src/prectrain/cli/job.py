@@ -14,10 +14,10 @@ from prectrain.base.files import atomic_write
 from prectrain.callbacks.monitor import Monitor, direction
 from prectrain.callbacks.trackers import Tracker
 from prectrain.cli.assemble import Data, assemble, class_names, seed_everything
+from prectrain.cli.config import TASK_NAMES
 from prectrain.cli.earlier import EarlierRun
 from prectrain.cli.goal import Goal
 from prectrain.cli.meter import reset_peak_memory
-from prectrain.cli.settings import TASK_NAMES
 from prectrain.parallel.world import World
 from prectrain.trainer import engine_of
 

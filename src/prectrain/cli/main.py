@@ -18,9 +18,9 @@ from omegaconf.errors import OmegaConfBaseException
 from prectrain.base.errors import PrectrainError
 from prectrain.cli.arguments import parse, quoted, tidy
 from prectrain.cli.catalog import SECTIONS, Catalog
+from prectrain.cli.config import TASK_NAMES, unknown_key
+from prectrain.cli.execution import JobFailed, is_main, run_job
 from prectrain.cli.flags import make_parser, run_hydra
-from prectrain.cli.runner import JobFailed, is_main, run_job
-from prectrain.cli.settings import TASK_NAMES, unknown_key
 
 _HELP = """\
 usage: python -m prectrain recipe=NAME [key=value ...]     one run

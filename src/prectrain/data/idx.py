@@ -44,7 +44,7 @@ def _read(name: str, root: Path, stem: str, dims: int, url: str | None) -> torch
 
 
 def _parse(raw: bytes, dims: int) -> torch.Tensor:
-    if raw.startswith(b"\x1f\x8b"):  # judged by content, since a browser may unpack a file and keep its name
+    if raw.startswith(b"\x1f\x8b"):  # told by content, since a browser may unpack a file and keep its name
         try:
             raw = gzip.decompress(raw)  # also verifies the checksum
         except (OSError, EOFError, zlib.error) as error:

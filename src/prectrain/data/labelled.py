@@ -12,7 +12,7 @@ import torch
 
 from prectrain.base.errors import PrectrainError, did_you_mean, notice, whole_number
 from prectrain.data.batches import Batches, check_fraction, hold_out
-from prectrain.data.table import Row, is_empty, read_table
+from prectrain.data.table import TableRow, is_empty, read_table
 from prectrain.data.text import load_tokenizer
 
 File = str | os.PathLike[str]
@@ -111,7 +111,7 @@ def read_examples(path: Path, columns: Sequence[str], label: str | None, encodin
     ]
 
 
-def _without(rows: list[Row], reason: str, skipped: list[Row]) -> list[Row]:
+def _without(rows: list[TableRow], reason: str, skipped: list[TableRow]) -> list[TableRow]:
     if skipped:
         notice(f"skipped {len(skipped)} rows that {reason}, the first being {skipped[0].place}.")
     places = {row.place for row in skipped}

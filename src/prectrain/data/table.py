@@ -19,12 +19,12 @@ _JSON_LINES = (".jsonl", ".ndjson")
 _MOST_TITLE_LINES = 20
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     place: str  # such as "reviews.csv row 7"
     cells: list[Any]
 
 
-def read_table(path: Path, columns: Sequence[str], encoding: str) -> list[Row]:
+def read_table(path: Path, columns: Sequence[str], encoding: str) -> list[TableRow]:
     """Return the cells of `columns` in each row that is not empty. Those of a CSV file stay text."""
     if not path.is_file():
         raise PrectrainError(f"There is no file {path}. Name a CSV or JSON Lines file.")
@@ -59,7 +59,7 @@ def read_table(path: Path, columns: Sequence[str], encoding: str) -> list[Row]:
             table, first = (table.select(range(1, len(table))) if len(table) > 1 else table.select([]), line + 2)
         wanted = [table.column_names[_position(path, column, names)] for column in columns]
         cells = zip(*(table[name][:] for name in wanted), strict=True)
-        rows = [Row(f"{path} row {number}", list(each)) for number, each in enumerate(cells, first)]
+        rows = [TableRow(f"{path} row {number}", list(each)) for number, each in enumerate(cells, first)]
     if not (rows := [row for row in rows if not all(map(is_empty, row.cells))]):
         raise PrectrainError(f"{path} has no rows.")
     return rows

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, optim
 
 from prectrain.optim import rounding
-from prectrain.optim.layout import Flat, Piece, batches, chunks, is_dense, laid_out_like
+from prectrain.optim.flat import Flat, Piece, batches, chunks, is_dense, laid_out_like
 from prectrain.optim.rates import KINDS, MOMENTS, rule_of, starts_from_zero, step_on_device
 from prectrain.optim.undo import Snapshot, masked
 from prectrain.optim.update import SCALAR_STATE, Step, Update, is_one

@@ -15,7 +15,7 @@ from torch import Tensor, nn, optim
 from prectrain.base.device import move
 from prectrain.base.errors import notice
 from prectrain.optim.chunked import ChunkedUpdate
-from prectrain.optim.layout import is_dense, laid_out_like
+from prectrain.optim.flat import is_dense, laid_out_like
 from prectrain.optim.rates import MOMENTS, rule_of, starts_from_zero
 from prectrain.optim.update import Step
 from prectrain.precision.policy import HALF, dtype_name

@@ -7,7 +7,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from prectrain.optim import layout
+from prectrain.optim import flat
 from prectrain.precision.policy import HALF
 
 _FORMAT, _PLAIN = attrgetter("dtype", "layout"), {(torch.float32, torch.strided)}
@@ -27,14 +27,8 @@ def norms_of(grads: Iterable[Tensor], in_chunks: bool = False) -> list[Tensor]:
     for index, grad in enumerate(dense):
         grad = grad.coalesce().values() if grad.is_sparse else grad
         grad = torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
-        if (
-            in_chunks
-            and grad.numel() > layout.CPU_CHUNK
-            and grad.is_cpu
-            and grad.dtype in HALF
-            and layout.is_dense(grad)
-        ):
-            parts = norms_of(piece.of(grad) for (piece,) in layout.chunks([grad]))
+        if in_chunks and grad.numel() > flat.CPU_CHUNK and grad.is_cpu and grad.dtype in HALF and flat.is_dense(grad):
+            parts = norms_of(piece.of(grad) for (piece,) in flat.chunks([grad]))
             each[index] = torch.linalg.vector_norm(torch.stack(parts))
         else:
             alike[grad.dtype][index] = grad

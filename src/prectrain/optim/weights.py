@@ -12,7 +12,7 @@ from prectrain.base.errors import PrectrainError, did_you_mean
 from prectrain.base.modules import dotted
 from prectrain.base.tensors import Deferred, checksum, map_tensors, whole
 from prectrain.optim import rounding
-from prectrain.optim.layout import chunks, is_dense, laid_out_like
+from prectrain.optim.flat import chunks, is_dense, laid_out_like
 from prectrain.parallel.strategy import Strategy
 from prectrain.precision.policy import HALF
 

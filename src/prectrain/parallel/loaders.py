@@ -16,7 +16,7 @@ PROBES = 8  # examples by which data sets are compared
 _WHOLE_SAMPLERS = ("SequentialSampler", "RandomSampler")  # torch's, and torchdata's
 
 
-class Comparison(NamedTuple):
+class LoaderComparison(NamedTuple):
     same_examples: bool  # among those that were looked at
     orders_differ: bool
     sizes: Sequence[int] = ()
@@ -45,11 +45,11 @@ def looking(world: World, generators: Sequence[torch.Generator]) -> Iterator[Non
         generator.set_state(state)
 
 
-def compare(loader: Any, world: World, generators: Sequence[torch.Generator], stated_same: bool) -> Comparison:
+def compare(loader: Any, world: World, generators: Sequence[torch.Generator], stated_same: bool) -> LoaderComparison:
     if sampler := whole_sampler(loader):
         sizes, samplers = zip(*world.gather((len(loader.dataset), sampler)), strict=True)
         same = _same_examples(loader.dataset, _spaced(range(min(sizes))), world, generators)
-        return Comparison(same, len(set(samplers)) > 1, list(dict.fromkeys(sizes)))
+        return LoaderComparison(same, len(set(samplers)) > 1, list(dict.fromkeys(sizes)))
     # A sampler of the user's own may split the data, or only shuffle it by a generator that is not shared.
     ends = _has_length(loader.batch_sampler)
     with looking(world, generators):
@@ -57,9 +57,9 @@ def compare(loader: Any, world: World, generators: Sequence[torch.Generator], st
     own = digest(repr(indices)), digest(repr(sorted(map(repr, indices))))
     orders_differ, contents_differ = (len(set(each)) > 1 for each in zip(*world.exchange(own), strict=True))
     if orders_differ and not (ends and (stated_same or not contents_differ)):
-        return Comparison(False, True)
+        return LoaderComparison(False, True)
     probes = world.broadcast(_spaced(indices))
-    return Comparison(_same_examples(loader.dataset, probes, world, generators), orders_differ)
+    return LoaderComparison(_same_examples(loader.dataset, probes, world, generators), orders_differ)
 
 
 def _same_examples(dataset: Any, indices: Sequence[Any], world: World, generators: Sequence[torch.Generator]) -> bool:

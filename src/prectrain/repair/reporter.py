@@ -11,7 +11,7 @@ from torch import nn
 
 from prectrain.base.errors import PrectrainError, is_user_frame, notice, user_line
 
-_CALLS_THE_STEP = ("prectrain.trainer", "prectrain.step.runner", "prectrain.step.graphs.runner")
+_CALLS_THE_STEP = ("prectrain.trainer", "prectrain.step.runner", "prectrain.step.graphs.graphed")
 
 
 @dataclass(frozen=True)

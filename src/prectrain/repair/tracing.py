@@ -9,8 +9,8 @@ from torch import nn
 from prectrain.base.tensors import named_tensors
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import PrecisionPolicy, dtype_name, layers_override, override
+from prectrain.repair.audit.flow import NonFinite
 from prectrain.repair.audit.sites import Site
-from prectrain.repair.audit.values import NonFinite
 
 _FP16_MAX = torch.finfo(torch.float16).max
 _GENERAL = "lower the learning rate, set clip_norm, or guard any division, log or root at zero"

@@ -14,7 +14,7 @@ from prectrain.base.tensors import count_examples, map_tensors, named_tensors, w
 from prectrain.parallel.world import World
 from prectrain.run import non_finite
 from prectrain.run.averages import Averages, as_numbers
-from prectrain.run.metrics import Metrics
+from prectrain.run.scoring import Metrics
 from prectrain.run.steps import Steps, Weigher, Weight
 from prectrain.step.engine import Engine
 

@@ -24,7 +24,7 @@ from prectrain.step.preparation import train_mode
 
 
 @dataclass
-class Limits:
+class RunLength:
     epochs: int | None
     max_steps: int | None
     val_every: int | None
@@ -38,7 +38,7 @@ class Limits:
 class Loop:
     """One call of `fit`."""
 
-    def __init__(self, trainer: Steps, engine: Engine, state: RunState, limits: Limits) -> None:
+    def __init__(self, trainer: Steps, engine: Engine, state: RunState, limits: RunLength) -> None:
         self.trainer, self.engine, self.state, self.limits = trainer, engine, state, limits
         self.interrupts = Interrupts()
         self.hooks = Hooks(trainer, state, self.interrupts)

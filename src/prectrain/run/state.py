@@ -12,8 +12,8 @@ from prectrain.base.tensors import copied
 from prectrain.parallel.world import World
 from prectrain.run.averages import Averages
 from prectrain.run.feed import Feed
-from prectrain.run.metrics import Metrics
 from prectrain.run.position import Fingerprint, Position
+from prectrain.run.scoring import Metrics
 
 
 @dataclass

@@ -13,8 +13,8 @@ from prectrain.run.callback import Stage
 from prectrain.run.evaluation import NO_BATCH, evaluate, try_batches
 from prectrain.run.feed import Feed, check_batches
 from prectrain.run.hooks import Hooks
-from prectrain.run.metrics import Metrics
 from prectrain.run.position import Fingerprint
+from prectrain.run.scoring import Metrics
 from prectrain.run.steps import is_default
 from prectrain.step.engine import Engine
 

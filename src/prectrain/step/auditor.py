@@ -164,7 +164,7 @@ class Auditor:
         faults = self._of_all_ranks(self.ledger.news(faults, is_step=True))
         if self.widens:
             return self._widen(faults, step, replay)
-        self._report(faults, step, say=self.engine.world.is_main)
+        self._report(faults, step, warn=self.engine.world.is_main)
         return False
 
     def cure(self, step: int, replay: Replay | None) -> bool:
@@ -188,12 +188,12 @@ class Auditor:
         self._called = dict.fromkeys(name for _, called in parts for name in called)
         return merged([fault for own, _ in parts for fault in own])
 
-    def _report(self, faults: list[Fault], step: int, say: bool = True) -> None:
+    def _report(self, faults: list[Fault], step: int, warn: bool = True) -> None:
         if faults:
             plan = self.engine.plan
             self.ledger.layers += [name for fault in faults for name in fault.suspects[0]]
             policy = cure.untried(plan, self.ledger.layers, list(self._called), faults)
-            self.ledger.add(faults, step, plan.policy, policy, say=say)
+            self.ledger.add(faults, step, plan.policy, policy, warn=warn)
 
     def _widen(self, faults: list[Fault], step: int, replay: Replay | None) -> bool:
         if not faults:
@@ -204,7 +204,7 @@ class Auditor:
         if after == before:
             self.ledger.layers += [name for fault in faults for name in fault.suspects[0]]
         self.schedule.training |= replay is None  # the next step has to show whether that was enough
-        self.ledger.add(faults, step, before, after, applied=True, say=self.engine.world.is_main)
+        self.ledger.add(faults, step, before, after, applied=True, warn=self.engine.world.is_main)
         return after != before
 
     def explain(self, step: int, replay: Replay | None) -> Explanation | None:
@@ -213,7 +213,7 @@ class Auditor:
             return self._own_cause
         shadow = self.shadows.replay(replay, trace=True, bounded=False)
         if self._chosen.audit != "off" and not self.widens:
-            self._report(self.ledger.news(self._faults_of(shadow)), step, say=False)
+            self._report(self.ledger.news(self._faults_of(shadow)), step, warn=False)
         return self._explanation(shadow)
 
     def _explanation(self, shadow: Shadow) -> Explanation | None:

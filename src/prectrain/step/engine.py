@@ -24,16 +24,16 @@ from prectrain.repair.mode import Lifted
 from prectrain.repair.reporter import Reporter
 from prectrain.step import agreement, memory, objective, preparation
 from prectrain.step.auditor import Auditor
-from prectrain.step.batches import Mover
 from prectrain.step.gradients import Gradients
 from prectrain.step.groups import Groups
 from prectrain.step.guard import Guard
 from prectrain.step.layout import Layout
+from prectrain.step.mover import Mover
 from prectrain.step.optimizers import adopt_loss_parameters, make_updates, optimizers_by_name
 from prectrain.step.own_loop import OwnLoop
 from prectrain.step.runner import Runner
-from prectrain.step.runners import check_graphs, runner_for
 from prectrain.step.scope import Scope
+from prectrain.step.selection import check_graphs, runner_for
 from prectrain.step.settings import Settings
 from prectrain.step.weighting import Weighting
 

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from prectrain.repair.audit import measure
+from prectrain.repair.audit.flow import Damage, Value
 from prectrain.repair.audit.limits import LIMITS, LOWEST_USEFUL_SCALE, Limits
 from prectrain.repair.audit.operators import Operator
-from prectrain.repair.audit.values import Damage, Value
 
 _MAGNIFIED = 3  # times its operands' error, from where an operation counts as a cancellation
 
@@ -76,7 +76,7 @@ class Checks:
         value.size = size / math.sqrt(real.numel())
         value.error = value.rounding = measure.relative(difference, size)
 
-    def judge(self, value: Value, op: Operator, exact: Tensor, operands: Sequence[Operand]) -> None:
+    def check(self, value: Value, op: Operator, exact: Tensor, operands: Sequence[Operand]) -> None:
         """Mark a value as damaged if it is, and confirm the damage that has reached a product."""
         limit, operands = self.limit(value), operands[: op.operands]
         damaged = [each.value.damage for each in operands if each.value and each.value.damage]

@@ -10,7 +10,7 @@ from prectrain.base.errors import PrectrainError
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import HALF, PrecisionPolicy
 from prectrain.repair.audit.findings import UPDATE, Fault
-from prectrain.repair.audit.values import FP8_OF
+from prectrain.repair.audit.flow import FP8_OF
 
 
 def widened(plan: Plan, layers: Collection[str], called: Collection[str]) -> PrecisionPolicy:

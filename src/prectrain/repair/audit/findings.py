@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from prectrain.precision.policy import PrecisionPolicy, dtype_name, override
+from prectrain.repair.audit.flow import Damage
 from prectrain.repair.audit.sites import Site
-from prectrain.repair.audit.values import Damage
 
 UPDATE = "(update)"  # among a fault's suspects, this stands for the policy's update mode
 

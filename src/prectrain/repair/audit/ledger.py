@@ -35,13 +35,13 @@ class Ledger:
         new: PrecisionPolicy,
         *,
         applied: bool = False,
-        say: bool = True,
+        warn: bool = True,
     ) -> None:
         found = [finding(fault, step, old, new, applied) for fault in faults]
         self.findings += found
         if found and old.audit == "raise":
             raise PrectrainError("\n".join([*map(str, found), "To go on regardless, set audit=warn."]))
-        for each in found if say else ():
+        for each in found if warn else ():
             notice(f"audit: {each}")
 
     def state_dict(self) -> dict[str, Any]:

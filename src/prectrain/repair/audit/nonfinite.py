@@ -9,10 +9,10 @@ from torch import Tensor
 
 from prectrain.repair.audit import measure
 from prectrain.repair.audit.checks import Operand
-from prectrain.repair.audit.values import NonFinite, Value
+from prectrain.repair.audit.flow import NonFinite, Value
 
 
-class Tracer:
+class NanTracer:
     """The first non-finite value is not always the cause: masks hold -inf, and `where` discards a branch."""
 
     def __init__(self, names: Mapping[int, str]) -> None:

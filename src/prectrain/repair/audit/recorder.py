@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from prectrain.repair.audit import measure
 from prectrain.repair.audit.checks import Checks, Operand
+from prectrain.repair.audit.flow import Value
 from prectrain.repair.audit.limits import LIMITS
-from prectrain.repair.audit.nonfinite import Tracer
+from prectrain.repair.audit.nonfinite import NanTracer
 from prectrain.repair.audit.operators import Operator, chosen, tensors_in
 from prectrain.repair.audit.rerun import rerun
 from prectrain.repair.audit.sites import Site
 from prectrain.repair.audit.stalls import Writes
 from prectrain.repair.audit.store import Slot, Store, fills_storage, is_out_of_memory, is_plain, unwrapped, whole
-from prectrain.repair.audit.values import Value
 
 
 @dataclass(slots=True)
@@ -56,7 +56,7 @@ class Recorder:
             for name, tensor in named
             if (plain := unwrapped(tensor)) is not None
         }
-        self.tracer = Tracer({key: name for key, (name, _) in self._weights.items()}) if trace else None
+        self.tracer = NanTracer({key: name for key, (name, _) in self._weights.items()}) if trace else None
         self._writes = Writes(store, [pair for pair in named if not pair[1].requires_grad])
         self._order, self._last_gradient = count(), (0, 0)
 
@@ -141,7 +141,7 @@ class Recorder:
                 if value.error > self.checks.limits.jump and self._drop_stale(call):
                     value, shadow = Value(call.site, value.order, real.dtype), None
                 elif index == 0 or call.site.backward:  # the others are statistics for the backward pass
-                    self.checks.judge(value, call.op, shadow, operands)
+                    self.checks.check(value, call.op, shadow, operands)
                     if call.op.name == "cast" and real.element_size() == 1:
                         self.checks.see_fp8(value, real, shadow)
             if self.tracer:

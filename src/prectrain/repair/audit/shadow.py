@@ -14,11 +14,11 @@ from torch.utils import _python_dispatch as dispatch
 
 from prectrain.base.tensors import named_tensors
 from prectrain.repair.audit.checks import Checks
+from prectrain.repair.audit.flow import Damage, NonFinite
 from prectrain.repair.audit.operators import operator, tensors_in
 from prectrain.repair.audit.recorder import Recorder
 from prectrain.repair.audit.sites import Locator
 from prectrain.repair.audit.store import Store, is_out_of_memory, unwrapped
-from prectrain.repair.audit.values import Damage, NonFinite
 
 
 class Shadow(dispatch.TorchDispatchMode):

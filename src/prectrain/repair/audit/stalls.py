@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from prectrain.repair.audit.findings import UPDATE, Fault, percent
+from prectrain.repair.audit.flow import Damage, Value
 from prectrain.repair.audit.limits import LIMITS, Limits
 from prectrain.repair.audit.measure import sample
 from prectrain.repair.audit.sites import Site, user_place
 from prectrain.repair.audit.store import Slot, Store, is_plain, unwrapped, whole
-from prectrain.repair.audit.values import Damage, Value
 
 _SAMPLE = 4096  # elements
 _FP32_NOISE = 1e-6

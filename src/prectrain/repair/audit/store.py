@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prectrain.repair.audit.flow import Value
 from prectrain.repair.audit.limits import LIMITS
-from prectrain.repair.audit.values import Value
 
 _HEADROOM = 0.2  # of the real pass's peak
 _LEAST_BUDGET = 16 * 2**20  # bytes, so that small models are shadowed whole

@@ -24,7 +24,7 @@ class Uncapturable(Exception):
     """Ends a capture before the device sees what it could not record."""
 
 
-class Operand(NamedTuple):
+class TensorRef(NamedTuple):
     """A tensor on the device: one from the pass by its `Origin`, and an older one by its storage."""
 
     source: object
@@ -45,7 +45,7 @@ class Origin:
 @dataclass(frozen=True)
 class Op:
     name: str
-    arguments: tuple[Any, ...]  # an Operand for each tensor on the device, and the repr of all else
+    arguments: tuple[Any, ...]  # a TensorRef for each tensor on the device, and the repr of all else
     where: str = field(compare=False)
 
     def __str__(self) -> str:
@@ -179,7 +179,7 @@ class Tracer(TorchDispatchMode):
         origin = self._origins.get(tensor.untyped_storage())
         return origin is not None and origin.kind == "device"
 
-    def _describe(self, value: Any, name: str, where: str) -> Operand | str:
+    def _describe(self, value: Any, name: str, where: str) -> TensorRef | str:
         if not isinstance(value, Tensor) or not _is_plain(value):
             return repr(value)
         if not value.numel():
@@ -193,7 +193,7 @@ class Tracer(TorchDispatchMode):
             source = id(storage), value.dtype
         elif source.kind == "gradient":
             self.refuse(f"{name} at {where} uses a gradient, which clip_norm or on_before_step can do instead")
-        return Operand(source, tuple(value.shape), value.stride(), int(value.storage_offset()))
+        return TensorRef(source, tuple(value.shape), value.stride(), int(value.storage_offset()))
 
 
 def _leaves(value: Any) -> list[Any]:

@@ -6,7 +6,7 @@ from prectrain.base.errors import PrectrainError, notice
 from prectrain.optim.weights import Weights
 from prectrain.step.compiler import Compiler
 from prectrain.step.graphs.cuda import BACKENDS
-from prectrain.step.graphs.runner import GraphedRunner, fallback, refusal
+from prectrain.step.graphs.graphed import GraphedRunner, fallback, refusal
 from prectrain.step.runner import Runner
 from prectrain.step.scope import Scope
 from prectrain.step.settings import Settings

@@ -17,11 +17,11 @@ from prectrain.base.errors import PrectrainError
 from prectrain.cli import resume
 from prectrain.cli.arguments import parse, typed_keys
 from prectrain.cli.assemble import drop_leftovers
+from prectrain.cli.config import check, comparable
 from prectrain.cli.earlier import EarlierRun
 from prectrain.cli.goal import Goal
 from prectrain.cli.job import Job
 from prectrain.cli.launchers import allow_loader_workers, is_time_out, submitit_job
-from prectrain.cli.settings import check, comparable
 from prectrain.cli.tasks import TASKS
 from prectrain.parallel.launch import launch
 from prectrain.parallel.world import join_job
