@@ -27,10 +27,6 @@ HALF_POLICIES = ("bf16-amp", "bf16-pure", "fp16-amp", "fp16-pure")
 FUSED = partial(ADAM, fused=True)
 
 
-class Own(nn.Sequential):
-    """The same work, but prectrain cannot know what a subclass does, and so watches each of its calls."""
-
-
 def mlp(*widths):
     layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
@@ -59,7 +55,6 @@ def overhead(device, _):
     ways = {
         "by hand": by_hand,
         "prectrain": prectrain,
-        "prectrain, a model class of one's own": lambda model, *rest: prectrain(Own(*model), *rest),
         "prectrain, repair=none": lambda model, loss, name, device: prectrain(
             model, loss, PrecisionPolicy(name, repair="none"), device
         ),
