@@ -22,7 +22,7 @@ class Clock(Callback):
 
 
 def audit(device, _):
-    models = {"LeNet-5": (LeNet5, (64, 1, 28, 28)), "ResNet-18": (torchvision.models.resnet18, (32, 3, 32, 32))}
+    models = {"LeNet-5": (LeNet5, (64, 1, 32, 32)), "ResNet-18": (torchvision.models.resnet18, (32, 3, 32, 32))}
     print("\n| bf16-amp | an audited step, in plain steps | share of 10,000 steps |\n|---|---|---|")
     for name, (build, shape) in models.items():
         clock, batch = Clock(), (torch.randn(shape), torch.randint(10, shape[:1]))

@@ -150,16 +150,21 @@ def run_part(name, device, smoke):
 
     def entry(label, way):
         torch.manual_seed(0)
+        held = restart_peak(device)
         with torch.device(device):
             model = part.make(smoke)
         run = way(model, loss, device)
         step_time(run, [batch] * warm_up)
         if device == "cuda":
-            syncs[label] = (count_syncs(run, [batch] * 8) - count_syncs(run, [batch] * 4)) / 4
+            at_first = torch.cuda.max_memory_allocated() - held
+            restart_peak(device)
+            syncs = (count_syncs(run, [batch] * 8) - count_syncs(run, [batch] * 4)) / 4
+            later = torch.cuda.max_memory_allocated() - held
+            costs[label] = f"{syncs:g} | {at_first / 1e9:.2f} | {later / 1e9:.2f}"
         # A round is an epoch, whose first step a graphed run compares with its recording. Real epochs are long.
         return partial(step_time, run, [batch] * (steps + 1), untimed=1)
 
-    syncs, title = {}, f"A tiny stand-in for {part.title}" if smoke else part.title
+    costs, title = {}, f"A tiny stand-in for {part.title}" if smoke else part.title
     baseline = entry(reference, first)
     for heat in [[each] for each in others] if part.is_large else [others]:
         entries = {reference: baseline}
@@ -174,8 +179,17 @@ def run_part(name, device, smoke):
         del entries
         gc.collect()
         torch.cuda.empty_cache()
-    if syncs:
-        print("\nHost syncs in a step:", "; ".join(f"{label}: {count:g}" for label, count in syncs.items()))
+    if costs:
+        print(f"\n| | host syncs in a step | peak GB in the first {WARM_UP} steps | later, less a graph's pool |")
+        print("|---|---|---|---|", *(f"| {label} | {cells} |" for label, cells in costs.items()), sep="\n")
+
+
+def restart_peak(device):
+    """Return the bytes that are allocated, from which the peak now starts again."""
+    if device != "cuda":
+        return 0
+    torch.cuda.reset_peak_memory_stats()
+    return torch.cuda.memory_allocated()
 
 
 def count_syncs(run, batches):

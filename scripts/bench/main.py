@@ -164,7 +164,7 @@ def memory(device, _):
     print("\nMemory: 100M parameters, Adam, batch 8\n\n| | bytes a parameter | peak MB | ratio |\n|---|---|---|---|")
     reference = None
     for name, update in [("fp32", "auto"), *(("bf16-pure", mode) for mode in ("kahan", "stochastic", "master"))]:
-        peak, each = measure_memory(name, update, device, 2000, 2)
+        peak, each = measure_memory(name, update, device, 2000, 5)  # steps 1 and 4 are audited
         reference = reference or peak
         print(f"| {name}, {update} | {each:.2f} | {peak / 1e6:.0f} | {peak / reference:.2f} |", flush=True)
 
