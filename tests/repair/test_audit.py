@@ -334,6 +334,19 @@ def test_the_shadows_keep_within_their_share_of_memory_and_still_find_a_fault(mo
     assert found == 1 and plain < audited < 1.3 * plain
 
 
+def test_the_audit_keeps_the_memory_figure_of_a_model_that_is_mostly_weights(monkeypatch):
+    monkeypatch.setattr(store, "_LEAST_BUDGET", 2**18)
+
+    def peak(audit):
+        with PeakMemory() as memory:
+            model = nn.Sequential(nn.Linear(6, 256), *(nn.Linear(256, 256) for _ in range(60)), nn.Linear(256, 3))
+            policy = PrecisionPolicy("bf16-pure", audit=audit)
+            Trainer(model, F.cross_entropy, torch.optim.Adam, policy, "cpu").fit(classes([2] * 4))
+        return memory.peak
+
+    assert peak("warn") < 1.03 * peak("off")
+
+
 @pytest.mark.parametrize("failing", ["shadow", "real"])
 def test_running_out_of_memory_is_said_once_and_the_run_goes_on(failing, monkeypatch, caplog):
     def refuse(*args):

@@ -258,6 +258,8 @@ class Recorder:
             self.checks.see_gradient(value, weight.numel(), is_matrix=weight.dim() > 1)
             if self.tracer:
                 self.tracer.see_gradient(value)
+            if is_plain(operands[-1]):
+                self.store.release(operands[-1])
 
     def finish(self, results: list[Tensor]) -> None:
         for value in filter(None, map(self.value_of, results)):

@@ -85,6 +85,11 @@ class Store:
         self._held -= self._recent.pop(slot, 0)
         slot.shadow = None
 
+    def release(self, tensor: Tensor) -> None:
+        """Drop a shadow that has served its purpose, unless all the shadows together are small."""
+        if self._bounded and self._held > _LEAST_BUDGET and (slot := self.find(tensor)):
+            self.drop(slot)
+
     def drop_undamaged(self) -> None:
         for slot in list(self._recent):
             if not (slot.value and slot.value.damage):
