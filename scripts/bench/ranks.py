@@ -19,7 +19,7 @@ from prectrain import Trainer
 from prectrain.models import GPT, next_token_loss
 
 SIZES = {"cpu": ((256, 4, 4, 128, 256), (4, 128)), "cuda": ((768, 12, 12, 1024, 50304), (4, 1024))}
-STEPS, ROUNDS = 8, 9
+STEPS, ROUNDS = 4, 31
 
 
 def ranks(device, _):
