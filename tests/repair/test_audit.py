@@ -14,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from toys import HALF_POLICIES, Net, assert_same, classes, mlp, precise_state, regression, relative_error, trainer_for
 
-from prectrain import PrecisionPolicy, PrectrainError, Trainer
+from prectrain import Callback, PrecisionPolicy, PrectrainError, Trainer
+from prectrain.callbacks import EMA
 from prectrain.repair.audit import recorder, store
 from prectrain.repair.audit.shadow import Shadow
 
@@ -201,6 +202,65 @@ def test_a_teacher_that_was_never_frozen():
     trainer = trainer_for(model, PrecisionPolicy("bf16-pure", audit="widen"))
     trainer.fit(classes(), epochs=4)
     assert (model.teacher.module.weight.dtype, student.weight.dtype) == (torch.float32, torch.bfloat16)
+
+
+class Follow(Callback):
+    """Moves a target network that was never frozen, and keeps beside it what its first weight should be."""
+
+    def __init__(self, rate, every=1):
+        self.rate, self.every, self.exact = rate, every, None
+
+    def on_step_end(self, trainer, logs):
+        target, online = trainer.model.target, trainer.model.online
+        if self.exact is None:
+            self.start = self.exact = target[0].weight.detach().double()
+        if trainer.global_step % self.every == 0:
+            self.exact = self.exact.lerp(online[0].weight.detach().double(), self.rate)
+            for slow, fast in zip(target.parameters(), online.parameters(), strict=True):
+                slow.data.copy_(self.rate * fast.data + (1 - self.rate) * slow.data)
+
+
+def with_target(audit, callback, lr=1e-3, **options):
+    def forward(m, x):
+        return m.online(x) + 0.1 * m.target(x).detach()
+
+    torch.manual_seed(0)
+    online = nn.Sequential(nn.Linear(6, 256), nn.LayerNorm(256), nn.Tanh(), nn.Linear(256, 3))
+    model = Net(forward, online=online, target=copy.deepcopy(online))
+    optimizer = partial(torch.optim.Adam, lr=lr)
+    return trainer_for(
+        model, PrecisionPolicy("bf16-pure", audit=audit), None, optimizer, callbacks=[callback], **options
+    )
+
+
+@pytest.mark.parametrize(("every", "accumulate"), [(1, 1), (2, 1), (1, 2)])
+def test_a_target_network_that_a_callback_cannot_move(every, accumulate):
+    trainer = with_target("warn", Follow(0.002, every), accumulate=accumulate)
+    trainer.fit(classes(), max_steps=20)
+    (finding,) = trainer.findings
+    assert finding.layer == "target"
+    assert dict(finding.policy.layers) == dict.fromkeys(["target.0", "target.1", "target.3"], "fp32")
+
+
+def test_widening_moves_the_target_network_and_resumes_exactly(tmp_path):
+    whole = with_target("widen", follow := Follow(0.002))
+    whole.fit(classes(), max_steps=100)
+    assert relative_error(whole.model.target[0].weight.double() - follow.start, follow.exact - follow.start) < 0.1
+
+    first, second = with_target("widen", Follow(0.002)), with_target("widen", Follow(0.002))
+    first.fit(classes(), max_steps=2)
+    first.save(tmp_path / "a.pt")
+    second.fit(classes(), max_steps=100, resume=tmp_path / "a.pt")
+    assert_same(second.weights(), whole.weights())
+
+
+@pytest.mark.parametrize(
+    ("callback", "lr"), [(Follow(1.0), 1e-5), (Follow(1.0, 10), 1e-3), (Follow(0.3), 1e-3), (EMA(), 1e-3)]
+)
+def test_a_target_network_that_is_copied_moves_fast_or_stands_is_no_fault(callback, lr):
+    trainer = with_target("warn", callback, lr)
+    trainer.fit(classes(), classes(), max_steps=20)
+    assert not trainer.findings
 
 
 @pytest.mark.parametrize("update", ["nearest", "stochastic", "auto"])

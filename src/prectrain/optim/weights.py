@@ -28,6 +28,7 @@ class Weights:
         params: their parameters by name, as the optimizers hold them. Under fsdp, these are local shards.
         extra: by half-precision weight, its int16 residual or its fp32 master.
         set_aside: by name, the values that training goes on from, while `swap_in` has others in the model.
+        unstepped: the parameters that have had no gradient in any update so far.
     """
 
     def __init__(self, modules: Mapping[str, nn.Module], update: str, strategy: Strategy) -> None:
@@ -36,6 +37,7 @@ class Weights:
         self.optimizers: list[Optimizer] = []
         self.extra: dict[Tensor, Tensor] = {}
         self.set_aside: dict[str, Any] = {}
+        self.unstepped = {param for param in self.params.values() if param.requires_grad}
         self._swapped_in: list[int] = []  # checksums
         self._frozen: dict[str, int] = {}  # checksums
 

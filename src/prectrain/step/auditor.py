@@ -16,7 +16,7 @@ from prectrain.repair.audit.findings import Fault, faults_of, merged
 from prectrain.repair.audit.ledger import Ledger
 from prectrain.repair.audit.schedule import Schedule
 from prectrain.repair.audit.shadow import Shadow
-from prectrain.repair.audit.stalls import Updates
+from prectrain.repair.audit.stalls import Updates, samples_of, stalls_since
 from prectrain.step.scope import NOTHING
 from prectrain.step.shadowing import Audited, Replay, Shadows
 from prectrain.step.widening import widen
@@ -43,6 +43,7 @@ class Auditor:
         self._own: Shadow | None = None  # in the user's own loop, from a step's first block to its update
         self._own_blocks = 0
         self._own_cause: Explanation | None = None
+        self._samples: dict[str, Tensor] = {}  # of the weights that no optimizer moves, at the last audit
 
     def start(self) -> None:
         """Begin to audit under a policy that the user has chosen."""
@@ -161,11 +162,21 @@ class Auditor:
         faults, self._faults = self._faults, None
         if faults is None or self._chosen.audit == "off":
             return False
-        faults = self._of_all_ranks(self.ledger.news(faults, is_step=True))
+        faults = self._of_all_ranks(self.ledger.news(faults + self._unseen_stalls(faults), is_step=True))
         if self.widens:
-            return self._widen(faults, step, replay)
+            return self._widen(faults, step, replay if any(fault.can_replay for fault in faults) else None)
         self._report(faults, step, warn=self.engine.world.is_main)
         return False
+
+    def _unseen_stalls(self, seen: list[Fault]) -> list[Fault]:
+        weights, idle, named = self.engine.weights, self._idle(), {name for fault in seen for name in fault.suspects[0]}
+        before, self._samples = self._samples, samples_of(idle)
+        faults = stalls_since(before, idle, set(weights.params.values()) - weights.unstepped)
+        return merged([fault for fault in faults if not named.issuperset(fault.suspects[0])])
+
+    def _idle(self) -> dict[str, Tensor]:
+        weights = self.engine.weights
+        return {name: param for name, param in weights.params.items() if param in weights.unstepped}
 
     def cure(self, step: int, replay: Replay | None) -> bool:
         """Under `audit=widen`, widen what made a step non-finite, and return whether anything did."""
@@ -228,7 +239,12 @@ class Auditor:
     # Checkpoints.
 
     def state_dict(self) -> dict[str, Any]:
-        return {"chosen": self._chosen.to_dict(), "schedule": asdict(self.schedule), **self.ledger.state_dict()}
+        return {
+            "chosen": self._chosen.to_dict(),
+            "schedule": asdict(self.schedule),
+            "samples": {name: self._samples[name] for name in self._idle() if name in self._samples},
+            **self.ledger.state_dict(),
+        }
 
     def _continues(self, state: Mapping[str, Any]) -> bool:
         """Whether a checkpoint's run began under this run's policy, and is audited in the same way."""
@@ -239,8 +255,9 @@ class Auditor:
         return PrecisionPolicy(**state["policy"]) if self._continues(state) else self.engine.plan.policy
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._faults, self._own, self._own_blocks = None, None, 0
+        self._faults, self._own, self._own_blocks, self._samples = None, None, 0, {}
         if self._continues(state):
+            self._samples = dict(state["audit"].get("samples", {}))
             self.schedule = Schedule(**state["audit"]["schedule"])
             self.ledger.load_state_dict(state["audit"])
         else:

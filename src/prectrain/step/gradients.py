@@ -107,6 +107,8 @@ class Gradients:
         applied = []
         for name in names:
             if grads := self._averaged(name):
+                if self.weights.unstepped:
+                    self.weights.unstepped.difference_update(grads)
                 applied.append(self._apply(name, grads, correction, again))
             self._drop(name)
         if not applied:

@@ -26,6 +26,7 @@ class Fault(NamedTuple):
         is_range: whether a value is out of its dtype's range, and not just short of digits.
         needs_repeat: whether it counts only if a later step has it too.
         floor: if the loss is at its rounding floor, the prediction's rounding over its spread.
+        can_replay: whether it shows in a replay of the step.
     """
 
     site: Site
@@ -37,6 +38,7 @@ class Fault(NamedTuple):
     is_range: bool = False
     needs_repeat: bool = False
     floor: float = 0.0
+    can_replay: bool = True
 
     def describe(self, with_layer: bool = True) -> str:
         site, origin = self.site, self.origin

@@ -1,8 +1,10 @@
 """Weights that stop moving, because their updates are too small for their dtype."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import groupby
 
+import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
@@ -15,6 +17,7 @@ from prectrain.repair.audit.store import Slot, Store, is_plain, unwrapped, whole
 
 _SAMPLE = 4096  # elements
 _FP32_NOISE = 1e-6
+_STANDING = 0.75  # of a module's weights
 
 
 @dataclass
@@ -98,3 +101,43 @@ class Updates:
         site = Site("the update", *user_place(), max(lost, key=lost.__getitem__).rpartition(".")[0])
         what = f"leaves {percent(share)} of the weights where they were, as update=nearest rounds their steps away"
         return Fault(site, site, what, share, [[UPDATE], []])
+
+
+def samples_of(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name: sample(weight, _SAMPLE)
+        for name, weight in weights.items()
+        if weight.dtype in LIMITS and is_plain(weight) and weight.numel()
+    }
+
+
+def stalls_since(
+    before: Mapping[str, Tensor], weights: Mapping[str, Tensor], trained: Collection[Tensor]
+) -> list[Fault]:
+    """Find weights that code outside the passes nudges, as a callback does a target network that was never frozen.
+
+    No shadow sees such a write. What shows is that a few elements have moved by a unit or two, and the rest not at all.
+    """
+    now, faults = samples_of({name: weights[name] for name in before if name in weights}), []
+    comparable = sorted(name for name in now if now[name].shape == before[name].shape)  # not another rank's shard
+    for module, group in groupby(comparable, lambda name: name.partition(".")[0]):
+        names = list(group)
+        # Biases often start at zero, where any step shows, and the scales of norms at one, where none does.
+        judged = [name for name in names if weights[name].dim() > 1] or names
+        old, new = (torch.cat([samples[name].cpu() for name in judged]) for samples in (before, now))
+        standing, unit = float((old == new).float().mean()), torch.finfo(weights[names[0]].dtype).eps
+        creeps = _STANDING < standing < 1 and (new - old).abs().max() <= 2 * unit * new.abs().max()
+        if creeps and not any(_keeps_up(weights[name], before[name], trained) for name in judged):
+            layers = list(dict.fromkeys(name.rpartition(".")[0] for name in names))
+            site = Site("an update by hand during the run", *user_place(), module if all(layers) else "")
+            what = f"leaves {percent(standing)} of the weights where they were, as its steps are rounded away"
+            faults.append(Fault(site, site, what, standing, [layers, []], can_replay=False))
+    return faults
+
+
+def _keeps_up(weight: Tensor, before: Tensor, trained: Collection[Tensor]) -> bool:
+    """Whether a weight is about as near to a trained one as it has moved, as a plain copy of that is."""
+    now = sample(weight, _SAMPLE)
+    reach = 2 * vector_norm(now - before.to(now.device))
+    alike = (each for each in trained if is_plain(each) and each.shape == weight.shape)
+    return any(vector_norm(sample(each, _SAMPLE) - now) < reach for each in alike)
