@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from audit import audit
-from contestants import ADAM, accelerate, by_hand, ignite, lightning, prectrain
+from contestants import ADAM, HALF, accelerate, by_hand, ignite, lightning, prectrain
 from gpu import PARTS, run_part
 from ranks import ranks
 from timing import breakdown, now, race, step_time
@@ -21,6 +21,7 @@ from torch import nn
 from update_rate import update_rate
 
 from prectrain import PrecisionPolicy, Trainer, data
+from prectrain.base.device import has_native_kernels
 from prectrain.models import GPT, LeNet5, next_token_loss
 
 HALF_POLICIES = ("bf16-amp", "bf16-pure", "fp16-amp", "fp16-pure")
@@ -82,12 +83,14 @@ def half(device, _):
         race(title, {"by hand, fp32": entry(by_hand, make, task, "fp32", device, steps), **ours}, 21)
         # On a CPU, Lightning runs bf16 when asked for 16-mixed, and Accelerate runs fp32.
         peers = [name for name in HALF_POLICIES if name != "fp16-amp" or device != "cpu"]
-        few = (1, 0) if device == "cpu" else (steps, 3)
         for name in peers:
+            # Without native kernels a peer's step takes seconds, beside which a warm-up is nothing.
+            native = has_native_kernels(torch.device(device), HALF[name[:4]])
+            few, rounds = ((steps, 3), 21) if native else ((1, 0), 5)
             entries = {"prectrain": ours[name], "Lightning": entry(lightning, make, task, name, device, *few)}
             if name.endswith("amp"):
                 entries["Accelerate"] = entry(accelerate, make, task, name, device, *few)
-            race(f"{title}, {name}", entries, 5)
+            race(f"{title}, {name}", entries, rounds)
 
 
 def profile(device, _):
