@@ -22,10 +22,10 @@ from prectrain import Callback, PrecisionPolicy, PrectrainError, Trainer, tune
 from prectrain.analysis import tuning
 from prectrain.base.modules import patched
 from prectrain.callbacks import EMA
+from prectrain.graphs.graphed import MOST_GRAPHS
+from prectrain.graphs.recording import RecordedPass
+from prectrain.graphs.staleness import FIRST_INTERVAL
 from prectrain.precision import fp8
-from prectrain.step.graphs.graphed import MOST_GRAPHS
-from prectrain.step.graphs.recording import RecordedPass
-from prectrain.step.graphs.staleness import FIRST_INTERVAL
 from prectrain.trainer import engine_of
 
 EPOCH = (16,) * 8

@@ -11,7 +11,7 @@ from weakref import ref
 import torch
 from torch.utils import backend_registration
 
-from prectrain.step.graphs.cuda import BACKENDS
+from prectrain.graphs.cuda import BACKENDS
 
 aten = torch.ops.aten
 reads = []  # one entry for each time that the host waits for a value

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from prectrain.audit.findings import Finding
 from prectrain.base.errors import PrectrainError
 from prectrain.base.modules import patched
 from prectrain.base.tensors import count_examples
 from prectrain.parallel.world import join_job, local_device
+from prectrain.passes.settings import Settings
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import PrecisionPolicy
-from prectrain.repair.audit.findings import Finding
-from prectrain.repair.reporter import Repair
+from prectrain.rules.reporter import Repair
 from prectrain.run import evaluation, snapshot
 from prectrain.run.attributes import Computed, Delegated, RunCounter, Setting
 from prectrain.run.callback import Callback, checked_callbacks
@@ -29,7 +30,6 @@ from prectrain.run.steps import own_loop_weight
 from prectrain.step import objective
 from prectrain.step.drift import check_placed, check_trainable
 from prectrain.step.engine import Engine
-from prectrain.step.settings import Settings
 
 OptimizerSpec = Optimizer | Callable[..., Optimizer]
 Keys = str | int | Sequence[str | int] | None

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from prectrain.analysis.twin import Twin, finite
+from prectrain.audit import measure
 from prectrain.base.tensors import named_tensors
 from prectrain.precision.policy import PrecisionPolicy
-from prectrain.repair.audit import measure
 from prectrain.trainer import Trainer
 
 _SAMPLE = 2048  # elements from which a percentile is taken

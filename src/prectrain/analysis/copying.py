@@ -11,12 +11,12 @@ from torch.utils.data import DataLoader, Dataset
 
 from prectrain.base.errors import PrectrainError
 from prectrain.base.tensors import named_tensors, widen
+from prectrain.passes.settings import Settings
 from prectrain.precision.policy import HALF
 from prectrain.run.callback import Callback
 from prectrain.run.scoring import Metrics
 from prectrain.run.state import RunState
 from prectrain.step.engine import Engine
-from prectrain.step.settings import Settings
 from prectrain.trainer import Trainer, engine_of
 
 Memo = dict[int, Any]

@@ -14,11 +14,11 @@ from prectrain.analysis.layers import HARMLESS, Layer, layers_of, table
 from prectrain.analysis.probes import Probes
 from prectrain.analysis.tables import aligned
 from prectrain.analysis.twin import replaying
+from prectrain.audit.cure import Search
+from prectrain.audit.findings import percent
+from prectrain.audit.flow import FP8_OF
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import PrecisionPolicy, override
-from prectrain.repair.audit.cure import Search
-from prectrain.repair.audit.findings import percent
-from prectrain.repair.audit.flow import FP8_OF
 from prectrain.trainer import Trainer, engine_of
 
 _MOST_LOST = 0.25  # the share of all updates that update=nearest may lose

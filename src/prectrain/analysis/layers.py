@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from prectrain.analysis.comparison import Stats
 from prectrain.analysis.probes import Probes
+from prectrain.audit.findings import percent
 from prectrain.precision.plan import Plan
-from prectrain.repair.audit.findings import percent
 
 HARMLESS = 0.04  # a relative error that is not worth a mention
 _COLUMNS = ("layer", "type", "activation error", "gradient error", "headroom", "underflow", "lost updates", "")

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from prectrain.analysis.twin import Twin
+from prectrain.audit.measure import sample
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import PrecisionPolicy
-from prectrain.repair.audit.measure import sample
 from prectrain.trainer import Trainer
 
 _SAMPLE = 2048  # elements of each weight

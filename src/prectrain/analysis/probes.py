@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from prectrain.analysis.comparison import Stats
+from prectrain.audit.shadow import Shadow
 from prectrain.base.tensors import named_tensors
-from prectrain.repair.audit.shadow import Shadow
 
 
 class Probes:

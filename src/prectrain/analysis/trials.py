@@ -5,14 +5,14 @@ from typing import Any
 
 from prectrain.analysis.probes import Probes
 from prectrain.analysis.twin import Twin, finite
+from prectrain.audit import tracing
+from prectrain.audit.findings import Fault, faults_of
+from prectrain.audit.limits import SEARCH_TOLERANCE
+from prectrain.audit.sites import Site
+from prectrain.audit.store import is_out_of_memory
 from prectrain.base.errors import PrectrainError
 from prectrain.base.tensors import is_finite
 from prectrain.precision.policy import PrecisionPolicy
-from prectrain.repair import tracing
-from prectrain.repair.audit.findings import Fault, faults_of
-from prectrain.repair.audit.limits import SEARCH_TOLERANCE
-from prectrain.repair.audit.sites import Site
-from prectrain.repair.audit.store import is_out_of_memory
 from prectrain.trainer import Trainer
 
 RAISES = "raises an error"

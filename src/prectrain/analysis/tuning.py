@@ -16,13 +16,13 @@ from torch import Tensor, UntypedStorage
 from prectrain.analysis.comparison import compare
 from prectrain.analysis.tables import aligned
 from prectrain.analysis.twin import Twin, cloned, replaying
+from prectrain.audit.findings import percent
 from prectrain.base.errors import PrectrainError, one_of, require
 from prectrain.base.files import atomic_write
 from prectrain.base.randomness import preserved_randomness
+from prectrain.graphs.cuda import BACKENDS
 from prectrain.precision import fp8
 from prectrain.precision.policy import FORMATS, PrecisionPolicy
-from prectrain.repair.audit.findings import percent
-from prectrain.step.graphs.cuda import BACKENDS
 from prectrain.trainer import Trainer, engine_of
 
 _GOALS = {"speed": "fastest", "memory": "smallest"}

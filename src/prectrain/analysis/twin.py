@@ -15,13 +15,13 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from prectrain.analysis.copying import copy_of
+from prectrain.audit.shadow import Shadow
 from prectrain.base.errors import PrectrainError, logger, whole_number
 from prectrain.base.randomness import preserved_randomness, random_state, set_random_state
 from prectrain.base.tensors import is_finite, map_tensors, named_tensors, widen
 from prectrain.optim.scale import FLOOR
 from prectrain.parallel.world import World
 from prectrain.precision.policy import HALF, PrecisionPolicy
-from prectrain.repair.audit.shadow import Shadow
 from prectrain.run.feed import Feed, check_batches
 from prectrain.step.engine import Engine, MicroBatch
 from prectrain.trainer import Trainer, attach, engine_of

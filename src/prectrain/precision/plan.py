@@ -15,6 +15,7 @@ from prectrain.base.tensors import is_castable
 from prectrain.precision import fp8
 from prectrain.precision.patterns import matches, widened_policy
 from prectrain.precision.policy import FORMATS, HALF, PrecisionPolicy, dtype_name
+from prectrain.precision.savings import Savings
 
 # BatchNorm and InstanceNorm: their running statistics stall in half precision.
 STATISTICS_NORM = nn.modules.batchnorm._NormBase
@@ -46,6 +47,7 @@ class Plan:
         loss_scaling: whether a gradient passes through fp16.
         fp8_layers: the linear layers whose products are in fp8.
         updates: how each optimizer steps half-precision weights.
+        savings: how the step is made to fit the memory.
     """
 
     policy: PrecisionPolicy
@@ -57,6 +59,7 @@ class Plan:
     loss_scaling: bool
     fp8_layers: Mapping[str, nn.Module]
     updates: Mapping[str, str] = field(default_factory=dict)
+    savings: Savings = field(default_factory=Savings)
 
     @classmethod
     def of(cls, policy: PrecisionPolicy, roots: Mapping[str, nn.Module], device: torch.device) -> "Plan":
@@ -85,7 +88,11 @@ class Plan:
             bf16: fp8 layers that go back to bf16.
         """
         policy = widened_policy(self.policy, self.roots, self.fp8_layers, layers, apart, bf16)
-        return Plan.of(policy, self.roots, self.device)
+        return self.under(policy)
+
+    def under(self, policy: PrecisionPolicy) -> "Plan":
+        """Return the plan for another policy, with the same savings."""
+        return replace(Plan.of(policy, self.roots, self.device), savings=self.savings)
 
     @property
     def asks_for_fp8(self) -> bool:

@@ -19,8 +19,8 @@ from prectrain.run.stepper import Stepper
 from prectrain.run.steps import Steps
 from prectrain.run.validation import Validation, named_sets
 from prectrain.run.windows import Windows
+from prectrain.step.convert import train_mode
 from prectrain.step.engine import Engine
-from prectrain.step.preparation import train_mode
 
 
 @dataclass

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from prectrain.audit.alerts import NOT_AGAIN
 from prectrain.base.errors import PrectrainError
 from prectrain.parallel.world import World
-from prectrain.step.alerts import NOT_AGAIN
 from prectrain.step.engine import Engine
 
 _UNREAD = 16  # losses that may wait on the device, each with its batch, before the host reads them all at once

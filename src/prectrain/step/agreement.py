@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from prectrain.optim.update import Update
-from prectrain.step.settings import Settings
+from prectrain.passes.settings import Settings
 
 
 def setup(settings: Settings, trained: Mapping[str, nn.Module], device_type: str) -> dict[str, Any]:

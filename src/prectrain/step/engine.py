@@ -11,19 +11,24 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from prectrain.audit.auditor import Auditor
 from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.tensors import map_tensors, whole, widen
+from prectrain.graphs.selection import check_graphs, runner_for
+from prectrain.memory import errors as memory
 from prectrain.optim.modes import OptimizerModes
 from prectrain.optim.scale import step_state
 from prectrain.optim.schedules import Schedules
 from prectrain.optim.weights import LOSS, Weights, named_parameters
 from prectrain.parallel.world import World
+from prectrain.passes.context import Scope
+from prectrain.passes.runner import Runner
+from prectrain.passes.settings import Settings
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import HALF
-from prectrain.repair.mode import Lifted
-from prectrain.repair.reporter import Reporter
-from prectrain.step import agreement, memory, objective, preparation
-from prectrain.step.auditor import Auditor
+from prectrain.rules.mode import Lifted
+from prectrain.rules.reporter import Reporter
+from prectrain.step import agreement, convert, objective
 from prectrain.step.gradients import Gradients
 from prectrain.step.groups import Groups
 from prectrain.step.guard import Guard
@@ -31,10 +36,6 @@ from prectrain.step.layout import Layout
 from prectrain.step.mover import Mover
 from prectrain.step.optimizers import adopt_loss_parameters, make_updates, optimizers_by_name
 from prectrain.step.own_loop import OwnLoop
-from prectrain.step.runner import Runner
-from prectrain.step.scope import Scope
-from prectrain.step.selection import check_graphs, runner_for
-from prectrain.step.settings import Settings
 from prectrain.step.weighting import Weighting
 
 
@@ -61,25 +62,25 @@ class Engine:
     def __init__(self, settings: Settings, device: torch.device, world: World) -> None:
         self.settings, self.device, self.world = settings, device, world
         check_graphs(settings, device)
-        trained = preparation.trained_modules(settings)
+        trained = convert.trained_modules(settings)
         trains = bool(optimizers_by_name(settings.optimizer, trained))
         self.mover = Mover(device)
         self.layout = Layout(settings.inputs, settings.targets, self.mover.move)
         groups = Groups(settings.param_groups, trained)
         groups.freeze()
-        preparation.freeze(settings)
+        convert.freeze(settings)
         if world.size > 1:
             world.agree("the Trainer", agreement.setup(settings, trained, device.type))
         plan = Plan.of(settings.policy, {"": settings.model, **settings.frozen}, device)
         old_names = {param: name for name, param in named_parameters(trained).items()}
-        unrounded = preparation.to_be_rounded(plan) if trains else {}
+        unrounded = convert.to_be_rounded(plan) if trains else {}
         with memory.placing(plan):
-            preparation.place_all(plan, trained)
+            convert.place_all(plan, trained)
         if world.size > 1:
             unrounded = {name: value.to(device) for name, value in unrounded.items()}
             buffers = [buffer for module in trained.values() for buffer in module.buffers()]
             world.copy_from_main([*unrounded.values(), *named_parameters(trained).values(), *buffers])
-        self.strategy = preparation.strategy_for(settings.strategy, plan, world)
+        self.strategy = convert.strategy_for(settings.strategy, plan, world)
         self.weights = Weights(trained, plan.policy.update, self.strategy)
         self.updates = make_updates(settings.optimizer, self.weights, old_names, groups, plan)
         self.optimizers = {name: update.optimizer for name, update in self.updates.items()}
@@ -103,7 +104,7 @@ class Engine:
         self.optimizer_modes = OptimizerModes([each.modes for each in self.updates.values() if each.modes])
         self._follow(plan)
         self.auditor.start()
-        preparation.advise_on_fp8(plan, bool(settings.compile))
+        convert.advise_on_fp8(plan, bool(settings.compile))
 
     # One pass, and one update.
 
@@ -267,7 +268,7 @@ class Engine:
         old, new = self.settings, replace(self.settings, **changes)
         losses = [each.loss_fn for each in (old, new) if isinstance(each.loss_fn, nn.Module)]
         if new.policy != old.policy or "frozen" in changes or (losses and new.loss_fn is not old.loss_fn):
-            preparation.freeze(new)
+            convert.freeze(new)
             self.rebuild(Plan.of(new.policy, {"": new.model, **new.frozen}, self.device), new)
             self.auditor.start()
         else:
@@ -284,11 +285,11 @@ class Engine:
         self.guard.synchronize()
         self.gradients.discard()
         self.settings = replace(settings or self.settings, policy=plan.policy)
-        weights, trained = self.weights, preparation.trained_modules(self.settings)
+        weights, trained = self.weights, convert.trained_modules(self.settings)
         plan, remembered = self.scope.rulebook.frozen.amended(plan), self.scope.state_dict()
         precise = weights.values(name for name, param in weights.params.items() if param in weights.extra)
-        precise, frozen = preparation.to_be_rounded(plan) | precise, weights.frozen()
-        preparation.place_all(plan, trained, quiet=True)
+        precise, frozen = convert.to_be_rounded(plan) | precise, weights.frozen()
+        convert.place_all(plan, trained, quiet=True)
         weights.modules, weights.params, weights.update = (trained, named_parameters(trained), plan.policy.update)
         weights.extra.clear()
         weights.assign(precise)

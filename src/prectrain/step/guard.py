@@ -9,15 +9,15 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from prectrain.audit import tracing
+from prectrain.audit.alerts import Alerts
+from prectrain.audit.auditor import Auditor
+from prectrain.audit.shadowing import Replay
 from prectrain.base.errors import PrectrainError
 from prectrain.base.tensors import is_finite, named_tensors
 from prectrain.optim.scale import FLOOR
 from prectrain.precision.plan import STATISTICS_NORM, Plan
-from prectrain.repair import tracing
-from prectrain.step.alerts import Alerts
-from prectrain.step.auditor import Auditor
 from prectrain.step.gradients import Gradients
-from prectrain.step.shadowing import Replay
 from prectrain.step.start import StepStart
 
 _MOST_SKIPS_IN_A_ROW = 40  # the scale falls from its start to its floor in 24

@@ -1,0 +1,260 @@
+"""A training pass as a graph sees it: segments of device work, between calls of `backward` and `step`.
+
+Those two calls are the host's part, and run in Python at every step. So the loss scale, a micro-batch's share, the
+exchange between ranks, the optimizer and the schedulers are never frozen. Only the backward pass itself is.
+"""
+
+import gc
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prectrain.base.modules import Patch, patched
+from prectrain.base.tensors import map_tensors, named_tensors
+from prectrain.graphs.cuda import CudaGraphs
+from prectrain.graphs.trace import WAITS, Op, Tracer
+from prectrain.graphs.watch import Watch
+
+Grads = dict[Tensor, Tensor]
+Backward = Callable[[Tensor, Tensor, Sequence[Tensor] | None, bool], None]  # as `Runner.backward`
+
+
+class Context(NamedTuple):
+    """What a pass needs of the run."""
+
+    backend: CudaGraphs
+    params: list[Tensor]
+    containers: Callable[[], dict[str, Any]]  # of the Python state that the user's code must leave alone
+    logged: dict[str, Any]
+    backward: Backward
+
+
+@dataclass
+class Trace:
+    """What an eager pass did."""
+
+    ops: list[Op] = field(default_factory=list)
+    held: dict[int, Any] = field(default_factory=dict)
+    obstacle: str | None = None
+    busy: list[bool] = field(default_factory=list)  # whether each segment has work for the device
+    backwards: list[tuple[Sequence[Tensor] | None, bool]] = field(default_factory=list)  # inputs, retain
+    stepped: list[Any] = field(default_factory=list)  # what each `step` returned
+    reads: dict[str, str] = field(default_factory=dict)  # the line that reads each of the Trainer's counters
+
+
+class Pass:
+    """Is given the calls that a training pass makes to the Trainer. This base class lets them through."""
+
+    def around_backward(self, call: Callable[[Tensor], None], loss: Tensor) -> None:
+        call(loss)
+
+    def around_step(self, call: Callable[[], Any]) -> Any:
+        return call()
+
+    def backward(self, run: Backward, *arguments: Any) -> None:
+        run(*arguments)
+
+    def note_read(self, name: str) -> None:
+        pass
+
+    def note_pass(self) -> None:
+        """Another pass starts inside this one."""
+
+
+class TracedPass(Pass):
+    """An eager pass that is watched, to learn whether and how it can be recorded."""
+
+    def __init__(self, context: Context, may_skip: bool) -> None:
+        """`may_skip`: whether loss scaling decides what `step` returns."""
+        self.context, self.may_skip, self.trace = context, may_skip, Trace()
+        self.tracer = Tracer(context.backend.device, context.backend.on_side_stream, strict=False)
+        self._segment = ExitStack()
+        self._in_backward = False
+        self._hosted: set[str] = set()  # the names that callbacks have logged
+        self._decided_at: str | None = None  # a `step` whose result the host had to wait for
+
+    def run(self, policy: AbstractContextManager[None], method: Callable[[Any], Any], batch: Any) -> Any:
+        tracer, trace, logged = self.tracer, self.trace, self.context.logged
+        tracer.mark(tensors_in(batch), "input")
+        with self.context.backend.side_stream():
+            with policy, tracer, self._segment:
+                self._segment.enter_context(self._watched_segment())
+                result = method(batch)
+            result = detached(result, logged)
+        outputs = result, {name: value for name, value in logged.items() if name not in self._hosted}
+        note_outputs(tracer, *outputs)
+        if tracer.survivor(tensors_in(outputs)):
+            gc.collect()
+        if origin := tracer.survivor(tensors_in(outputs)):
+            tracer.refuse(f"a tensor from {origin.where} is kept after the step, which a replay would not do")
+        trace.ops, trace.held, trace.obstacle = tracer.ops, tracer.held, tracer.obstacle
+        return result
+
+    @contextmanager
+    def _watched_segment(self) -> Iterator[None]:
+        tracer, params = self.tracer, self.context.params
+        grads = [param.grad for param in params]
+        tracer.mark((grad for grad in grads if grad is not None), "gradient")
+        with self._watched():
+            yield
+        if any(param.grad is not grad for param, grad in zip(params, grads, strict=True)):
+            tracer.refuse(f"the code up to {tracer.where()} sets .grad, which a replay would not do")
+        if tracer.busy and self._decided_at:
+            tracer.refuse(f"step at {self._decided_at} waits to learn whether it is skipped, and more follows")
+        self.trace.busy.append(tracer.busy)
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        tracer, watch, drawn = self.tracer, Watch(self.context.containers()), _host_randomness()
+
+        def on_sync() -> None:
+            tracer.refuse(f"the code at {tracer.where()} {WAITS}")
+
+        with self.context.backend.reporting_syncs(on_sync), patched(self._spies()), tracing(tracer):
+            yield
+        if change := watch.change():
+            tracer.refuse(f"the code up to {tracer.where()} changes {change.name}, which a replay would not do")
+        if _host_randomness() != drawn:
+            tracer.refuse(f"the code up to {tracer.where()} draws from Python's or NumPy's random numbers")
+
+    def _spies(self) -> list[Patch]:
+        def refusing(owner: Any, name: str) -> Patch:
+            function = getattr(owner, name)
+
+            def spy(*args: Any, **kwargs: Any) -> Any:
+                hint = "" if "seed" in name else ", as checkpoint does unless preserve_rng_state=False"
+                self.tracer.refuse(f"the code at {self.tracer.where()} calls {name}{hint}")
+                return function(*args, **kwargs)
+
+            return owner, name, spy
+
+        calls = ("get_rng_state", "manual_seed")
+        # Libraries such as transformers leave out their host syncs during a capture. That path is the one to warm up.
+        capturing = (torch.cuda, "is_current_stream_capturing", lambda: True)
+        return [capturing, *(refusing(owner, name) for owner in (torch, torch.cuda) for name in calls)]
+
+    @contextmanager
+    def _on_host(self, name: str, arguments: Any) -> Iterator[None]:
+        logged = self.context.logged
+        self._segment.close()
+        self.tracer.note(name, arguments)
+        before = dict(logged)
+        yield
+        self._hosted.update(key for key, value in logged.items() if before.get(key) is not value)
+        self._segment.enter_context(self._watched_segment())
+
+    def around_backward(self, call: Callable[[Tensor], None], loss: Tensor) -> None:
+        if self.tracer.paused:
+            return call(loss)
+        with self._on_host("backward", loss):
+            self._in_backward = True
+            call(loss)
+
+    def around_step(self, call: Callable[[], Any]) -> Any:
+        if self.tracer.paused:
+            return call()
+        with self._on_host("step", ()):
+            result = call()
+            self.trace.stepped.append(result)
+            if isinstance(result, Tensor):
+                self.tracer.mark([result], "input")
+            elif self.may_skip:
+                self._decided_at = self.tracer.where()
+        return result
+
+    def backward(self, run: Backward, *arguments: Any) -> None:
+        if not self._in_backward:
+            return run(*arguments)
+        self._in_backward = False
+        _, seed, inputs, retain = arguments
+        self.trace.backwards.append((inputs, retain))
+        self.tracer.mark([seed], "input")
+        with in_backward(self.tracer), fresh_gradients(self.context.params) as grads, self._watched():
+            run(*arguments)
+        self.tracer.mark(grads.values(), "gradient")
+        add_gradients(grads)
+
+    def note_read(self, name: str) -> None:
+        if not self.tracer.paused:
+            self.trace.reads.setdefault(name, self.tracer.where())
+
+    def note_pass(self) -> None:
+        if self.tracer.paused:
+            self.tracer.refuse(f"step at {self.tracer.where()} runs the model again, as a closure does")
+
+
+def _host_randomness() -> Any:
+    _, keys, position, *_ = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), position
+
+
+# What traced and recorded passes both do.
+
+
+@contextmanager
+def tracing(tracer: Tracer) -> Iterator[None]:
+    tracer.paused = tracer.busy = False
+    try:
+        yield
+    finally:
+        tracer.paused = True
+
+
+@contextmanager
+def in_backward(tracer: Tracer) -> Iterator[None]:
+    """On a GPU the backward pass has a thread of its own, with none of the user's lines on its stack."""
+    tracer.place = f"{tracer.where()} (in the backward pass)"
+    try:
+        yield
+    finally:
+        tracer.place = None
+
+
+@contextmanager
+def fresh_gradients(params: Sequence[Tensor]) -> Iterator[Grads]:
+    """Yield a dict that gets the gradients of the block alone, and leave `.grad` as it was."""
+    waiting = [param.grad for param in params]
+    grads: Grads = {}
+    try:
+        for param in params:
+            param.grad = None
+        yield grads
+        grads.update({param: param.grad for param in params if param.grad is not None})
+    finally:
+        for param, grad in zip(params, waiting, strict=True):
+            param.grad = grad
+
+
+def add_gradients(grads: Grads) -> None:
+    """Accumulate into `.grad`, to the same bits as autograd."""
+    sums, terms = [], []
+    for param, grad in grads.items():
+        if (waiting := param.grad) is None:
+            param.grad = grad
+        else:
+            sums.append(waiting)
+            terms.append(grad)
+    if sums:
+        torch._foreach_add_(sums, terms)
+
+
+def detached(result: Any, logged: dict[str, Any]) -> Any:
+    """An autograd graph that is kept would tie the next pass's gradients to this one's stream."""
+    logged.update(map_tensors(Tensor.detach, logged))
+    return map_tensors(Tensor.detach, result)
+
+
+def note_outputs(tracer: Tracer, result: Any, logged: dict[str, Any]) -> None:
+    tracer.note("the return", result, "the end of train_step")
+    for name, value in logged.items():
+        tracer.note(f"the log of {name!r}", value, "the end of train_step")
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [tensor for _, tensor in named_tensors(value)]

@@ -1,0 +1,1 @@
+"""Making a step fit the memory there is."""

@@ -1,0 +1,1 @@
+"""Running the forward and backward passes of the user's code under a plan."""

@@ -1,0 +1,71 @@
+"""What `compile=True` hands to `torch.compile`."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from prectrain.base.errors import PrectrainError, did_you_mean, notice
+from prectrain.base.modules import Patch, entry_modules
+from prectrain.passes.context import Scope
+from prectrain.rules.compiling import compiled, prepare_tracer
+
+
+class Compiler:
+    """Compiles `compute_loss` as a whole, and each outermost module for the calls from elsewhere.
+
+    With the loss in the model's graph, the cast of the output to fp32 is fused into it, so logits are never copied.
+    """
+
+    def __init__(self, scope: Scope, options: Mapping[str, Any]) -> None:
+        known = set(inspect.signature(torch.compile).parameters) - {"model"}
+        for key in set(options) - known:
+            raise PrectrainError(f"torch.compile has no option {key!r}.{did_you_mean(key, known)}")
+        self.scope, self.options = scope, options
+        prepare_tracer(scope.rulebook)
+        scope.rulebook.bounds.records = True  # a compiled kernel aborts on a bad id on the CPU too
+        self._modules: list[Patch] = []
+        self._loss: Callable[..., Any] | None = None
+
+    @property
+    def makes_cuda_graphs(self) -> bool:
+        by_option = (self.options.get("options") or {}).get("triton.cudagraphs")
+        by_mode = self.options.get("mode") in ("reduce-overhead", "max-autotune")
+        return bool(by_option or by_mode or self.options.get("backend") == "cudagraphs")
+
+    def patches(self, trainer: object) -> list[Patch]:
+        """Return what puts the compiled functions in place for one pass."""
+        if not self._modules:
+            assigns = any(repair.op == "indexed assignment" for repair in self.scope.report.repairs)
+            self._modules = [
+                # The private attribute that Module.compile sets for good.
+                (module, "_compiled_call_impl", compiled(_call_of(module), self.options, assigns))
+                for module in entry_modules(self.scope.plan.roots.values())
+            ]
+            self._loss = compiled(_call, self.options, assigns)
+        if self._loss is None or (compute_loss := getattr(trainer, "compute_loss", None)) is None:
+            return self._modules
+        return [*self._modules, (trainer, "compute_loss", partial(self._compute_loss, compute_loss))]
+
+    def _compute_loss(self, compute_loss: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._loss is not None:
+            try:
+                return self._loss(compute_loss, *args, **kwargs)
+            except torch._dynamo.exc.Unsupported as error:  # only under fullgraph, and before anything has run
+                self._loss, reason = None, str(error).partition("\n")[0]
+                notice(f"compute_loss does not fit in one graph, so only the model is compiled: {reason}")
+        return compute_loss(*args, **kwargs)
+
+
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _call_of(module: nn.Module) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return module._call_impl(*args, **kwargs)
+
+    return call

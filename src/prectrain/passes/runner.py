@@ -1,0 +1,88 @@
+"""How the forward and backward passes of the user's code are executed."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prectrain.base.errors import PrectrainError
+from prectrain.passes.compiler import Compiler
+from prectrain.passes.context import Scope
+
+
+class Runner:
+    """Runs passes in Python, through a compiler if it has one.
+
+    The first pass of training and the first of evaluation are *checked*: they are not compiled, they may wait for
+    the device and read values, and they find the repairs. The others are *fast*, and never wait.
+
+    Attributes:
+        eagerly: whether passes are to be neither compiled nor replayed for now, as something is watching them.
+    """
+
+    def __init__(self, scope: Scope, compiler: Compiler | None = None) -> None:
+        self.scope, self.compiler = scope, compiler
+        self.eagerly = False
+        self._checked: set[bool] = set()  # the grad modes that have had their checked pass
+
+    def run(self, method: Callable[[Any], Any], batch: Any) -> Any:
+        """Return `method(batch)`, run under the policy. `method` is one of the Trainer's."""
+        with self.forward(getattr(method, "__self__", None)):
+            return method(batch)
+
+    def train(self, method: Callable[[Any], Any], batch: Any, last: bool, logged: dict[str, Any]) -> Any:
+        """Run a training pass, which logs to `logged`, and may be the `last` of its accumulation window."""
+        return self.run(method, batch)
+
+    def forward(self, trainer: object = None) -> AbstractContextManager[None]:
+        """Return a context that runs its block under the policy."""
+        training, self.scope.report.audited = torch.is_grad_enabled(), self.eagerly
+        if not self.is_fast(training):
+            return self.scope.forward(True) if self.scope.depth else self._checked_pass(training)
+        if self.compiler is None or self.eagerly:
+            return self.scope.forward(False)
+        return self.scope.forward(False, self.compiler.patches(trainer))
+
+    def is_fast(self, training: bool) -> bool:
+        return training in self._checked and not self.scope.needs_eager(training)
+
+    @contextmanager
+    def _checked_pass(self, training: bool) -> Iterator[None]:
+        with self.scope.forward(True):
+            yield
+        self._checked.add(training)
+
+    def check_next(self) -> None:
+        """Have the next pass be a checked one, which hooks can see into."""
+        self._checked.clear()
+
+    def backward(self, loss: Tensor, gradient: Tensor, inputs: Sequence[Tensor] | None, retain: bool = False) -> None:
+        try:
+            self.scope.backward(loss, gradient, inputs, retain)
+        except RuntimeError as error:
+            if self.compiler is None or "double backward" not in str(error):
+                raise
+            raise PrectrainError(
+                "This loss differentiates through a gradient, as a gradient penalty does, and "
+                "torch.compile cannot do that. Set compile=False."
+            ) from error
+
+    # What only a runner that replays passes needs to know.
+
+    def around_backward(self, call: Callable[[Tensor], None], loss: Tensor) -> None:
+        """`call` is the host's part of the Trainer's `backward`, which calls this runner's."""
+        call(loss)
+
+    def around_step(self, call: Callable[[], Any]) -> Any:
+        return call()
+
+    def note_read(self, name: str) -> None:
+        """Some code has read one of the Trainer's counters."""
+
+    def start_epoch(self) -> None:
+        pass
+
+    def settings_changed(self) -> None:
+        pass
