@@ -28,6 +28,7 @@ FORMATS = {
 }
 _CHOICES = {
     "update": ("auto", "kahan", "stochastic", "master", "nearest"),
+    "state": ("auto", "8bit"),
     "repair": ("auto", "strict", "none"),
     "emulate": ("auto", "always", "never"),
     "audit": ("warn", "widen", "raise", "off"),
@@ -116,6 +117,7 @@ class PrecisionPolicy:
         fp32_ops: names of torch functions that always run in fp32, such as "softmax".
         tf32: lets fp32 matrix products and convolutions use TF32 on CUDA.
         audit: what to do about a layer that is far off fp32: warn, widen (go on with it in fp32), raise or off.
+        state: how Adam's moments are stored: auto (bf16 or fp32, as `update` needs) or 8bit.
     """
 
     name: str = "fp32"
@@ -126,6 +128,7 @@ class PrecisionPolicy:
     fp32_ops: Sequence[str] = ()
     tf32: bool = False
     audit: str = "warn"
+    state: str = "auto"
 
     def __post_init__(self) -> None:
         if not isinstance(self.tf32, bool):
@@ -183,10 +186,13 @@ def layers_override(layers: Mapping[str, str]) -> str:
 
 
 def override(old: PrecisionPolicy, new: PrecisionPolicy) -> str:
-    """Return the command-line arguments that give `old` the name, layers and update of `new`."""
-    words = [f"precision.name={new.name}"] * (new.name != old.name)
+    """Return the command-line arguments that give `old` the name, layers, update and state of `new`."""
+    words = [f"precision.name={new.name}"] if new.name != old.name else []
     if old.layers.keys() - new.layers.keys():
         words.append("precision.layers=null")
     if new.layers and new.layers != old.layers:
         words.append(layers_override(new.layers))
-    return " ".join(words + [f"precision.update={new.update}"] * (new.update != old.update))
+    for key in ("update", "state"):
+        if getattr(new, key) != getattr(old, key):
+            words.append(f"precision.{key}={getattr(new, key)}")
+    return " ".join(words)
