@@ -1,0 +1,114 @@
+"""Counting the bytes that tensors hold."""
+
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from prectrain.base.memory import format_bytes
+from prectrain.base.tensors import local_part, named_tensors
+from prectrain.optim.weights import Weights
+from prectrain.precision.plan import Plan
+
+# Operators whose result can be far larger than their operands.
+_EXPANDING = frozenset(("mm", "addmm", "bmm", "baddbmm", "convolution", "embedding", "empty", "zeros", "full"))
+
+
+class Meter(TorchDispatchMode):
+    """Follows the storages that operators make on a device inside its block. Every device gives the same count.
+
+    A kernel's own workspace and the allocator's overhead are not seen.
+
+    Attributes:
+        live, peak: bytes now, and the most at any time.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, device: torch.device, limit: int | None = None) -> None:
+        """An operator that takes `live` past `limit` raises torch's OutOfMemoryError."""
+        super().__init__()
+        self.device, self.limit = device, limit
+        self.live = self.peak = 0
+        self._storages: dict[int, weakref.ref[UntypedStorage]] = {}
+
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunction():
+            given = _storages(tree_leaves((args, kwargs)), self.device)
+            if self.limit is not None:
+                self._look_ahead(func, args, kwargs, sum(storage.nbytes() for storage in given.values()))
+        result = func(*args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            for key, storage in _storages(tree_leaves(result), self.device).items():
+                if key not in given and key not in self._storages:
+                    self._follow(key, storage)
+        return result
+
+    def _follow(self, key: int, storage: UntypedStorage) -> None:
+        size = storage.nbytes()
+
+        def freed(_: object) -> None:
+            self.live -= size
+            del self._storages[key]
+
+        self._storages[key] = weakref.ref(storage, freed)
+        self.live += size
+        self.peak = max(self.peak, self.live)
+        self._check(0)
+
+    def _look_ahead(self, func: Any, args: Any, kwargs: Mapping[str, object], given: int) -> None:
+        """Raise before an operator makes a result that is too large, since a CPU may not survive it."""
+        if self.limit is None or func.namespace != "aten" or func.is_view or func._schema.is_mutable:
+            return
+        if func.overloadpacket.__name__ not in _EXPANDING and self.live + 2 * given <= self.limit:
+            return
+        try:
+            args, kwargs = tree_map_only(Tensor, lambda t: torch.empty_like(t, device="meta"), (args, dict(kwargs)))
+            if kwargs.get("device") is not None:
+                if torch.device(kwargs["device"]).type != self.device.type:  # type: ignore[arg-type]
+                    return
+                kwargs = {**kwargs, "device": "meta"}
+            elif not given:  # it would really run, and might draw random numbers
+                return
+            size = sum(leaf.nbytes for leaf in tree_leaves(func(*args, **kwargs)) if isinstance(leaf, Tensor))
+        except (RuntimeError, TypeError, IndexError, ValueError, AssertionError):  # its size depends on the values
+            return
+        if func.overloadpacket.__name__ != "_unsafe_view":  # which does not declare that it is a view
+            self._check(size)
+
+    def _check(self, more: int) -> None:
+        if self.limit is not None and self.live + more > self.limit:
+            raise torch.OutOfMemoryError(f"The passes need more than the {format_bytes(self.limit)} left for them.")
+
+
+def _storages(values: Iterable[object], device: torch.device) -> dict[int, UntypedStorage]:
+    tensors = (value for value in values if isinstance(value, Tensor) and type(value) in (Tensor, torch.nn.Parameter))
+    dense = (tensor for tensor in tensors if tensor.layout == torch.strided and tensor.device.type == device.type)
+    return {id(storage): storage for storage in map(Tensor.untyped_storage, dense)}
+
+
+def tensor_bytes(tensors: Iterable[Tensor]) -> int:
+    """Return the bytes of this rank's part of `tensors`, of which each counts once."""
+    parts = (local_part(tensor) for tensor in set(tensors) if not torch.nn.parameter.is_lazy(tensor))
+    return sum(part.numel() * part.element_size() for part in parts)
+
+
+def held_bytes(plan: Plan, weights: Weights) -> dict[str, int]:
+    """Return what a run holds between its steps, by kind."""
+    frozen = [param for name, root in plan.roots.items() if name for param in root.parameters()]
+    buffers = [buffer for root in plan.roots.values() for buffer in root.buffers()]
+    states = [dict(optimizer.state) for optimizer in weights.optimizers]
+    return {
+        "weights": tensor_bytes([*weights.params.values(), *frozen, *buffers]),
+        "optimizer state": tensor_bytes(tensor for _, tensor in named_tensors(states)),
+        "compensation or master weights": tensor_bytes(weights.extra.values()),
+    }
+
+
+def gradient_bytes(params: Sequence[Tensor]) -> int:
+    return tensor_bytes(param for param in params if param.requires_grad)
