@@ -36,6 +36,7 @@ precision:
   name: fp32
   layers: {}
   update: auto
+  state: auto     # or 8bit
   repair: auto
   emulate: auto
   fp32_ops: []
