@@ -1,6 +1,7 @@
 """The Trainer: what users call, and what subclasses override."""
 
 import os
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -52,7 +53,7 @@ class Trainer:
         frozen: by name, modules that are placed and planned but never trained.
         accumulate: batches in each step.
         clip_norm: the largest norm of each optimizer's gradients.
-        compile: True, or options for `torch.compile`.
+        compile: True, "auto" for wherever that works, or options for `torch.compile`.
         cuda_graph: True, or "auto" for wherever that is safe, to replay each training pass as a CUDA graph.
         strategy: auto, ddp or fsdp, for a job with several ranks.
         rank_data: whether each rank is given the "same" data or its part of data that is "split" already, or
@@ -60,6 +61,7 @@ class Trainer:
         inputs: the key or attribute of a batch that the model takes, or a list of them.
         targets: the same for what the loss and the metrics take after the model's output.
         param_groups: optimizer options, or {"frozen": True}, by the patterns that a policy's `layers` takes.
+        memory: "auto" to save memory only when a step does not fit, a size such as "6GB", "min" or "off".
     """
 
     _engine: Engine
@@ -71,6 +73,7 @@ class Trainer:
     frozen = Setting("_engine")
     accumulate = Setting("_engine")
     clip_norm = Setting("_engine")
+    memory = Setting("_engine")
 
     epoch = RunCounter("_run")
     global_step = RunCounter("_run")
@@ -94,13 +97,14 @@ class Trainer:
         frozen: Mapping[str, nn.Module] | None = None,
         accumulate: int = 1,
         clip_norm: float | None = None,
-        compile: bool | Mapping[str, Any] = False,
+        compile: bool | str | Mapping[str, Any] = False,
         cuda_graph: bool | str = False,
         strategy: str = "auto",
         rank_data: str | Mapping[str, str] = "auto",
         inputs: Keys = None,
         targets: Keys = None,
         param_groups: Mapping[str, Mapping[str, Any]] | None = None,
+        memory: str = "auto",
     ) -> None:
         self.model, self.callbacks, self.metrics = (model, checked_callbacks(callbacks), checked_metrics(metrics))
         settings = Settings(
@@ -120,6 +124,7 @@ class Trainer:
             inputs=inputs,
             targets=targets,
             param_groups=param_groups,
+            memory=memory,
         )
         self.device = local_device(device)
         world = join_job(self.device)
@@ -335,3 +340,4 @@ def engine_of(trainer: Trainer) -> Engine:
 def attach(trainer: Trainer, engine: Engine) -> None:
     """Give `trainer` an engine, and a run that has not begun."""
     trainer._engine, trainer._run = engine, RunState()
+    engine.owner = weakref.ref(trainer)

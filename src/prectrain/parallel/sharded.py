@@ -7,6 +7,7 @@ under ddp. Optimizers see each rank's shard as an ordinary tensor.
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,8 +18,9 @@ from torch.distributed.tensor import DTensor
 
 from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.modules import entry_modules
+from prectrain.base.tensors import whole
 from prectrain.parallel.replicated import Replicated
-from prectrain.parallel.units import Unit, owns_parameters, start_as_root
+from prectrain.parallel.units import Unit, fsdp_hooks, owns_parameters, silenced, start_as_root
 from prectrain.parallel.world import World
 from prectrain.precision.plan import Plan
 
@@ -34,6 +36,7 @@ class Sharded(Replicated):
         super().__init__(world)
         self.overlap = self._always_exchange = False  # DDP's hooks would race with FSDP's for the network
         self.units: list[Unit] = []
+        self._sharded: list[nn.Module] = []  # also those that are left with no parameter of their own
         mesh = DeviceMesh.from_group(world.link.device, plan.device.type)
         formats = _formats(model, plan)
         uses = _uses(model)
@@ -43,7 +46,7 @@ class Sharded(Replicated):
         main = max(sizes, key=sizes.__getitem__, default=(torch.float32, torch.float32))
         tops = list(entry_modules([model]))
         inside = Counter(param for top in tops for param in top.parameters())
-        whole = {p for p in model.parameters() if formats.get(p) != main or inside[p] != 1}
+        replicated = {p for p in model.parameters() if formats.get(p) != main or inside[p] != 1}
         precision = MixedPrecisionPolicy(main[1], reduce_dtype=torch.float32, cast_forward_inputs=False)
         names = {module: repr(name) if name else "the model" for name, module in model.named_modules()}
         for top in tops:
@@ -51,10 +54,11 @@ class Sharded(Replicated):
             blocks = list(_blocks(top, largest, uses))
             taken: set[nn.Module] = set()
             for module in dict.fromkeys([*reversed(blocks), top]):
-                if module is top or any(p in formats and p not in whole for p in module.parameters()):
-                    fully_shard(module, mesh=mesh, mp_policy=precision, ignored_params=whole)
+                if module is top or any(p in formats and p not in replicated for p in module.parameters()):
+                    fully_shard(module, mesh=mesh, mp_policy=precision, ignored_params=replicated)
                     parts = [m for m in module.modules() if m not in taken and m is not module and _is_sharded(m)]
                     taken.update(module.modules())
+                    self._sharded.append(module)
                     if owns_parameters(module):
                         self.units.append(Unit(module, names[module], parts, world))
             start_as_root(top)
@@ -117,6 +121,13 @@ class Sharded(Replicated):
         self.world.average([squares])
         parts = [self.world.size if param in self.global_of else 1 for param in params]
         return (squares * torch.tensor(parts).to(squares.device, non_blocking=True)).sqrt()
+
+    @contextmanager
+    def suspended(self, precise: Callable[[Tensor], Tensor]) -> Iterator[Mapping[Tensor, Tensor]]:
+        self.release()
+        hooks = [hook for module in self._sharded for hook in fsdp_hooks(module)]
+        with silenced([*hooks, *(hook for unit in self.units for hook in unit.hooks)]):
+            yield {param: whole(self.spread(precise(shard), shard)).cpu() for shard, param in self.global_of.items()}
 
     def release(self) -> None:
         """Drop the gathered weights that a forward pass with no backward leaves behind."""

@@ -1,6 +1,7 @@
 """How a model is spread over the ranks. This base class is the single process, in which it is not."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -58,6 +59,11 @@ class Strategy:
 
     def after_step(self, buffers: Callable[[], list[Tensor]]) -> None:
         """Keep the ranks' buffers alike."""
+
+    @contextmanager
+    def suspended(self, precise: Callable[[Tensor], Tensor]) -> Iterator[Mapping[Tensor, Tensor]]:
+        """Have the model run as in one process. Yield the whole value of each sharded weight in it, on the host."""
+        yield {}
 
     def release(self) -> None:
         """Drop what the passes so far have gathered."""

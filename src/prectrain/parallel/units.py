@@ -6,13 +6,15 @@ for a call that bypasses the unit's `forward`. Its public interface reaches none
 state is here.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 from zlib import crc32
 
 import torch
 from torch import nn
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+from torch.utils.hooks import RemovableHandle
 
 from prectrain.parallel.link import Place
 from prectrain.parallel.world import World
@@ -39,9 +41,8 @@ class Unit:
         self._fsdp_unshard, self._fsdp_post_backward = group.unshard, group.post_backward
         group.unshard, group.post_backward = self._unshard, self._post_backward
         self.is_open = self._reduced = False
-        for part in parts:
-            if not isinstance(part, torch.jit.ScriptModule):
-                part.register_forward_pre_hook(self._before_part, prepend=True)
+        hookable = (part for part in parts if not isinstance(part, torch.jit.ScriptModule))
+        self.hooks = [part.register_forward_pre_hook(self._before_part, prepend=True) for part in hookable]
 
     def _unshard(self, *args: Any, **kwargs: Any) -> None:
         if not self._group.is_unsharded and self._group._all_gather_result is None:
@@ -107,6 +108,25 @@ class Unit:
             for each in group.fsdp_params:  # the user's code may have frozen what it found in the model
                 each.sharded_param.requires_grad_(each.unsharded_param.requires_grad)
             group.reshard()
+
+
+def fsdp_hooks(module: Any) -> list[RemovableHandle]:
+    state = module._get_fsdp_state()
+    return [state._pre_forward_hook_handle, state._post_forward_hook_handle]
+
+
+@contextmanager
+def silenced(hooks: Iterable[RemovableHandle]) -> Iterator[None]:
+    """Have modules' hooks do nothing for the block, and keep their order."""
+    places: list[tuple[Any, int]] = [(hook.hooks_dict_ref(), hook.id) for hook in hooks]
+    functions = [owner[key] for owner, key in places]
+    try:
+        for owner, key in places:
+            owner[key] = lambda *args: None
+        yield
+    finally:
+        for (owner, key), function in zip(places, functions, strict=True):
+            owner[key] = function
 
 
 def start_as_root(module: Any) -> None:

@@ -23,6 +23,7 @@ class Step(NamedTuple):
     method: Method
     micro_batches: Sequence[MicroBatch]
     training: bool = True
+    weigh: Callable[[object], float | None] = lambda batch: 1.0  # a batch's loss weight, or None for a summed loss
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,16 @@ class Outcome:
         grads: by parameter name, without the loss scale and in fp32 at least.
         buffers: by name, as the passes left them.
         results: what `method` returned for each micro-batch, detached.
-        peak: the most bytes that the passes held at once, on top of what was there before them.
+        written: the names of the parameters that the passes wrote to, as they do to a momentum teacher's.
+        peak: the most bytes that the passes held at once, on top of what was there before them, if asked for.
     """
 
     loss: Tensor | None
     grads: dict[str, Tensor]
     buffers: dict[str, Tensor]
     results: list[object]
-    peak: int
+    written: list[str]
+    peak: int | None
 
 
 class Trial(Protocol):
@@ -55,6 +58,7 @@ class Trial(Protocol):
         keep: Callable[[str, Tensor], Tensor] | None = None,
         around: AbstractContextManager[object] | None = None,
         compiled: bool = False,
+        measure: bool = False,
     ) -> Outcome:
         """Run a step's passes under `plan`, from the model's state and the random state as they are. Change nothing.
 
@@ -68,4 +72,7 @@ class Trial(Protocol):
                 is kept, and each gradient is freed as soon as it is made.
             around: entered around the passes, as to watch them.
             compiled: whether to run through the run's compiler, if it has one and `plan` is the run's own.
+                Nothing can watch compiled code, so an eager trial has to come first, which
+                finds the parameters to save.
+            measure: whether to count the peak.
         """

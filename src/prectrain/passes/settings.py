@@ -9,6 +9,7 @@ from torch import nn
 from prectrain.base.errors import one_of, require, whole_number
 from prectrain.parallel.split import checked_rank_data
 from prectrain.precision.policy import as_policy
+from prectrain.precision.savings import checked_memory
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,14 @@ class Settings:
     scheduler_interval: str = "step"
     accumulate: int = 1
     clip_norm: float | None = None
-    compile: bool | Mapping[str, Any] = False
+    compile: bool | str | Mapping[str, Any] = False
     cuda_graph: bool | str = False
     strategy: str = "auto"
     rank_data: Any = "auto"
     inputs: Any = None
     targets: Any = None
     param_groups: Any = None
+    memory: str = "auto"
 
     def __post_init__(self) -> None:
         loss_fn, clip = self.loss_fn, self.clip_norm
@@ -38,8 +40,8 @@ class Settings:
         is_loss = loss_fn is None or (callable(loss_fn) and not isinstance(loss_fn, type))
         require(is_loss, "loss_fn", loss_fn, "a function or a module, such as nn.CrossEntropyLoss()")
         require(clip is None or (isinstance(clip, int | float) and clip > 0), "clip_norm", clip, "above 0, or None")
-        is_compile = isinstance(self.compile, bool | Mapping)
-        require(is_compile, "compile", self.compile, "true, false or options for torch.compile")
+        is_compile = isinstance(self.compile, bool | Mapping) or self.compile == "auto"
+        require(is_compile, "compile", self.compile, "true, false, 'auto' or options for torch.compile")
         is_choice = isinstance(self.cuda_graph, bool) or self.cuda_graph == "auto"
         require(is_choice, "cuda_graph", self.cuda_graph, "true, false or 'auto'")
         require(isinstance(self.frozen or {}, Mapping), "frozen", self.frozen, "a dict by name")
@@ -50,6 +52,7 @@ class Settings:
             "policy": as_policy(self.policy),
             "accumulate": whole_number("accumulate", self.accumulate),
             "strategy": one_of("strategy", self.strategy, ("auto", "ddp", "fsdp")),
+            "memory": checked_memory(self.memory),
             "rank_data": checked_rank_data(self.rank_data),
         }
         for key, value in cleaned.items():

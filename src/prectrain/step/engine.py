@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,14 +13,17 @@ from torch.optim import Optimizer
 
 from prectrain.audit.auditor import Auditor
 from prectrain.base.errors import PrectrainError, user_line
+from prectrain.base.modules import patched
 from prectrain.base.tensors import map_tensors, whole, widen
 from prectrain.graphs.selection import check_graphs, runner_for
 from prectrain.memory import errors as memory
+from prectrain.memory.measure import Meter
 from prectrain.optim.modes import OptimizerModes
 from prectrain.optim.scale import step_state
 from prectrain.optim.schedules import Schedules
 from prectrain.optim.weights import LOSS, Weights, named_parameters
 from prectrain.parallel.world import World
+from prectrain.passes import outcome
 from prectrain.passes.context import Scope
 from prectrain.passes.runner import Runner
 from prectrain.passes.settings import Settings
@@ -28,7 +31,7 @@ from prectrain.precision.plan import Plan
 from prectrain.precision.policy import HALF
 from prectrain.rules.mode import Lifted
 from prectrain.rules.reporter import Reporter
-from prectrain.step import agreement, convert, objective
+from prectrain.step import agreement, convert, objective, trial
 from prectrain.step.gradients import Gradients
 from prectrain.step.groups import Groups
 from prectrain.step.guard import Guard
@@ -101,6 +104,9 @@ class Engine:
         self.logged: dict[str, Any] = {}
         self.repeat: Callable[[], Any] | None = None
         self._repeating = False
+        self.owner: Callable[[], Any] = lambda: None
+        self.collector: trial.Collector | None = None
+        self._written: set[Tensor] = set()
         self.optimizer_modes = OptimizerModes([each.modes for each in self.updates.values() if each.modes])
         self._follow(plan)
         self.auditor.start()
@@ -159,6 +165,56 @@ class Engine:
             return self.runner.run(method, batch)
         return self.runner.train(method, batch, self.micro_batch.last, self.logged)
 
+    def trial(
+        self,
+        step: outcome.Step,
+        plan: Plan,
+        *,
+        scale: float | None = None,
+        keep: trial.Keep | None = None,
+        around: AbstractContextManager[object] | None = None,
+        compiled: bool = False,
+        measure: bool = False,
+    ) -> outcome.Outcome:
+        """See `outcome.Trial`."""
+        if scale is None:
+            scale = self.step_state.scale.value if plan.loss_scaling else 1.0
+        roots = [getattr(self.owner(), "__dict__", None), self.settings.loss_fn]
+        with trial.Sandbox(roots, self.weights, plan) as sandbox, ExitStack() as stack:
+            collector, results = trial.Collector(sandbox, scale, keep), []
+            if compiled and plan is self.plan:
+                runner = self.runner
+                sandbox.watch.save(self._written)
+                watch: list[AbstractContextManager[object]] = []
+            else:
+                runner = Runner(Scope(plan, trial.QuietReporter(self.report), self.weights.modules.get(LOSS)))
+                runner.scope.load_state_dict(self.scope.state_dict())
+                watch = [trial.eager(), sandbox.watch]
+            during = {"plan": plan, "scope": runner.scope, "runner": runner, "collector": collector, "logged": {}}
+            stack.enter_context(patched([(self, *each) for each in (during | {"micro_batch": None}).items()]))
+            for context in (runner.scope.session(), torch.set_grad_enabled(step.training), *watch):
+                stack.enter_context(context)
+            with around or nullcontext(), Meter(self.device) if measure else nullcontext() as meter:
+                for index, (batch, share) in enumerate(step.micro_batches, start=1):
+                    self.micro_batch = MicroBatch(share, index == len(step.micro_batches))
+                    result = runner.run(step.method, trial.own_copy(self.move(batch)))
+                    results.append(map_tensors(Tensor.detach, result))
+                    if not step.training and isinstance(result, Mapping) and isinstance(result.get("loss"), Tensor):
+                        collector.add_loss(result["loss"], share)
+                    del result
+            collector.step()
+            stack.close()
+            written = sandbox.written()
+            self._written |= set(written.values()) - set(sandbox.stand_ins.values())
+            grads = {name: widen(collector.grads.pop(name)) for name in list(collector.grads)}
+            return outcome.Outcome(
+                collector.loss, grads, sandbox.buffers(), results, list(written), meter and meter.peak
+            )
+
+    def move(self, batch: Any) -> Any:
+        owner = self.owner()
+        return self.to_device(batch) if owner is None else owner.to_device(batch)
+
     def dry_run(self, train_step: Callable[[Any], Any], batch: Any) -> dict[str, Any]:
         """Run a checked training pass that changes nothing, so that a shadow can watch it."""
         buffers = [(buffer, buffer.clone()) for buffer in self.weights.buffers()]
@@ -183,6 +239,11 @@ class Engine:
         self, optimizer: Optimizer | str | None, retain: bool, weigh: Callable[[Any], float | None], total: Tensor
     ) -> None:
         name = self.gradients.names(optimizer)[0]
+        if self.collector and self.micro_batch:
+            params = None if optimizer is None or len(self.updates) == 1 else self.updates[name].params
+            return self.collector.backward(
+                partial(self.runner.backward, retain=retain), total, params, *self.micro_batch
+            )
         share, last = self.micro_batch or self._own_micro_batch(name, weigh)
         if self.scope.saw_fp16_gradient and not self.plan.loss_scaling:
             self._start_scaling()
@@ -194,6 +255,12 @@ class Engine:
     ) -> bool | Tensor:
         """Update if a window has ended. In the user's own loop, `count` keeps the number of the step."""
         if self._repeating:
+            return False
+        if self.collector and self.micro_batch:
+            if closure and (loss := closure()) is not None and self.collector.loss is None:
+                self.backward(loss, optimizer, False, lambda _: 1.0)
+            for name in self.gradients.names(optimizer) if self.micro_batch.last else ():
+                self.collector.step(self.updates[name].params)
             return False
         again = self.repeat if self.micro_batch else None
         if closure:
@@ -244,6 +311,8 @@ class Engine:
             self.micro_batch, self.logged, self._repeating = micro_batch, logged, False
 
     def true_gradients(self) -> dict[str, Tensor]:
+        if self.collector:
+            return self.collector.current()
         with Lifted(self.scope.mode):
             grads = self.gradients.true(self.own_loop.correction)
             whole_grads = {param: whole(self.strategy.spread(grad, param)) for param, grad in grads.items()}

@@ -1,0 +1,223 @@
+"""Saving what a step's passes may change, so that the step can be run again."""
+
+import pickle
+import random
+import sys
+import sysconfig
+from argparse import Namespace
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, is_dataclass
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import Dataset
+
+Container = dict[Any, Any] | list[Any] | deque[Any] | set[Any]
+
+_LONGEST = 4096  # items. A longer container is taken for a log or a data set, and only cut back to its length.
+_COPIED_BYTES = 2**26  # of buffers and other tensors, smallest first. The rest may be a quantised model's weights.
+_SMALL_BYTES = 2**14  # a tensor that is cheaper to copy at every step than to be wrong about
+_STATEFUL = (nn.Module, Optimizer, LRScheduler, SimpleNamespace, Namespace)
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+class Generator(NamedTuple):
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], object]
+
+
+@dataclass
+class Places:
+    """Where state lives.
+
+    Attributes:
+        containers: the `vars` of objects, and the dicts, lists, deques and sets among their values.
+        tensors: those that a savepoint copies.
+        large: the parameters and other tensors that it does not copy.
+    """
+
+    containers: list[Container] = field(default_factory=list)
+    tensors: list[Tensor] = field(default_factory=list)
+    large: list[Tensor] = field(default_factory=list)
+    generators: list[Generator] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        # One `cat` for each dtype copies them all, which a step on a GPU needs.
+        flat = defaultdict(list)
+        for tensor in self.tensors:
+            flat[tensor.device, tensor.dtype].append(tensor.data.view(-1))
+        self.flat = list(flat.values())
+
+    @classmethod
+    def of(cls, roots: Iterable[object], device: torch.device | None = None) -> "Places":
+        """Find the state that `roots` reach. With a `device`, include the global random generators."""
+        containers: list[Container] = []
+        tensors: list[Tensor] = []
+        generators = _global_generators(device) if device else []
+        for value in _reachable(roots):
+            if isinstance(value, dict | list | deque | set):
+                containers.append(value)
+            elif isinstance(value, Tensor) and _is_writable(value):
+                tensors.append(value)
+            elif generator := _as_generator(value):
+                generators.append(generator)
+        copied, large, size = [], [], 0
+        for tensor in sorted(tensors, key=lambda tensor: tensor.nbytes):
+            if _is_copyable(tensor) and (size := size + tensor.nbytes) <= _COPIED_BYTES:
+                copied.append(tensor)
+            else:
+                large.append(tensor)
+        return cls(containers, copied, large, generators)
+
+
+class Savepoint:
+    """The contents of `places` as they are now."""
+
+    def __init__(self, places: Places) -> None:
+        self.places = places
+        self._contents = [each.copy() if len(each) <= _LONGEST else len(each) for each in places.containers]
+        self._values = [torch.cat(views) for views in places.flat]
+        self._versions = [tensor._version for tensor in places.large]
+        self._random = [generator.get_state() for generator in places.generators]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(values.nbytes for values in self._values)
+
+    def restore(self) -> None:
+        for container, saved in zip(self.places.containers, self._contents, strict=True):
+            if not _holds(container, saved):
+                _refill(container, saved)
+        for view, saved_values in self._saved_views():
+            view.copy_(saved_values)
+        for generator, state in zip(self.places.generators, self._random, strict=True):
+            generator.set_state(state)
+
+    def changed(self, with_small: bool = True) -> Places:
+        """Return the places that have changed since, which are those to save before later steps.
+
+        A small tensor counts as changed if `with_small`, since a step may write it only now and then.
+        """
+        places = self.places
+        containers = zip(places.containers, self._contents, strict=True)
+        views = [
+            view
+            for view, saved in self._saved_views()
+            if (with_small and view.nbytes <= _SMALL_BYTES) or not torch.equal(view, saved)
+        ]
+        large = zip(places.large, self._versions, strict=True)
+        generators = zip(places.generators, self._random, strict=True)
+        return Places(
+            containers=[container for container, saved in containers if not _holds(container, saved)],
+            tensors=views + [tensor for tensor, was in large if tensor._version != was and _is_copyable(tensor)],
+            generators=[each for each, state in generators if not _same_state(each.get_state(), state)],
+        )
+
+    def _saved_views(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for views, values in zip(self.places.flat, self._values, strict=True):
+            yield from zip(views, values.split([len(view) for view in views]), strict=True)
+
+
+def _reachable(roots: Iterable[object]) -> Iterator[object]:
+    seen, waiting = set(), list(roots)
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        yield value
+        if isinstance(value, dict | list | tuple | deque):
+            if len(value) <= _LONGEST:
+                waiting.extend(value.values() if isinstance(value, dict) else value)
+        elif isinstance(value, LazyModuleMixin) and value.has_uninitialized_params():
+            continue  # taking a shape cannot be undone
+        elif holds_state(type(value)) and hasattr(value, "__dict__"):
+            waiting.append(vars(value))
+
+
+@cache
+def holds_state(kind: type) -> bool:
+    """Whether to look inside an object. A library's, such as a logger or a file, may belong to another thread."""
+    if issubclass(kind, _STATEFUL):
+        return True
+    if issubclass(kind, Tensor | Dataset | type) or any(
+        base.__module__.startswith("prectrain.") for base in kind.__mro__
+    ):
+        return False
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    is_installed = file.startswith(_INSTALLED) if file else kind.__module__ in sys.builtin_module_names
+    return is_dataclass(kind) or not is_installed
+
+
+def _is_writable(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (
+        nn.parameter.is_lazy(tensor) or tensor.is_nested or tensor.is_inference() or hasattr(tensor, "to_local")
+    )
+
+
+def _is_copyable(tensor: Tensor) -> bool:
+    return not isinstance(tensor, nn.Parameter) and tensor.is_contiguous() and not tensor.is_quantized
+
+
+def _global_generators(device: torch.device) -> list[Generator]:
+    generators = [
+        Generator(torch.default_generator.get_state, torch.default_generator.set_state),
+        Generator(random.getstate, random.setstate),
+        Generator(np.random.get_state, np.random.set_state),
+    ]
+    if device.type in ("cuda", "mps"):
+        backend = getattr(torch, device.type)
+        generators.append(
+            Generator(partial(backend.get_rng_state, device), partial(backend.set_rng_state, device=device))
+        )
+    return generators
+
+
+def _as_generator(value: object) -> Generator | None:
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        return Generator(value.get_state, value.set_state)
+    if type(value) is random.Random:
+        return Generator(value.getstate, value.setstate)
+    if isinstance(value, np.random.Generator):
+        bits = value.bit_generator
+        return Generator(partial(getattr, bits, "state"), partial(setattr, bits, "state"))
+    return None
+
+
+def _same_state(first: object, second: object) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return torch.equal(first, second)
+    return pickle.dumps(first) == pickle.dumps(second)
+
+
+def _holds(container: Container, saved: Container | int) -> bool:
+    """Whether `container` holds the very objects that were saved."""
+    if isinstance(saved, int):
+        return len(container) == saved
+    if isinstance(container, dict) and isinstance(saved, dict):
+        return len(container) == len(saved) and all(container.get(key, saved) is saved[key] for key in saved)
+    return len(container) == len(saved) and all(now is was for now, was in zip(container, saved, strict=True))
+
+
+def _refill(container: Container, saved: Any) -> None:
+    if isinstance(saved, int):
+        while len(container) > saved and not isinstance(container, set):
+            container.popitem() if isinstance(container, dict) else container.pop()
+    elif isinstance(container, dict):
+        if list(container)[: len(saved)] != list(saved):  # the order of a module's hooks matters
+            container.clear()
+        for key in container.keys() - saved.keys():
+            del container[key]
+        for key, value in saved.items():
+            container[key] = value
+    else:
+        container.clear()
+        container.update(saved) if isinstance(container, set) else container.extend(saved)
