@@ -44,7 +44,7 @@ def test_a_longer_run_goes_on_from_the_latest_weights_and_not_the_best():
 
 @pytest.mark.parametrize("policy", ["fp32", "bf16-pure"])
 def test_ema_equals_float64_and_is_used_only_for_validation(policy):
-    model, ema, snapshots = mlp(), EMA(0.999), Snapshots()
+    model, ema, snapshots = mlp(), EMA(0.999, warmup=False), Snapshots()
     average = {key: value.double() for key, value in model.state_dict().items()}
     without = trainer_for(copy.deepcopy(model), policy)
     history = trainer_for(model, policy, callbacks=[ema, snapshots]).fit(classes(), classes(), epochs=5)
@@ -63,7 +63,7 @@ def test_a_monitor_that_is_not_logged_is_explained():
 
 
 def test_emas_warmup_forgets_the_initial_weights_sooner():
-    model, ema, snapshots = mlp(), EMA(0.5, warmup=True), Snapshots()
+    model, ema, snapshots = mlp(), EMA(0.5), Snapshots()
     average = {key: value.double() for key, value in model.state_dict().items()}
     trainer_for(model, callbacks=[ema, snapshots]).fit(classes(), epochs=3)
     for count, weights in enumerate(snapshots.steps, start=1):

@@ -16,7 +16,7 @@ CLOSE = {"rtol": 0, "atol": 1e-5}  # the fixtures come from another CPU
 def fresh(seed, *callbacks):
     torch.manual_seed(seed)
     schedule = partial(torch.optim.lr_scheduler.StepLR, step_size=5, gamma=0.5)
-    return trainer_for(mlp(), scheduler=schedule, callbacks=[EMA(0.9), BestWeights(), *callbacks])
+    return trainer_for(mlp(), scheduler=schedule, callbacks=[EMA(0.9, warmup=False), BestWeights(), *callbacks])
 
 
 def train(trainer, epochs):

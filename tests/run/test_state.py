@@ -174,10 +174,10 @@ def test_a_subclass_may_use_the_newer_names_for_itself(tmp_path):
         def __init__(self, *args, **options):
             self.history, self.inputs = "early", 1
             super().__init__(*args, **options)
-            self.weights = self.targets = self.param_groups = self.swap_weights = 2
+            self.targets = self.param_groups = 2
 
     trainer = trainer_for(mlp(), kind=Mine, callbacks=[EMA(), BestWeights(), Checkpoint(tmp_path)])
-    assert len(trainer.fit(classes(), classes())) == 1 and (trainer.inputs, trainer.weights) == (1, 2)
+    assert len(trainer.fit(classes(), classes())) == 1 and (trainer.inputs, trainer.targets) == (1, 2)
 
 
 class Clamp(Callback):

@@ -1,13 +1,15 @@
-"""Writing a file so that a crash leaves the old contents or the new, never a part."""
+"""Writing files so that nothing is lost: a crash leaves the old contents or the new, and another run's are kept."""
 
 import os
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from glob import escape
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
+
+from prectrain.base.errors import notice
 
 
 @contextmanager
@@ -33,10 +35,16 @@ def remove_partial_files(path: Path) -> None:
             leftover.unlink()
 
 
-def move_aside(paths: Sequence[Path]) -> Path:
-    """Move files of one folder into a new subfolder of it, and return that."""
-    aside = next(path for n in count(1) if not (path := paths[0].parent / f"previous-{n}").exists())
+def move_aside(paths: Iterable[Path], why: str) -> Path | None:
+    """Move those of `paths` that exist into a new subfolder, previous-N, of their folder. Warn once, and return it.
+
+    This is how a run takes over a folder: what it did not write itself is moved, and never replaced.
+    """
+    if not (found := [path for path in paths if path.exists()]):
+        return None
+    aside = next(path for n in count(1) if not (path := found[0].parent / f"previous-{n}").exists())
     aside.mkdir()
-    for path in paths:
+    for path in found:
         path.rename(aside / path.name)
+    notice(f"{why}, which {'were' if len(found) > 1 else 'was'} moved to {aside}.")
     return aside

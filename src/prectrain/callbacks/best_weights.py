@@ -46,7 +46,7 @@ class BestWeights(Monitor):
         self._compared = True
         if self.improved(logs):
             self._copies = {}
-            changing = Trainer.weights(trainer, trainable_only=True)  # a subclass may have its own `weights`
+            changing = trainer.weights(trainable_only=True)
             for name, value in trainer.model.state_dict(keep_vars=True).items():
                 if name in changing or not isinstance(value, nn.Parameter):
                     self._copies[name] = map_tensors(_copy, changing.pop(name, value))
@@ -60,7 +60,7 @@ class BestWeights(Monitor):
         super().on_fit_end(trainer)
         # Weights that were trained and never scored are not given up for an earlier fit's.
         if self.restore and self._copies and (self._compared or trainer.global_step == self._first_step):
-            Trainer.swap_weights(trainer, self._copies)
+            trainer.swap_weights(self._copies)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"weights": self._copies}

@@ -1,28 +1,32 @@
 """Saving checkpoints during a run."""
 
-import inspect
 import os
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from prectrain.base.errors import PrectrainError, notice, require, whole_number
 from prectrain.base.files import move_aside
 from prectrain.callbacks.monitor import Monitor
-from prectrain.checkpoint.folders import remove_shard_folders, shard_folders
+from prectrain.checkpoint import file
 from prectrain.parallel.world import join_job
-from prectrain.run.callback import Change, Stage
-from prectrain.trainer import Trainer
+from prectrain.run.callback import Callback, Change, Stage
+from prectrain.trainer import Trainer, engine_of
+
+_Stamp = tuple[int, int, int]
 
 
 class Checkpoint(Monitor):
-    """Writes into `folder`, after moving aside any checkpoints of another run.
+    """Writes into `folder`:
 
     - last.pt: after each epoch, every `every` steps, at the end, and when a signal stops the run.
     - best.pt: whenever `monitor` improves. None turns it off.
     - step-N.pt: every `every` steps. With `keep`, only the newest so many stay.
+
+    A run replaces only its own past. Another run's checkpoints move to previous-N/, and so do those that are ahead
+    of the step that it resumes from. Its best.pt stays until a score beats that file's.
 
     With `trainable_only`, the files leave out frozen weights.
 
@@ -46,17 +50,20 @@ class Checkpoint(Monitor):
         super().__init__(monitor or "val/loss", mode)
         require(isinstance(trainable_only, bool), "trainable_only", trainable_only, "true or false")
         require(sharded in (None, True, False), "sharded", sharded, "true, false or None")
-        self.sharded = sharded
+        self.trainable_only, self.sharded = trainable_only, sharded
         self.folder, self._keeps_best = Path(folder).expanduser(), monitor is not None
         self.every = None if every is None else whole_number("every", every)
         self.keep = None if keep is None else whole_number("keep", keep)
-        # Passed only if set, since a subclass's `save` may not take it.
-        self._options = {"trainable_only": True} if trainable_only else {}
-        self._owns_folder = self._ended = False
+        self._source: _Stamp | None = None  # of the checkpoint that the run last loaded, or of its own last.pt
+        self._ended = False
 
     @property
     def last(self) -> Path:
         return self.folder / "last.pt"
+
+    @property
+    def _best_file(self) -> Path:
+        return self.folder / "best.pt"
 
     def follows_a_value(self) -> bool:
         return self._keeps_best
@@ -68,33 +75,68 @@ class Checkpoint(Monitor):
             paths, key=lambda path: (path == self.last, path.stat().st_mtime_ns, _step_of(path)), reverse=True
         )
 
+    def loaded_from(self, path: Path) -> None:
+        self._source = _stamp(path)
+
     def on_fit_start(self, trainer: Trainer) -> None:
-        self._owns_folder &= trainer.global_step >= self._step
+        if trainer.global_step < self._step:  # this callback has served another Trainer
+            self._source = None
         super().on_fit_start(trainer)
         world = join_job(trainer.device)
         self.folder = world.broadcast(self.folder)
-        world.on_main(self._claim_folder)
-        self._owns_folder, self._ended = True, False
+        world.on_main(lambda: self._claim_folder(trainer.global_step))
+        self.best, self._ended = world.broadcast(self.best), False
 
-    def _claim_folder(self) -> None:
+    def _claim_folder(self, step: int) -> None:
+        """Move aside what this run would replace, and did not write on its way to `step`."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.folder).close()
-            if not self._owns_folder and (earlier := self.saved()):
-                notice(
-                    f"{self.folder} held another run's checkpoints, which were moved to {_move_aside(earlier)}. "
-                    "To continue a run instead, use resume=auto."
-                )
+            source = self._source_in_folder()
+            if source:
+                others = [path for path in self.saved() if _step_of(path) > step or path == self.last != source]
+                why = f"the run goes on from step {step}, and {self.folder} held later checkpoints"
+            else:
+                others = [path for path in self.saved() if path != self._best_file]
+                why = f"without resume=auto this is a new run, and {self.folder} held another run's checkpoints"
+            if self._best_file.exists() and not self._keep_best_file(in_place=bool(source)):
+                others.append(self._best_file)
+            _move_aside(others, why)
         except OSError as error:
             raise PrectrainError(
                 f"Checkpoints cannot be written to {self.folder}: {error}. Choose another folder."
             ) from None
 
+    def _source_in_folder(self) -> Path | None:
+        """Return the file of this folder that the run goes on from, unless another run has replaced it since."""
+        return next((path for path in self.saved() if self._source and _stamp(path) == self._source), None)
+
+    def _keep_best_file(self, in_place: bool) -> bool:
+        """Return whether best.pt is this run's. If so, its score is the one to beat."""
+        if not self._keeps_best:
+            return in_place
+        if not in_place and self.best is None:
+            return False
+        try:
+            states = file.read(self._best_file, verify=False).get("callbacks", {})
+        except file.UnreadableFile:
+            return False
+        own = [state for key, state in states.items() if key.startswith(f"{type(self).__name__}#")]
+        score = next((state["best"] for state in own if state["monitor"] == self.monitor), None)
+        if score is None or not (in_place or score == self.best):
+            return False
+        self.best = score
+        return True
+
     def on_run_changed(self, trainer: Trainer, change: Change) -> None:
-        had_best = self.best is not None
+        had_best, world = self.best is not None, join_job(trainer.device)
         super().on_run_changed(trainer, change)
-        if had_best and self.best is None and trainer.is_main and (best := self.folder / "best.pt").exists():
-            notice(f"scores are no longer comparable with that of {best}, so it was moved to {_move_aside([best])}.")
+        if change == "rollback":
+            if trainer.is_main and self._best_file.exists():
+                self._keep_best_file(in_place=True)
+            self.best = world.broadcast(self.best)
+        elif had_best and self.best is None and trainer.is_main:
+            _move_aside([self._best_file], f"scores are no longer comparable with that of {self._best_file}")
 
     def on_step_end(self, trainer: Trainer, logs: Mapping[str, float]) -> None:
         if self.every and trainer.global_step % self.every == 0:
@@ -104,13 +146,13 @@ class Checkpoint(Monitor):
                 # By age, not by step: after a rollback, the files of later steps are the stale ones.
                 for path in [path for path in self.saved() if _step_of(path)][self.keep :]:
                     path.unlink()
-                    remove_shard_folders(path)
+                    file.remove_shard_folders(path)
 
     def observe(self, trainer: Trainer, logs: Mapping[str, float]) -> None:
         # A custom eval_step need not report a loss, and that should not break the default.
         by_default = self.monitor == "val/loss" and self.monitor not in logs
         if self._keeps_best and not by_default and self.improved(logs):
-            self._save(trainer, self.folder / "best.pt")
+            self._save(trainer, self._best_file)
 
     def on_epoch_end(self, trainer: Trainer, logs: Mapping[str, float]) -> None:
         super().on_epoch_end(trainer, logs)
@@ -130,19 +172,47 @@ class Checkpoint(Monitor):
         self._ended = True
 
     def _save(self, trainer: Trainer, path: Path) -> None:
-        options = dict(self._options)
-        # A subclass that overrides `save`, as to upload the file, expects one file.
-        if "sharded" in inspect.signature(trainer.save).parameters:
-            options["sharded"] = path.stem != "best" if self.sharded is None else self.sharded
+        # Only options that matter are passed, so that a subclass's `save(path)` need not know the others.
+        options = {"trainable_only": True} if self.trainable_only else {}
+        if engine_of(trainer).strategy.shards and (path != self._best_file if self.sharded is None else self.sharded):
+            options["sharded"] = True
         trainer.save(path, **options)
+        if path == self.last:
+            self._source = _stamp(path)
+
+
+class Metadata(Callback):
+    """Keeps facts about a run, such as its class names, in each of its checkpoints.
+
+    Loading a checkpoint adds its facts to `values`. Those that are there already stand.
+    """
+
+    def __init__(self, values: Mapping[str, Any] | None = None) -> None:
+        self.values = dict(values or {})
+
+    @staticmethod
+    def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+        """Return the facts in a checkpoint, without reading its tensors."""
+        state = file.read(file.file_of(Path(path).expanduser()), verify=False)
+        return state.get("callbacks", {}).get("Metadata#0", {})
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.values)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._owns_folder = True
+        self.values = state | self.values
 
 
-def _move_aside(paths: list[Path]) -> Path:
-    return move_aside([*paths, *(folder for path in paths for folder in shard_folders(path))])
+def _stamp(path: Path) -> _Stamp | None:
+    """Return what identifies a file under any name, and changes when it is replaced."""
+    if not path.exists():
+        return None
+    stat = path.stat()
+    return stat.st_dev, stat.st_ino, stat.st_mtime_ns
+
+
+def _move_aside(paths: Iterable[Path], why: str) -> None:
+    move_aside([each for path in paths for each in (path, *file.shard_folders(path))], why)
 
 
 def _step_of(path: Path) -> int:

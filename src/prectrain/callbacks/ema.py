@@ -18,11 +18,12 @@ class EMA(Remembering):
 
     The average is in fp32 under every policy: in bf16, a thousandth of a difference would round away.
     With `warmup`, update n decays by at most n / (n + 9), so that the initial weights are soon forgotten.
+    Without, they are 1/e of the average after 1 / (1 - decay) updates.
     """
 
     _runs_at = Stage.AVERAGE
 
-    def __init__(self, decay: float = 0.999, warmup: bool = False) -> None:
+    def __init__(self, decay: float = 0.999, warmup: bool = True) -> None:
         super().__init__()
         if not isinstance(decay, int | float) or not 0 <= decay < 1:
             raise PrectrainError(f"EMA's decay must be at least 0 and below 1, but is {decay!r}.")
@@ -52,7 +53,7 @@ class EMA(Remembering):
 
     def _follow(self, trainer: Trainer) -> None:
         self._trainer, self._step = trainer, trainer.global_step
-        current = Trainer.weights(trainer, trainable_only=True, live=True)  # a subclass may have its own `weights`
+        current = trainer.weights(trainable_only=True, live=True)
         self._add_new(current)
         self._averages |= {name: placed_like(self._averages[name], value) for name, value in current.items()}
 
@@ -68,10 +69,10 @@ class EMA(Remembering):
         trainer = self._trainer
         if trainer is None or trainer.global_step == self._step:
             return
-        self._step, applied = trainer.global_step, Trainer.step_applied(trainer)
+        self._step, applied = trainer.global_step, trainer.step_applied()
         if applied is False:
             return
-        current = Trainer.weights(trainer, trainable_only=True, live=True)
+        current = trainer.weights(trainable_only=True, live=True)
         self._add_new(current)
         count = self._updates = self._updates + applied
         averages = [local_part(self._averages[name]) for name in current]
@@ -86,7 +87,7 @@ class EMA(Remembering):
         torch._foreach_add_(averages, changes)
 
     def on_validation_start(self, trainer: Trainer) -> None:
-        Trainer.swap_weights(trainer, self._averages)
+        trainer.swap_weights(self._averages)
 
     def on_exception(self, trainer: Trainer, error: BaseException) -> None:
         self.on_fit_end(trainer)

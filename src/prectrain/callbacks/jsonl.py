@@ -5,7 +5,6 @@ import math
 import os
 from pathlib import Path
 
-from prectrain.base.errors import notice
 from prectrain.base.files import move_aside
 from prectrain.callbacks.logger import Logger
 from prectrain.run.callback import Change
@@ -26,7 +25,7 @@ class JsonLines(Logger):
         super().on_run_changed(trainer, change)
         if change == "restart" and trainer.is_main and self.path.is_file() and self.path.stat().st_size:
             with self._sparing_the_run():
-                notice(f"the run starts afresh, so its earlier log was moved to {move_aside([self.path])}.")
+                move_aside([self.path], "the run starts afresh, but had an earlier log")
 
     def _open(self, trainer: Trainer, resumed: bool) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,37 +1,67 @@
 """Checkpoint files: written whole or not at all, and read without running any code."""
 
+import io
 import pickle
+import shutil
+import uuid
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from glob import escape
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NoReturn
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.serialization import DEFAULT_PROTOCOL, _open_zipfile_writer, _save
 
 from prectrain.base.errors import PrectrainError
 from prectrain.base.files import atomic_write, remove_partial_files
-from prectrain.base.tensors import map_tensors
-from prectrain.checkpoint.folders import remove_shard_folders
+from prectrain.base.tensors import Deferred, map_tensors
 from prectrain.checkpoint.migrations import VERSION, migrated
-from prectrain.checkpoint.streaming import save
 
 FORMAT = "prectrain"
+INSIDE = "checkpoint.pt"  # the file of a checkpoint that is a folder of its own
 
 
 class UnreadableFile(PrectrainError):
     """A file that cannot be read, in whose place an earlier checkpoint will do."""
 
 
-def write(state: dict[str, Any], path: Path) -> None:
-    plain = map_tensors(lambda tensor: tensor, state, _plain)
+# Writing.
+
+
+class Pickled:
+    """A top-level value of a checkpoint that is already pickled, and that no Python code has to walk.
+
+    The history grows with the run. torch's pickler and its safety check would call Python for each of its numbers.
+    """
+
+    def __init__(self, value: object) -> None:
+        buffer = io.BytesIO()
+        pickler = _BuiltinPickler(buffer, DEFAULT_PROTOCOL)
+        pickler.fast = True  # no memo, whose indices would clash with those of the pickle around this one
+        pickler.dump(value)
+        self.opcodes = buffer.getvalue()[2:-1]  # without PROTO and STOP
+
+
+class _BuiltinPickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> NoReturn:
+        raise pickle.PicklingError(type(value).__name__)
+
+
+def pickled_if_builtin(value: object) -> object:
+    try:
+        return Pickled(value)
+    except pickle.PicklingError:
+        return value
+
+
+def write(state: Mapping[str, Any], path: Path) -> None:
     try:
         remove_partial_files(path)
         with atomic_write(path) as file:
-            save({"format": FORMAT, "version": VERSION, **plain}, file)
-            file.flush()
-            if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
-                raise pickle.PicklingError(", ".join(unsafe))
+            _stream({"format": FORMAT, "version": VERSION, **state}, file)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise PrectrainError(
             f"{path} was not written, as it could not be loaded safely: a state_dict holds {error}. Those of "
@@ -43,6 +73,54 @@ def write(state: dict[str, Any], path: Path) -> None:
     remove_shard_folders(path, but=state.get("shards", {}).get("folder"))
 
 
+def _stream(state: Mapping[str, Any], file: BinaryIO) -> None:
+    """`torch.save` that holds one tensor at a time, and writes each as a CPU tensor.
+
+    Upcast weights and copies from the device are pickled as placeholders, whose memory is never touched, and are
+    made when their bytes are due.
+    """
+    placeholders: dict[int, Tensor] = {}  # by the id of what they stand for, which may have several names
+    makers: dict[int, Callable[[], Tensor]] = {}  # by a placeholder's address
+    ready = {key: value for key, value in state.items() if isinstance(value, Pickled)}
+
+    def stand_in(value: object) -> object:
+        if isinstance(value, np.generic):
+            return value.item()
+        if not isinstance(value, Deferred | Tensor) or (isinstance(value, Tensor) and value.is_cpu):
+            return value
+        if isinstance(value, Tensor) and (value.layout != torch.strided or type(value) is not Tensor):
+            return value.cpu()
+        if id(value) not in placeholders:
+            placeholder = placeholders[id(value)] = torch.empty(value.shape, dtype=value.dtype, device="cpu")
+            makers[placeholder.data_ptr()] = value.make if isinstance(value, Deferred) else value.detach
+        return placeholders[id(value)]
+
+    class Writer:
+        def write_record(self, name: str, data: Any, size: int) -> None:
+            if name == "data.pkl":
+                _check_safe(data)
+                items = [Pickled(key).opcodes + value.opcodes + pickle.SETITEM for key, value in ready.items()]
+                data = b"".join([data.removesuffix(pickle.STOP), *items, pickle.STOP])
+                size = len(data)
+            elif isinstance(data, torch.UntypedStorage) and size and data.data_ptr() in makers:
+                data = makers[data.data_ptr()]().cpu().resolve_conj().contiguous().untyped_storage()
+            archive.write_record(name, data, size)
+
+    rest = {key: value for key, value in state.items() if key not in ready}
+    with _open_zipfile_writer(file) as archive:
+        _save(map_tensors(stand_in, rest, stand_in), Writer(), pickle, DEFAULT_PROTOCOL, False)
+
+
+def _check_safe(pickled: bytes) -> None:
+    """Raise if `torch.load(weights_only=True)` would refuse this pickle."""
+    buffer = io.BytesIO()
+    with _open_zipfile_writer(buffer) as archive:
+        archive.write_record("data.pkl", pickled, len(pickled))
+    buffer.seek(0)
+    if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(buffer):
+        raise pickle.PicklingError(", ".join(unsafe))
+
+
 def not_written(path: Path, cause: BaseException) -> PrectrainError:
     return PrectrainError(
         f"Could not write the checkpoint {path}: {cause}. Any earlier checkpoint there is intact. "
@@ -50,16 +128,23 @@ def not_written(path: Path, cause: BaseException) -> PrectrainError:
     )
 
 
-def _plain(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic) else value
+# Reading.
 
 
-def read(path: Path) -> dict[str, Any]:
-    """Return a checkpoint's contents. A file of bare weights comes back as {"model": weights}."""
+def file_of(path: Path) -> Path:
+    """Return the file of a checkpoint that may be a folder."""
+    return path / INSIDE if (path / INSIDE).is_file() else path
+
+
+def read(path: Path, verify: bool = True) -> dict[str, Any]:
+    """Return a checkpoint's contents. A file of bare weights comes back as {"model": weights}.
+
+    Tensors are mapped from the file. Unless `verify`, their checksums are not tested, so they are not read.
+    """
     if not path.is_file():
         inside = " Name a file in it, such as last.pt." if path.is_dir() else " Check the path."
         raise PrectrainError(f"There is no checkpoint file at {path}.{inside}")
-    state = _safetensors(path) if path.suffix == ".safetensors" else _unpickled(path)
+    state = _safetensors(path) if path.suffix == ".safetensors" else _unpickled(path, verify)
     if isinstance(state, Mapping) and state.get("format") == FORMAT:
         if state["version"] > VERSION:
             raise PrectrainError(
@@ -74,17 +159,17 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def _is_weight(key: object, value: object) -> bool:
-    return isinstance(key, str) and (isinstance(value, torch.Tensor) or key.endswith("_extra_state"))
+    return isinstance(key, str) and (isinstance(value, Tensor) or key.endswith("_extra_state"))
 
 
-def _unpickled(path: Path) -> Any:
+def _unpickled(path: Path, verify: bool) -> Any:
     with open(path, "rb") as file:
         start = file.read(4)
     is_zip = b"PK\x03\x04".startswith(start)
     if is_zip and not zipfile.is_zipfile(path):
         raise damaged(path)
     try:
-        if is_zip:
+        if is_zip and verify:
             with zipfile.ZipFile(path) as archive:
                 # torch does not verify the checksums that it writes, unless it was told to write none.
                 if all(item.CRC or not item.file_size for item in archive.infolist()) and archive.testzip():
@@ -98,7 +183,7 @@ def _unpickled(path: Path) -> Any:
         raise _foreign(path, "torch cannot read it without running code from it, if at all") from error
 
 
-def _safetensors(path: Path) -> dict[str, torch.Tensor]:
+def _safetensors(path: Path) -> dict[str, Tensor]:
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
@@ -117,3 +202,21 @@ def _foreign(path: Path, why: str) -> PrectrainError:
         f"{path} is not a prectrain checkpoint, nor a plain state_dict: {why}. "
         "For another framework's file, save its weights with torch.save(model.state_dict(), path) and load that."
     )
+
+
+# A sharded checkpoint's tensors are in a folder beside its file, which is named after it.
+
+
+def new_shard_folder(path: Path) -> Path:
+    return path.with_name(f"{path.name}.shards-{uuid.uuid4().hex[:8]}")
+
+
+def shard_folders(path: Path) -> list[Path]:
+    """Those of the checkpoint at `path`: its own, and any that a killed writer has left."""
+    return list(path.parent.glob(f"{escape(path.name)}.shards-{'[0-9a-f]' * 8}"))
+
+
+def remove_shard_folders(path: Path, but: str | None = None) -> None:
+    for folder in shard_folders(path):
+        if folder.name != but:
+            shutil.rmtree(folder, ignore_errors=True)

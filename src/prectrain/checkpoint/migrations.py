@@ -12,6 +12,7 @@ def migrated(state: dict[str, Any], path: Path) -> dict[str, Any]:
     if state["version"] == 1:
         state = {**state, "version": 2}
         _add_settings(state)
+        _count_ema_updates(state)
         _set_training_weights_aside(state, path)
     return state
 
@@ -24,6 +25,13 @@ def _add_settings(state: dict[str, Any]) -> None:
         saved["configured"] = [{key: group[key] for key in group if key not in unknown} for group in groups]
     for saved in state["schedulers"].values():
         saved["settings"] = {key: repr(value) for key, value in saved["state"].items() if key == "base_lrs"}
+
+
+def _count_ema_updates(state: dict[str, Any]) -> None:
+    """Without their number, an average would warm up again."""
+    for key, saved in state["callbacks"].items():
+        if key.startswith("EMA#"):
+            saved.setdefault("updates", state["global_step"] - state["skipped_steps"])
 
 
 def _set_training_weights_aside(state: dict[str, Any], path: Path) -> None:

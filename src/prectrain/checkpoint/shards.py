@@ -23,7 +23,6 @@ from torch.distributed.tensor import DTensor, Shard, empty
 from prectrain.base.errors import PrectrainError, notice
 from prectrain.base.tensors import Deferred, map_tensors, named_tensors
 from prectrain.checkpoint import file
-from prectrain.checkpoint.folders import new_shard_folder
 from prectrain.parallel.world import World
 
 _ELSEWHERE = "prectrain: in the shards as "  # with a key, in place of a tensor
@@ -31,7 +30,7 @@ _ELSEWHERE = "prectrain: in the shards as "  # with a key, in place of a tensor
 
 def write(state: dict[str, Any], path: Path, world: World) -> None:
     """Write `state`, in which shards are DTensors. Every rank calls this."""
-    folder: Path = world.broadcast(new_shard_folder(path))
+    folder: Path = world.broadcast(file.new_shard_folder(path))
     written = False
     try:
         with _refusing_os_errors(path):

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from prectrain.checkpoint import file
-from prectrain.checkpoint.folders import INSIDE
 from prectrain.parallel.strategy import Strategy
 from prectrain.parallel.world import World
 
@@ -12,6 +11,7 @@ from prectrain.parallel.world import World
 def write(state: dict[str, Any], path: Path, strategy: Strategy, in_shards: bool | None) -> None:
     """Without `in_shards`, the name decides: one with a suffix is a single file, and one without a folder."""
     world = strategy.world
+    state = state | {"history": file.pickled_if_builtin(state["history"])}
     if not strategy.shards:
         world.on_main(lambda: file.write(state, path))
         return
@@ -19,14 +19,14 @@ def write(state: dict[str, Any], path: Path, strategy: Strategy, in_shards: bool
 
     path, is_folder = world.broadcast((path, path.is_dir() or not (path.suffix or path.exists())))
     if in_shards or (in_shards is None and is_folder):
-        shards.write(state, path / INSIDE if is_folder else path, world)
+        shards.write(state, path / file.INSIDE if is_folder else path, world)
     else:
         shards.write_gathered(state, path, world)
 
 
 def read(path: Path, strategy: Strategy) -> dict[str, Any]:
     """Every rank calls this, and all raise if one cannot read it. Under fsdp, shards come back as DTensors."""
-    path = _file_of(path)
+    path = file.file_of(path)
     with strategy.world.together("reading a checkpoint"):
         state = file.read(path)
     found = {"the step": state.get("global_step"), "being sharded": "shards" in state}
@@ -40,12 +40,8 @@ def read(path: Path, strategy: Strategy) -> dict[str, Any]:
 
 def check(path: Path) -> None:
     """In one process, raise `UnreadableFile` unless the checkpoint is whole."""
-    path = _file_of(path)
+    path = file.file_of(path)
     if "shards" in (state := file.read(path)):
         from prectrain.checkpoint import shards
 
         shards.check(state, path, World())
-
-
-def _file_of(path: Path) -> Path:
-    return path / INSIDE if (path / INSIDE).is_file() else path

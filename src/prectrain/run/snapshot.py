@@ -90,6 +90,12 @@ def load(
     if "EMA#0" in state["callbacks"].keys() - by_key(callbacks).keys() and not state.get("training_weights"):
         notice(f"{path} was validated with averaged weights, but the raw ones were loaded. best.pt holds the average.")
     restore(state, engine, run, callbacks)
+    for saver in _savers(callbacks):
+        saver.loaded_from(Path(path).expanduser())
+
+
+def _savers(callbacks: Iterable[Callback]) -> list[Any]:
+    return [callback for callback in callbacks if callback._runs_at == Stage.SAVE]
 
 
 def resume_from(trainer: Steps, resume: object, engine: Engine) -> bool:
@@ -99,8 +105,7 @@ def resume_from(trainer: Steps, resume: object, engine: Engine) -> bool:
     if resume != "auto":
         trainer.load(resume)
         return True
-    savers = [callback for callback in trainer.callbacks if callback._runs_at == Stage.SAVE]
-    if not savers:
+    if not (savers := _savers(trainer.callbacks)):
         raise PrectrainError("resume='auto' needs a Checkpoint(folder) callback to say where to look.")
     paths = engine.world.broadcast(savers[0].saved())
     for path in paths:

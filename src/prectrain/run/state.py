@@ -70,7 +70,7 @@ class RunState:
             "epoch": self.epoch,
             "global_step": self.global_step,
             "examples_seen": self.examples_seen,
-            "history": [dict(row) for row in self.history],
+            "history": self.history,
             "averages": world.gather(self.averages.state_dict()),
             "validated_at": self.validated_at,
             "provisional": self.provisional,
