@@ -80,7 +80,7 @@ def test_text_classifier_learns_a_table_and_labels_another(cli, project, llama):
     trained = cli(f"{command} optimizer.lr=0.01 epochs=4")
     assert trained.summary["metrics"]["val/accuracy"] == 1
     labelled = cli(f"{command} task=predict data.predict=new.jsonl resume={trained.folder}/checkpoints/last.pt")
-    assert predictions(labelled) == [("new.jsonl row 1", "glad"), ("new.jsonl row 2", "sad")]
+    assert predictions(labelled) == [("new.jsonl line 1", "glad"), ("new.jsonl line 2", "sad")]
 
 
 def test_image_classifier_learns_a_folder_and_labels_another(cli, project):

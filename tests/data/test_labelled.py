@@ -57,14 +57,14 @@ def test_numbers_as_labels_keep_their_order(read):
 @pytest.mark.parametrize(
     ("name", "content", "said"),
     [
-        ("a.csv", CSV.replace('"', ""), "Expected 2 fields in line 2.*double quotes"),
+        ("a.csv", CSV.replace('"', ""), "row 2 has 3 cells.*double quotes"),
         ("a.csv", CSV + "no label\n", "row 6 has no label"),
         ("a.csv", CSV.replace("label", "labels"), "no column 'label'. Did you mean 'labels'"),
         ("a.csv", "text,label\na,0\nb,#N/A\nc,1\n", "row 3 has the label '#N/A' among numbers"),
         ("a.csv", "text,label\n", "has no rows"),
         ("a.jsonl", "", "is empty"),
         ("a.jsonl", LINES + "{'text': 1}\n", "line 5 is not one JSON object"),
-        ("a.jsonl", '{"text": "a", "label": ["x", "y"]}\n', "row 1 .* needs a single value"),
+        ("a.jsonl", '{"text": ["a"], "label": "x"}\n', "line 1 .* needs a single value"),
     ],
 )
 def test_a_table_that_would_be_misread_is_refused(read, name, content, said):

@@ -1,4 +1,5 @@
 import gzip
+import hashlib
 import struct
 import threading
 from functools import partial
@@ -73,7 +74,9 @@ def test_images_match_torchvisions_pipeline(tmp_path, layout, suffix):
 
 
 def test_a_download_falls_back_to_the_next_mirror_and_is_kept(tmp_path, mirror, monkeypatch):
-    monkeypatch.setattr(torchvision.datasets.FashionMNIST, "mirrors", [f"{mirror}/gone/", mirror])
+    monkeypatch.setattr(torchvision.datasets.FashionMNIST, "mirrors", [f"{mirror}/gone/", f"{mirror}/"])
+    sums = [(file.name, hashlib.md5(file.read_bytes()).hexdigest()) for file in (tmp_path / "mirror").iterdir()]
+    monkeypatch.setattr(torchvision.datasets.FashionMNIST, "resources", sums)
     first = whole(fashion_mnist(tmp_path / "root")["val"])
     assert len(list((tmp_path / "root" / "FashionMNIST" / "raw").iterdir())) == 4
     torch.testing.assert_close(whole(fashion_mnist(tmp_path / "root", url=f"{mirror}/gone")["val"]), first)
@@ -92,7 +95,7 @@ DAMAGE = {
 def test_a_damaged_file_is_named_and_never_stored(tmp_path, mirror, damage):
     file = tmp_path / "mirror" / f"{IMAGES}.gz"
     file.write_bytes(DAMAGE[damage](file.read_bytes()))
-    with pytest.raises(PrectrainError, match=f"{IMAGES}.*download failed"):
+    with pytest.raises(PrectrainError, match="download failed"):
         mnist(tmp_path / "root", url=mirror)
     assert not (tmp_path / "root").exists()
     with pytest.raises(PrectrainError, match=f"{IMAGES}.gz is damaged"):

@@ -1,15 +1,43 @@
 """A loader that fetches a whole batch at once, in an order that only its seed and the epoch decide."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar
 
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import Dataset, default_collate
 
 from prectrain.base.errors import PrectrainError, whole_number
 
-Splits = dict[str, "Batches"]
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 T = TypeVar("T")
+Pair = tuple[torch.Tensor, torch.Tensor]  # inputs and targets
+Keywords = dict[str, torch.Tensor]  # the arguments of a Hugging Face model
+
+
+class Fitted(TypedDict, total=False):
+    """What the training data decided. A checkpoint stores it, so that new data is read the same way without it."""
+
+    classes: list[str]  # the name of each of the model's outputs
+    problem: str  # classification, multi_label or regression
+    target_scale: list[list[float]] | None  # the mean and standard deviation of each regression target
+    value_ranges: dict[str, list[float]]  # black and white in images of 16 or 32 bits
+    chat: bool  # whether prompts go through the chat template
+
+
+def attribute(split: object, name: str) -> Any:
+    """Return one of the attributes that `Batches` lists, from a split or from its dataset, or None."""
+    found = (getattr(owner, name, None) for owner in (split, getattr(split, "dataset", None)))
+    return next((value for value in found if value is not None), None)
+
+
+def check_predict_only(predict: object, fitted: Fitted | None) -> Fitted:
+    if predict is None or not fitted or "classes" not in fitted:
+        raise PrectrainError("predict_only needs the data to predict on as `predict`, and the classes in `fitted`.")
+    return fitted
 
 
 def hold_out(items: Sequence[T], fraction: float) -> list[T]:
@@ -24,7 +52,7 @@ def check_fraction(value: float) -> float:
     return value
 
 
-class Batches:
+class Batches(Generic[T]):
     """Yields `fetch(indices)` for batches of indices below `count`.
 
     The order never draws on torch's random stream, so it is the same whatever the model and the policy.
@@ -32,17 +60,21 @@ class Batches:
 
     Attributes:
         classes: the name of each label, where the data has names.
+        fitted: what the training data decided.
         items: what each example was read from, such as its file.
+        rows: the cells of each example that came from a table, by column.
         tokenizer: what made the tokens, to be exported with the model.
     """
 
     classes: Sequence[str] | None = None
+    fitted: Fitted | None = None
     items: Sequence[str] | None = None
-    tokenizer: Any = None
+    rows: Sequence[dict[str, object]] | None = None
+    tokenizer: PreTrainedTokenizerBase | None = None
 
     def __init__(
         self,
-        fetch: Callable[[torch.Tensor], Any],
+        fetch: Callable[[torch.Tensor], T],
         count: int,
         batch_size: int,
         shuffle: bool = False,
@@ -54,13 +86,13 @@ class Batches:
         self.epoch = 0
 
     @classmethod
-    def of_dataset(cls, dataset: Any, batch_size: int, shuffle: bool) -> "Batches":
+    def of_dataset(cls, dataset: Dataset[object], batch_size: int, shuffle: bool) -> Batches[T]:
         """Batch a map-style Dataset."""
 
-        def fetch(indices: torch.Tensor) -> Any:
+        def fetch(indices: torch.Tensor) -> T:
             return default_collate([dataset[index] for index in indices.tolist()])
 
-        batches = cls(fetch, len(dataset), batch_size, shuffle)
+        batches = cls(fetch, len(dataset), batch_size, shuffle)  # type: ignore[arg-type]
         batches.classes = getattr(dataset, "classes", None)
         return batches
 
@@ -71,7 +103,7 @@ class Batches:
     def __len__(self) -> int:
         return -(-self.count // self.batch_size)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[T]:
         order = torch.arange(self.count)
         if self.shuffle:
             # The generator keeps 32 bits of its seed. The odd factor keeps near seeds' epochs apart.

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,8 +29,12 @@ class Folder:
         return [file for labelled in self.splits.values() for file, _ in labelled]
 
 
-def read_folder(root: Path, val_fraction: float) -> Folder:
-    """Read root/CLASS/, or root/train/CLASS/ and root/val/CLASS/, and say which files that leaves out."""
+def read_folder(root: Path, val_fraction: float, known: Sequence[str] | None = None) -> Folder:
+    """Read root/CLASS/, or root/train/CLASS/ and root/val/CLASS/, and say which files that leaves out.
+
+    Args:
+        known: the classes that a trained model has. By default, the folders in sorted order.
+    """
     images = find_images(root, "data.root")
     train_root, val_root = _split_folders(root, _by_subfolder(root, images))
     train = _classes(train_root, images)
@@ -41,12 +45,17 @@ def read_folder(root: Path, val_fraction: float) -> Folder:
     else:
         val = {name: hold_out(files, val_fraction) for name, files in train.items()}
         train = {name: sorted(set(files) - set(val[name])) for name, files in train.items()}
-    labels = {name: label for label, name in enumerate(train)}
+    labels = {name: label for label, name in enumerate(known or train)}
+    if unknown := sorted(train.keys() - labels.keys()):
+        raise PrectrainError(
+            f"{train_root} has classes that the model was not trained on: {', '.join(unknown)}. It knows "
+            f"{', '.join(labels)[:300]}. Give the folders those names, or start a new run."
+        )
     splits = {
         split: [(file, labels[name]) for name, files in found.items() for file in files]
         for split, found in (("train", train), ("val", val))
     }
-    folder = Folder(list(train), {name: files for name, files in splits.items() if files})
+    folder = Folder(list(labels), {name: files for name, files in splits.items() if files})
     if unused := sorted(set(images) - set(folder.files)):
         places = " or ".join(str(each) for each in (train_root, val_root) if each)
         parts = (file.relative_to(root).parts for file in unused)

@@ -1,10 +1,10 @@
 """The IDX files that MNIST and Fashion-MNIST come in: finding, downloading and checking them."""
 
 import gzip
-import http.client
 import math
+import socket
 import struct
-import urllib.request
+import tempfile
 import zlib
 from pathlib import Path
 
@@ -40,7 +40,8 @@ def _read(name: str, root: Path, stem: str, dims: int, url: str | None) -> torch
                 raise PrectrainError(
                     f"{path} is damaged or unreadable: {error}. Delete it to download it again."
                 ) from None
-    return _download(name, folders[0] / f"{stem}.gz", dims, url)
+    _download(name, root, url)
+    return _parse((folders[0] / f"{stem}.gz").read_bytes(), dims)
 
 
 def _parse(raw: bytes, dims: int) -> torch.Tensor:
@@ -58,29 +59,28 @@ def _parse(raw: bytes, dims: int) -> torch.Tensor:
     return torch.from_numpy(np.frombuffer(raw, np.uint8, offset=header).reshape(shape).copy())
 
 
-def _download(name: str, path: Path, dims: int, url: str | None) -> torch.Tensor:
-    """Fetch `path` from the first mirror that has a sound copy. Nothing is written before it is checked."""
-    import torchvision  # slow to import, and needed only for its list of mirrors
+def _download(name: str, root: Path, url: str | None) -> None:
+    """Have torchvision fetch and check the four files. Only then are they written to `root`."""
+    import torchvision  # slow to import
 
-    failures = []
-    for mirror in [url] if url else getattr(torchvision.datasets, name).mirrors:
-        address = f"{mirror.rstrip('/')}/{path.name}"
-        notice(f"Downloading {address} into {path.parent}.")
-        try:
-            with urllib.request.urlopen(address, timeout=TIMEOUT_SECONDS) as response:
-                raw = response.read()
-            values = _parse(raw, dims)
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            failures.append(f"{address}: {error}")
-            continue
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_write(path) as file:
-                file.write(raw)
-        except OSError as error:
-            raise PrectrainError(f"Could not write {path}: {error}. Change data.root.") from None
-        return values
-    raise PrectrainError(
-        f"{path.name} of {name} is not in {path.parents[2]}, and the download failed "
-        f"({'; '.join(failures)}). Set data.root to a folder with the IDX files, or data.url to a mirror."
-    )
+    source, folder = getattr(torchvision.datasets, name), root / name / "raw"
+    if url:  # torchvision's checksums are those of its own mirrors
+        resources = [(file, None) for file, _ in source.resources]
+        source = type(name, (source,), {"mirrors": [f"{url.rstrip('/')}/"], "resources": resources})
+    notice(f"Downloading {name} from {source.mirrors[0]} into {folder}.")
+    timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(TIMEOUT_SECONDS)  # torchvision sets none
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            for train in (True, False):
+                source(scratch, train=train, download=True)
+            for packed in Path(scratch).rglob("*.gz"):
+                with atomic_write(folder / packed.name) as file:
+                    file.write(packed.read_bytes())
+    except Exception as error:  # torchvision passes on whatever urllib, gzip or its own parser raised
+        raise PrectrainError(
+            f"{name} is not in {root}, and the download failed ({' '.join(str(error).split())}). "
+            "Set data.root to a writable folder or one with the IDX files, or data.url to a mirror."
+        ) from None
+    finally:
+        socket.setdefaulttimeout(timeout)

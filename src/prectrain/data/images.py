@@ -1,43 +1,52 @@
 """Batches from an image folder: small images resized once, or photos augmented in worker processes."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
-from prectrain.base.errors import PrectrainError, notice, whole_number
+from prectrain.base.errors import PrectrainError, notice, require, whole_number
 from prectrain.base.extras import from_hub, import_extra
-from prectrain.data.batches import Batches, Splits, check_fraction
+from prectrain.data.batches import Batches, Fitted, Pair, check_fraction, check_predict_only
+from prectrain.data.files import File, as_path
 from prectrain.data.folder import Labelled, find_images, read_folder
-from prectrain.data.pixels import Decoder
+from prectrain.data.pixels import Decoder, value_ranges
 from prectrain.data.small_images import bundled_digits
 
 IN_MEMORY_BYTES = 1 << 30
-_IMAGENET: dict[str, Any] = {
-    "input_size": (3, 224, 224),
-    "mean": (0.485, 0.456, 0.406),
-    "std": (0.229, 0.224, 0.225),
-    "crop_pct": 0.875,
-}
+
+Samples = Sequence[tuple[Path | Image.Image, int]]  # labelled images, each a file or already decoded
+Example = tuple[torch.Tensor, int]
+
+
+class _Preprocessing(NamedTuple):
+    """What a backbone expects, under timm's names. The defaults are ImageNet's usual ones."""
+
+    input_size: Sequence[int] = (3, 224, 224)
+    mean: Sequence[float] = (0.485, 0.456, 0.406)
+    std: Sequence[float] = (0.229, 0.224, 0.225)
+    crop_pct: float = 0.875
 
 
 def image_folder(
-    root: str | os.PathLike[str],
+    root: File | None = None,
     batch_size: int = 64,
     size: int = 32,
     channels: int = 3,
     val_fraction: float = 0.2,
     seed: int | None = None,
     value_range: Sequence[float] | None = None,
-    predict: str | os.PathLike[str] | None = None,
-) -> Splits:
+    predict: File | None = None,
+    fitted: Fitted | None = None,
+    predict_only: bool = False,
+) -> dict[str, Batches[Pair]]:
     """Images in root/CLASS/, or in root/train/CLASS/ and root/val/CLASS/, labelled in sorted class order.
 
     Each is cropped to a central square, resized to `size` and scaled to [-1, 1]. Without a val folder,
@@ -46,12 +55,13 @@ def image_folder(
     Args:
         value_range: black and white in images of 16 or 32 bits. By default the folder's values decide.
         predict: a folder of images without labels, returned as the split "predict".
+        fitted: the `fitted` of the batches that a model was trained on, to label and scale images as they did.
+        predict_only: return only the split "predict", and leave `root` unread.
     """
     size = whole_number("data.size", size)
-    if channels not in (1, 3):
-        raise PrectrainError(f"data.channels must be 1 (grey) or 3 (colour), but is {channels!r}.")
-    folder = read_folder(Path(str(root)).expanduser(), check_fraction(val_fraction))
-    decoder = Decoder(folder.files, value_range)
+    require(channels in (1, 3), "data.channels", channels, "1 (grey) or 3 (colour)")
+    found, fitted = _find_splits(root, predict, val_fraction, value_range, fitted, predict_only)
+    decoder = Decoder(fitted["value_ranges"])
 
     def load(path: Path) -> torch.Tensor:
         image = decoder(path, "RGB" if channels == 3 else "L")
@@ -59,22 +69,46 @@ def image_folder(
         return torch.from_numpy(pixels).reshape(size, size, channels).permute(2, 0, 1)
 
     splits = {}
-    for name, files in (folder.splits | _unlabelled(predict)).items():
+    for name, files in found.items():
         fetch = _fetcher(files, load, in_memory=len(files) * channels * size * size <= IN_MEMORY_BYTES)
         splits[name] = batches = Batches(fetch, len(files), batch_size, name == "train", seed)
-        batches.classes, batches.items = folder.classes, [str(path) for path, _ in files]
+        batches.classes, batches.fitted, batches.items = fitted["classes"], fitted, [str(path) for path, _ in files]
     return splits
 
 
-def _unlabelled(root: str | os.PathLike[str] | None) -> dict[str, Labelled]:
+def _find_splits(
+    root: File | None,
+    predict: File | None,
+    val_fraction: float,
+    value_range: Sequence[float] | None,
+    fitted: Fitted | None,
+    predict_only: bool,
+) -> tuple[dict[str, Labelled], Fitted]:
+    """Return the files of each split, and their classes and value ranges: those of `fitted`, where it has them."""
+    known = check_predict_only(predict, fitted) if predict_only else fitted or {}
+    unlabelled = _unlabelled(predict)
+    if predict_only:
+        classes, splits, files = known["classes"], {}, [file for file, _ in unlabelled["predict"]]
+    elif root is None:
+        raise PrectrainError("There is no folder of images to read. Add data.root=FOLDER.")
+    else:
+        folder = read_folder(as_path(root), check_fraction(val_fraction), known.get("classes"))
+        classes, splits, files = folder.classes, folder.splits, folder.files
+    is_known = value_range is None and "value_ranges" in known
+    ranges = known["value_ranges"] if is_known else value_ranges(files, value_range)
+    return splits | unlabelled, Fitted(classes=list(classes), problem="classification", value_ranges=ranges)
+
+
+def _unlabelled(root: File | None) -> dict[str, Labelled]:
     if root is None:
         return {}
-    if not (files := find_images(Path(str(root)).expanduser(), "data.predict")):
+    path = as_path(root)
+    if not (files := [path] if path.is_file() else find_images(path, "data.predict")):
         raise PrectrainError(f"{root} has no images to predict on. Change data.predict.")
     return {"predict": [(file, -100) for file in files]}  # the label that torch's losses ignore
 
 
-def _fetcher(files: Labelled, load: Callable[[Path], torch.Tensor], in_memory: bool) -> Callable[..., Any]:
+def _fetcher(files: Labelled, load: Callable[[Path], torch.Tensor], in_memory: bool) -> Callable[[torch.Tensor], Pair]:
     paths, labels = [path for path, _ in files], torch.tensor([label for _, label in files])
 
     def decode(indices: Sequence[int]) -> torch.Tensor:
@@ -83,7 +117,7 @@ def _fetcher(files: Labelled, load: Callable[[Path], torch.Tensor], in_memory: b
 
     held = decode(range(len(paths))) if in_memory else None
 
-    def fetch(indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def fetch(indices: torch.Tensor) -> Pair:
         pixels = decode(indices.tolist()) if held is None else held[indices]
         return pixels.float().div_(127.5).sub_(1), labels[indices]
 
@@ -91,19 +125,23 @@ def _fetcher(files: Labelled, load: Callable[[Path], torch.Tensor], in_memory: b
 
 
 def augmented_images(
-    root: str | os.PathLike[str] | None = None,
+    root: File | None = None,
     backbone: str | None = None,
     batch_size: int = 32,
     size: int | None = None,
     min_crop: float = 0.5,
     flip: bool = True,
-    augment: Sequence[Callable[..., Any]] = (),
+    augment: Sequence[Callable[[Image.Image], Image.Image | torch.Tensor]] = (),
     workers: int | None = None,
     val_fraction: float = 0.2,
     seed: int | None = None,
     value_range: Sequence[float] | None = None,
-    predict: str | os.PathLike[str] | None = None,
-) -> dict[str, DataLoader[Any]]:
+    predict: File | None = None,
+    mixup: float = 0.0,
+    cutmix: float = 0.0,
+    fitted: Fitted | None = None,
+    predict_only: bool = False,
+) -> dict[str, DataLoader[Example]]:
     """The folders that `image_folder` reads, prepared for a pretrained backbone by `transforms.v2`.
 
     Args:
@@ -113,46 +151,73 @@ def augmented_images(
         flip: mirror half of the training images.
         augment: more transforms for training images, applied after those two.
         workers: processes that decode and transform. By default one for each core, up to 8.
+        mixup, cutmix: the alpha of each, or 0 for none. With both, each training batch gets one at random.
     """
     from torchvision.transforms import v2  # slow, so not on `import prectrain.data`
 
-    if not 0 < min_crop <= 1:
-        raise PrectrainError(f"data.min_crop must be above 0 and at most 1, but is {min_crop!r}.")
-    usual = _IMAGENET if backbone is None else _preprocessing(backbone)
-    size = whole_number("data.size", usual["input_size"][-1] if size is None else size)
+    require(0 < min_crop <= 1, "data.min_crop", min_crop, "above 0 and at most 1")
+    for transform in augment or ():
+        if isinstance(transform, v2.MixUp | v2.CutMix):
+            kind = type(transform).__name__
+            raise PrectrainError(
+                f"{kind} mixes a batch, and data.augment is for single images. "
+                f"Set data.{kind.lower()}={transform.alpha:g} instead."
+            )
+    usual = _Preprocessing() if backbone is None else _preprocessing(backbone)
+    size = whole_number("data.size", usual.input_size[-1] if size is None else size)
     workers = min(os.cpu_count() or 1, 8) if workers is None else whole_number("data.workers", workers, 0)
     seed = torch.initial_seed() if seed is None else whole_number("data.seed", seed, least=0)
-    normalise = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(usual["mean"], usual["std"])]
-    random = [v2.RandomResizedCrop(size, (min_crop, 1)), *[v2.RandomHorizontalFlip()] * flip, *(augment or ())]
-    central = [v2.Resize(int(size / usual["crop_pct"])), v2.CenterCrop(size)]
+    normalise = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(usual.mean, usual.std)]
+    flips = [v2.RandomHorizontalFlip()] if flip else []
+    random = v2.Compose([v2.RandomResizedCrop(size, (min_crop, 1)), *flips, *(augment or ()), *normalise])
+    central = v2.Compose([v2.Resize(int(size / usual.crop_pct)), v2.CenterCrop(size), *normalise])
 
-    if root is None:
-        notice("data.root is not set, so the images are a sample: 1,250 of the bundled MNIST digits.")
-        classes, splits, decoder = list("0123456789"), _sample(), Decoder((), value_range)
+    splits: Mapping[str, Samples]
+    if root is None and not predict_only:
+        splits = {**_sample(), **_unlabelled(predict)}
+        fitted = Fitted(classes=list("0123456789"), value_ranges=value_ranges((), value_range))
     else:
-        folder = read_folder(Path(str(root)).expanduser(), check_fraction(val_fraction))
-        classes, splits, decoder = folder.classes, folder.splits, Decoder(folder.files, value_range)
-    decode = partial(decoder, mode="L" if usual["input_size"][0] == 1 else "RGB")
+        splits, fitted = _find_splits(root, predict, val_fraction, value_range, fitted, predict_only)
+    decode = partial(Decoder(fitted["value_ranges"]), mode="L" if usual.input_size[0] == 1 else "RGB")
+    mixing = _mixing_collate(mixup, cutmix, len(fitted["classes"]))
     return {
         name: DataLoader(
-            _Images(images, classes, decode, v2.Compose([*(random if name == "train" else central), *normalise])),
+            _Images(samples, fitted, decode, random if name == "train" else central),
             whole_number("data.batch_size", batch_size),
             shuffle=name == "train",
             num_workers=workers,
+            collate_fn=mixing if name == "train" else None,
             pin_memory=torch.cuda.is_available(),
             generator=torch.Generator().manual_seed(seed),  # or dropout would decide the order
         )
-        for name, images in (splits | _unlabelled(predict)).items()
+        for name, samples in splits.items()
     }
 
 
-def _preprocessing(backbone: str) -> dict[str, Any]:
+def _mixing_collate(mixup: float, cutmix: float, num_classes: int) -> Callable[[list[Example]], Pair] | None:
+    from torchvision.transforms import v2
+
+    mixers = []
+    for key, alpha, kind in (("mixup", mixup, v2.MixUp), ("cutmix", cutmix, v2.CutMix)):
+        require(alpha >= 0, f"data.{key}", alpha, "0 for none, or an alpha above 0")
+        if alpha:
+            mixers.append(kind(alpha=alpha, num_classes=num_classes))
+    return partial(_collate_and_mix, v2.RandomChoice(mixers)) if mixers else None  # a partial, so that it pickles
+
+
+def _collate_and_mix(mix: Callable[[torch.Tensor, torch.Tensor], Pair], examples: list[Example]) -> Pair:
+    return mix(*default_collate(examples))
+
+
+def _preprocessing(backbone: str) -> _Preprocessing:
     timm = import_extra("timm", "vision")
     with from_hub("data.backbone", backbone), torch.random.fork_rng([]):
-        return timm.data.resolve_model_data_config(timm.create_model(backbone))
+        config = timm.data.resolve_model_data_config(timm.create_model(backbone))
+    return _Preprocessing(*(config[name] for name in _Preprocessing._fields))
 
 
-def _sample() -> dict[str, list[tuple[Any, int]]]:
+def _sample() -> dict[str, Samples]:
+    notice("data.root is not set, so the images are a sample: 1,250 of the bundled MNIST digits.")
     return {
         name: [
             (Image.fromarray(image.numpy()).convert("RGB"), int(label))
@@ -162,23 +227,22 @@ def _sample() -> dict[str, list[tuple[Any, int]]]:
     }
 
 
-class _Images(Dataset[tuple[torch.Tensor, int]]):
-    """Labelled images, each a file or already decoded."""
-
+class _Images(Dataset[Example]):
     def __init__(
         self,
-        samples: Sequence[tuple[Any, int]],
-        classes: list[str],
+        samples: Samples,
+        fitted: Fitted,
         decode: Callable[[Path], Image.Image],
         transform: Callable[[Image.Image], torch.Tensor],
     ) -> None:
-        self.samples, self.classes, self.decode, self.transform = samples, classes, decode, transform
+        self.samples, self.decode, self.transform = samples, decode, transform
+        self.fitted, self.classes = fitted, fitted["classes"]
         self.items = [str(path) for path, _ in samples] if isinstance(samples[0][0], Path) else None
 
     def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+    def __getitem__(self, index: int) -> Example:
         source, label = self.samples[index]
         image = self.decode(source) if isinstance(source, Path) else source
         return self.transform(image).as_subclass(torch.Tensor), label

@@ -1,29 +1,17 @@
-"""Texts and their classes, tokenized for a pretrained classifier."""
+"""Texts and their labels, tokenized for a pretrained classifier."""
 
-import os
-import re
-import unicodedata
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
 
 import torch
 
-from prectrain.base.errors import PrectrainError, did_you_mean, notice, whole_number
-from prectrain.data.batches import Batches, check_fraction, hold_out
-from prectrain.data.table import TableRow, is_empty, read_table
-from prectrain.data.text import load_tokenizer
+from prectrain.base.errors import PrectrainError, notice, one_of, require, whole_number
+from prectrain.data.batches import Batches, Fitted, Keywords, check_fraction, check_predict_only, hold_out
+from prectrain.data.files import File, as_path
+from prectrain.data.labels import PROBLEMS, encode_labels, fit_labels
+from prectrain.data.table import Row, aligned_cells, is_empty, read_table, require_columns
+from prectrain.data.tokenizer import load_tokenizer
 
-File = str | os.PathLike[str]
-_NO_NUMBER = re.compile(r"nan|-?inf(inity)?|n/?a|null|none|[-?]|#.+", re.IGNORECASE)  # "#DIV/0!" too
 _SAMPLE_TOPICS = ("compound", "debugger", "formatstrings", "specialnames", "string-methods")
-
-
-class Example(NamedTuple):
-    place: str
-    texts: tuple[str, ...]
-    label: str | None
 
 
 def labelled_text(
@@ -32,14 +20,17 @@ def labelled_text(
     val: File | Mapping[str, File] | None = None,
     predict: File | None = None,
     text: str | Sequence[str] = "text",
-    label: str = "label",
+    label: str | Sequence[str] = "label",
     batch_size: int = 16,
     max_length: int = 256,
     val_fraction: float = 0.2,
     encoding: str = "utf-8-sig",
     seed: int | None = None,
-) -> dict[str, Any]:
-    """Rows of a CSV, TSV, JSON Lines or Parquet file, as a Hugging Face classifier's keyword arguments.
+    problem: str = "auto",
+    fitted: Fitted | None = None,
+    predict_only: bool = False,
+) -> dict[str, Batches[Keywords] | dict[str, Batches[Keywords]]]:
+    """Rows of a CSV, TSV, JSON, Parquet or Excel file, as a Hugging Face classifier's keyword arguments.
 
     Classes are numbered in sorted order, by value if all are numbers.
 
@@ -47,146 +38,118 @@ def labelled_text(
         tokenizer: a Hugging Face model's name or folder.
         path: by default, a sample: paragraphs of Python's documentation, labelled by their chapter.
         val: a file to validate on, or several by name. By default `val_fraction` of each class is held out.
-        predict: a file without labels, returned as the split "predict".
+        predict: a file without labels, returned as the split "predict" with every one of its rows.
         text: the column with the text, or the two columns of a pair.
-        label: the column with the class.
+        label: the column with the label, or several columns of numbers or of 0 and 1.
         max_length: the tokens that a longer text is cut to.
+        problem: classification, multi_label or regression. By default the labels decide.
+        fitted: the `fitted` of the batches that a model was trained on, to number labels as they did.
+        predict_only: return only the split "predict", and leave the other files unread.
     """
-    columns = [str(each) for each in (text if isinstance(text, list | tuple) else [text])]
-    if len(columns) not in (1, 2):
-        raise PrectrainError(f"data.text must name one column or two, but is {text!r}.")
+    text_columns, label_columns = _as_list(text), _as_list(label)
+    require(len(text_columns) in (1, 2), "data.text", text, "one column or two")
+    require(len(label_columns) > 0, "data.label", label, "one column or several")
     max_length, val_fraction = whole_number("data.max_length", max_length), check_fraction(val_fraction)
+    problem = one_of("data.problem", problem, ("auto", *PROBLEMS))
 
-    def read(file: File, has_labels: bool = True) -> list[Example]:
-        return read_examples(Path(str(file)).expanduser(), columns, str(label) if has_labels else None, encoding)
+    def read(file: File) -> list[Row]:
+        return _labelled_rows(file, text_columns, label_columns, encoding)
 
-    train = _sample() if path is None else read(path)
-    classes = _classes(train)
+    if predict_only:
+        train, fitted = [], check_predict_only(predict, fitted)
+    else:
+        train = _sample(text_columns[0], label_columns[0]) if path is None else read(path)
+    # The first checkpoints to name classes name no problem.
+    known: Fitted = {"problem": "classification", **fitted} if fitted else fit_labels(train, label_columns, problem)
     encode = load_tokenizer(tokenizer)
-    if encode.pad_token is None:  # decoders have none; `text_classifier` makes the same choice
-        encode.pad_token = encode.eos_token
+    max_length = min(max_length, encode.model_max_length)
 
-    def batches(examples: list[Example], shuffle: bool = False) -> Batches:
-        fetch = _fetcher(examples, classes, encode, min(max_length, encode.model_max_length))
-        made = Batches(fetch, len(examples), batch_size, shuffle, seed)
-        made.classes, made.items = classes, [example.place for example in examples]
-        made.tokenizer = encode
+    def batches(rows: list[Row], shuffle: bool = False, has_labels: bool = True) -> Batches[Keywords]:
+        texts = [_texts(row, text_columns) for row in rows]
+        labels = encode_labels(rows, label_columns, known) if has_labels else None
+
+        def fetch(indices: torch.Tensor) -> Keywords:
+            chosen = map(list, zip(*(texts[index] for index in indices.tolist()), strict=True))
+            batch = dict(encode(*chosen, padding=True, truncation=True, max_length=max_length, return_tensors="pt"))
+            if not batch["input_ids"].numel():  # only empty texts, and a tokenizer that adds no token of its own
+                batch = dict(encode([encode.pad_token] * len(indices), return_tensors="pt"))
+            return batch if labels is None else batch | {"labels": labels[indices]}
+
+        made = Batches(fetch, len(rows), batch_size, shuffle, seed)
+        made.classes, made.fitted, made.tokenizer = known["classes"], known, encode
+        made.items, made.rows = [row.place for row in rows], aligned_cells(rows)
         return made
 
-    splits: dict[str, Any] = {}
+    splits: dict[str, Batches[Keywords] | dict[str, Batches[Keywords]]] = {}
+    if predict is not None:
+        rows = read_table(as_path(predict), text_columns, encoding)
+        require_columns(as_path(predict), rows, text_columns, "Set data.text.")
+        splits["predict"] = batches(rows, has_labels=False)
+    if predict_only:
+        return splits
     if isinstance(val, Mapping):
         splits["val"] = {name: batches(read(file)) for name, file in val.items()}
     elif val is not None:
         splits["val"] = batches(read(val))
-    elif held_out := _held_out(train, val_fraction):
-        splits["val"] = batches([example for example in train if example.texts in held_out])
-        train = [example for example in train if example.texts not in held_out]
-    if predict is not None:
-        splits["predict"] = batches(read(predict, has_labels=False))
+    else:
+        train, held_out = _split_off(train, text_columns, encode_labels(train, label_columns, known), val_fraction)
+        if held_out:
+            splits["val"] = batches(held_out)
     return {"train": batches(train, shuffle=True), **splits}
 
 
-def read_examples(path: Path, columns: Sequence[str], label: str | None, encoding: str) -> list[Example]:
-    names = [*columns, *filter(None, [label])]
-    rows = read_table(path, names, encoding)
-    for row in rows:
-        for name, cell in zip(names, row.cells, strict=True):
-            if isinstance(cell, list | dict):
-                raise PrectrainError(f"{row.place} has {cell!r} as its {name}, but needs a single value.")
-    rows = _without(rows, "repeat the header", [r for r in rows if label and r.cells == names])
-    rows = _without(rows, "have no text", [r for r in rows if all(map(is_empty, r.cells[: len(columns)]))])
-    if label and (unlabelled := [row for row in rows if is_empty(row.cells[-1])]):
-        raise PrectrainError(
-            f"{unlabelled[0].place} has no {label}. Label or remove such rows ({len(unlabelled)} in all)."
-        )
-    if not rows:
+def _as_list(columns: str | Sequence[str]) -> list[str]:
+    return [str(each) for each in (columns if isinstance(columns, list | tuple) else [columns])]
+
+
+def _texts(row: Row, columns: Sequence[str]) -> tuple[str, ...]:
+    cells = [row.get(column) for column in columns]
+    for column, cell in zip(columns, cells, strict=True):
+        if isinstance(cell, list | dict):
+            raise PrectrainError(f"{row.place} has {cell!r:.80} as its {column}, but needs a single value.")
+    return tuple("" if is_empty(cell) else str(cell).strip() for cell in cells)
+
+
+def _labelled_rows(file: File, text_columns: list[str], label_columns: list[str], encoding: str) -> list[Row]:
+    """Return the rows that there is something to learn from, and count the others in a notice."""
+    path, columns = as_path(file), text_columns + label_columns
+    rows = read_table(path, columns, encoding)
+    require_columns(path, rows, columns, "Set data.text and data.label.")
+    kept, skipped = [], dict[str, list[Row]]()
+    for row in (row for row in rows if not row.is_blank):
+        if all(str(row.get(column)).strip().casefold() == column.casefold() for column in columns):
+            skipped.setdefault("repeat the header", []).append(row)
+        elif not any(_texts(row, text_columns)):
+            skipped.setdefault("have no text", []).append(row)
+        else:
+            kept.append(row)
+    for reason, each in skipped.items():
+        notice(f"skipped {len(each)} rows that {reason}, the first being {each[0].place}.")
+    if not kept:
         raise PrectrainError(f"No row of {path} has any text. Check data.text.")
-    return [
-        Example(
-            row.place,
-            tuple("" if is_empty(cell) else str(cell).strip() for cell in row.cells[: len(columns)]),
-            _spell(row.cells[-1]) if label else None,
-        )
-        for row in rows
-    ]
+    return kept
 
 
-def _without(rows: list[TableRow], reason: str, skipped: list[TableRow]) -> list[TableRow]:
-    if skipped:
-        notice(f"skipped {len(skipped)} rows that {reason}, the first being {skipped[0].place}.")
-    places = {row.place for row in skipped}
-    return [row for row in rows if row.place not in places]
+def _split_off(
+    rows: list[Row], columns: Sequence[str], labels: torch.Tensor, fraction: float
+) -> tuple[list[Row], list[Row]]:
+    """Hold out a share of each class's distinct texts, so that a repeated one is never on both sides."""
+    texts = [_texts(row, columns) for row in rows]
+    classes = labels.tolist() if labels.ndim == 1 else [0] * len(rows)
+    by_class: dict[int, list[tuple[str, ...]]] = {}
+    for text, label in dict(zip(texts, classes, strict=True)).items():
+        by_class.setdefault(label, []).append(text)
+    held_out = {text for members in by_class.values() for text in hold_out(members, fraction)}
+    pairs = list(zip(rows, texts, strict=True))
+    return [row for row, text in pairs if text not in held_out], [row for row, text in pairs if text in held_out]
 
 
-def _spell(label: object) -> str:
-    """A spreadsheet or pandas may have written the class 1 as 1.0."""
-    name = " ".join(unicodedata.normalize("NFKC", str(label)).split())
-    is_float = re.fullmatch(r"-?\d+(\.\d+|(\.\d+)?E\+\d\d)", name, re.IGNORECASE)
-    return str(int(float(name))) if is_float and float(name).is_integer() else name
-
-
-def _classes(examples: Sequence[Example]) -> list[str]:
-    """Return the sorted names of the classes. Of spellings that share a `_key`, the commonest."""
-    counts = Counter(str(example.label) for example in examples)
-    words = [name for name in counts if not re.fullmatch(r"-?\d+(\.\d+)?", name)]
-    if 0 < len(words) < len(counts) and all(map(_NO_NUMBER.fullmatch, words)):
-        first = next(example for example in examples if example.label in words)
-        raise PrectrainError(f"{first.place} has the label {first.label!r} among numbers. Label or remove it.")
-    names: dict[str, str] = {}
-    for name, _ in counts.most_common():
-        if names.setdefault(_key(name), name) != name:
-            notice(f"the label {name!r} is read as {names[_key(name)]!r}.")
-    if len(names) < 2:
-        raise PrectrainError(f"Every row has the label {min(counts)!r}. Check data.label.")
-    if len(names) > 20 and len(names) > counts.total() / 2:
-        raise PrectrainError(
-            f"{counts.total()} rows have {len(names)} different labels, which are no classes. Check data.label."
-        )
-    sizes = Counter(map(_key, counts.elements()))
-    if lone := [example for example in examples if sizes[_key(str(example.label))] == 1]:
-        listed = ", ".join(f"{example.label!r} in {example.place}" for example in lone[:3])
-        notice(f"{len(lone)} classes have only one row. Are they mistakes? {listed}.")
-    return sorted(names.values(), key=_key if words else float)
-
-
-def _key(label: str) -> str:
-    """Spellings that differ in case, or by a full stop, are one class."""
-    return label.casefold().rstrip(".") or label
-
-
-def _held_out(examples: Iterable[Example], fraction: float) -> set[tuple[str, ...]]:
-    """Return a share of each class's distinct texts, so that a repeated one is never on both sides."""
-    by_class: dict[str, list[tuple[str, ...]]] = {}
-    for texts, label in {example.texts: str(example.label) for example in examples}.items():
-        by_class.setdefault(_key(label), []).append(texts)
-    return {texts for members in by_class.values() for texts in hold_out(members, fraction)}
-
-
-def _fetcher(examples: list[Example], classes: list[str], encode: Any, max_length: int) -> Any:
-    numbers = {_key(name): number for number, name in enumerate(classes)}
-    for example in examples:
-        if example.label is not None and _key(example.label) not in numbers:
-            raise PrectrainError(
-                f"{example.place} has the label {example.label!r}, which the training rows lack."
-                f"{did_you_mean(example.label, classes)}"
-            )
-
-    def fetch(indices: torch.Tensor) -> dict[str, torch.Tensor]:
-        chosen = [examples[index] for index in indices.tolist()]
-        texts = map(list, zip(*(example.texts for example in chosen), strict=True))
-        batch = dict(encode(*texts, padding=True, truncation=True, max_length=max_length, return_tensors="pt"))
-        labels = [numbers[_key(example.label)] for example in chosen if example.label is not None]
-        return batch | ({"labels": torch.tensor(labels)} if labels else {})
-
-    return fetch
-
-
-def _sample() -> list[Example]:
+def _sample(text: str, label: str) -> list[Row]:
     from pydoc_data.topics import topics
 
     notice("data.path is not set, so the rows are a sample: paragraphs of Python's documentation, by chapter.")
     return [
-        Example(f"{topic} paragraph {number}", (" ".join(words[:40]),), topic)
+        Row(f"{topic} paragraph {number}", {text: " ".join(words[:40]), label: topic})
         for topic in _SAMPLE_TOPICS
         for number, words in enumerate(map(str.split, topics[topic].split("\n\n")), 1)
         if len(words) >= 12

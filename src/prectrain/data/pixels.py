@@ -8,10 +8,11 @@ import numpy as np
 from PIL import Image, ImageOps
 from PIL.TiffImagePlugin import SAMPLEFORMAT, TiffImageFile
 
-from prectrain.base.errors import PrectrainError, notice
+from prectrain.base.errors import PrectrainError, notice, require
 
 _NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")  # Pillow needs outside help for these
 _ALWAYS_8_BIT = (".bmp", ".gif", ".jpeg", ".jpg", ".webp")
+_DEPTHS = {"F": "floating-point", "I": "integer"}  # by the first letter of Pillow's mode
 _USUAL_WHITES = (1, 255, 4095, 65535)
 
 
@@ -24,22 +25,17 @@ class Decoder:
     """Opens images. Those of 16 or 32 bits share one scale, so that a darker one stays darker.
 
     Args:
-        files: the images that decide that scale.
-        value_range: the values of black and white in such images, where the files should not decide.
+        ranges: the values of black and white in such images, by depth, as `value_ranges` returns them.
     """
 
-    def __init__(self, files: Iterable[Path], value_range: Sequence[float] | None = None) -> None:
-        is_pair = isinstance(value_range, list | tuple) and [type(end) in (int, float) for end in value_range]
-        if value_range is not None and (is_pair != [True, True] or value_range[0] >= value_range[1]):
-            raise PrectrainError(f"data.value_range must be [BLACK,WHITE], but is {value_range!r}.")
-        self._given = value_range
-        self._ranges = {} if value_range else _measure_ranges(files)
+    def __init__(self, ranges: dict[str, list[float]]) -> None:
+        self.ranges = ranges
 
     def __call__(self, path: Path, mode: str) -> Image.Image:
         with _opened(path) as image:
             ImageOps.exif_transpose(image, in_place=True)
             if depth := _depth(image):  # Pillow would clip the values to 0..255, and not scale them
-                if not (ends := self._given or self._ranges.get(depth)):
+                if not (ends := self.ranges.get(depth)):
                     raise PrectrainError(f"{path} is {depth}, unlike the others. Set data.value_range.")
                 shares = (_values(image) - ends[0]) / (ends[1] - ends[0])
                 image = Image.fromarray((shares * 256).clip(0, 255).astype(np.uint8))
@@ -58,7 +54,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def _depth(image: Image.Image) -> str | None:
-    return {"F": "floating-point", "I": "integer"}.get(image.mode[0])
+    return _DEPTHS.get(image.mode[0])
 
 
 def _values(image: Image.Image) -> np.ndarray:
@@ -70,21 +66,25 @@ def _values(image: Image.Image) -> np.ndarray:
     return values.astype(np.float64)
 
 
-def _measure_ranges(files: Iterable[Path]) -> dict[str, tuple[float, float]]:
+def value_ranges(files: Iterable[Path], given: Sequence[float] | None) -> dict[str, list[float]]:
     """Return black and white by depth. The format does not say: 16 bits often hold 12, and a float anything."""
+    if given is not None:
+        is_pair = isinstance(given, list | tuple) and [type(end) in (int, float) for end in given] == [True, True]
+        require(is_pair and given[0] < given[1], "data.value_range", given, "[BLACK,WHITE]")
+        return {depth: list(given) for depth in _DEPTHS.values()}
     seen: dict[str, list[float]] = {}
     for path in files:
         if path.suffix.lower() not in _ALWAYS_8_BIT:
             with _opened(path) as image:
                 if depth := _depth(image):
                     values = _values(image)
-                    seen.setdefault(depth, []).extend((values.min(), values.max()))
+                    seen.setdefault(depth, []).extend((float(values.min()), float(values.max())))
     ranges = {}
     for depth, ends in seen.items():
         black, most = min(0.0, *ends), max(ends)
         usual = [white for white in _USUAL_WHITES if black == 0 and white / 16 < most <= white]
-        ranges[depth] = black, usual[0] if usual else most if most > black else black + 1
-        if ranges[depth] != ((0, 65535) if depth == "integer" else (0, 1)):
+        ranges[depth] = [black, usual[0] if usual else most if most > black else black + 1]
+        if ranges[depth] != ([0, 65535] if depth == "integer" else [0, 1]):
             notice(
                 f"in the {depth} images, {black:g} is read as black and {ranges[depth][1]:g} as white. "
                 "To change that, set data.value_range=[BLACK,WHITE]."

@@ -4,7 +4,6 @@ MNIST is by Yann LeCun, Corinna Cortes and Christopher J. C. Burges. Fashion-MNI
 Rasul and Roland Vollgraf of Zalando Research.
 """
 
-import os
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,8 @@ import torch
 import torch.nn.functional as F
 
 from prectrain.base.errors import PrectrainError, notice, whole_number
-from prectrain.data.batches import Batches, Splits
+from prectrain.data.batches import Batches, Pair
+from prectrain.data.files import File, as_path
 from prectrain.data.idx import read_split
 
 CACHE = "~/.cache/prectrain"
@@ -24,7 +24,7 @@ Images = tuple[torch.Tensor, torch.Tensor]  # uint8 pixels (N, H, W) and labels 
 
 def mnist_sample(
     batch_size: int = 64, size: int = 32, channels: int = 1, parity: bool = False, seed: int | None = None
-) -> Splits:
+) -> dict[str, Batches[Pair]]:
     """5,000 real MNIST digits that ship with prectrain: of each class, 400 to train on and 100 held out.
 
     Args:
@@ -45,14 +45,14 @@ def bundled_digits() -> tuple[Images, Images]:
 
 
 def mnist(
-    root: str | os.PathLike[str] = CACHE,
+    root: File = CACHE,
     batch_size: int = 64,
     size: int = 32,
     channels: int = 1,
     parity: bool = False,
     seed: int | None = None,
     url: str | None = None,
-) -> Splits:
+) -> dict[str, Batches[Pair]]:
     """All 70,000 MNIST digits, read from `root`, or first downloaded into it from the folder at `url`.
 
     The other arguments are those of `mnist_sample`.
@@ -61,21 +61,21 @@ def mnist(
 
 
 def fashion_mnist(
-    root: str | os.PathLike[str] = CACHE,
+    root: File = CACHE,
     batch_size: int = 64,
     size: int = 32,
     channels: int = 1,
     parity: bool = False,
     seed: int | None = None,
     url: str | None = None,
-) -> Splits:
+) -> dict[str, Batches[Pair]]:
     """All 70,000 Fashion-MNIST images. The arguments are those of `mnist`."""
     train, val = _read("FashionMNIST", root, url)
     return _splits("FashionMNIST", train, val, batch_size, size, channels, parity, seed)
 
 
-def _read(name: str, root: str | os.PathLike[str], url: str | None) -> tuple[Images, Images]:
-    train, val = (read_split(name, Path(str(root)).expanduser(), split, url) for split in ("train", "t10k"))
+def _read(name: str, root: File, url: str | None) -> tuple[Images, Images]:
+    train, val = (read_split(name, as_path(root), split, url) for split in ("train", "t10k"))
     for other, labels in _FIRST_LABELS.items():  # the two sets use the same file names
         if other != name and train[1][: len(labels)].tolist() == labels:
             notice(f"{name} was asked for, but the files in {root} hold {other}. Check data.root.")
@@ -84,17 +84,17 @@ def _read(name: str, root: str | os.PathLike[str], url: str | None) -> tuple[Ima
 
 def _splits(
     name: str, train: Images, val: Images, batch_size: int, size: int, channels: int, parity: bool, seed: int | None
-) -> Splits:
+) -> dict[str, Batches[Pair]]:
     size, channels = whole_number("data.size", size), whole_number("data.channels", channels)
     if not isinstance(parity, bool):
         raise PrectrainError(f"data.parity must be true or false, but is {parity!r}.")
     mean, std = _MEAN_AND_STD[name]
 
-    def batches(pixels: torch.Tensor, labels: torch.Tensor, shuffle: bool) -> Batches:
+    def batches(pixels: torch.Tensor, labels: torch.Tensor, shuffle: bool) -> Batches[Pair]:
         pixels = torch.cat([_resize(chunk, size) for chunk in pixels.split(1024)])
         labels = labels.long() % 2 if parity else labels.long()
 
-        def fetch(indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        def fetch(indices: torch.Tensor) -> Pair:
             images = pixels[indices].float().sub_(255 * mean).div_(255 * std)
             return images.expand(-1, channels, -1, -1).contiguous(), labels[indices]
 

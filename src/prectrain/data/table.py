@@ -1,139 +1,278 @@
-"""Named columns of a CSV, TSV, JSON Lines or Parquet file, read by the `datasets` library."""
+"""The rows of a CSV, TSV, JSON, JSON Lines, Parquet or Excel file. Each is read whole, or the file is refused."""
 
 import csv
-import glob
+import io
 import json
-import tempfile
-from collections.abc import Iterator, Sequence
+import re
+import zipfile
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from functools import lru_cache
+from itertools import islice, zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from prectrain.base.errors import PrectrainError, did_you_mean
 from prectrain.base.extras import import_extra
-from prectrain.data.text import wrong_encoding
+from prectrain.data.files import read_bytes, read_text
+
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", *JSON_SUFFIXES, *WORKBOOK_SUFFIXES)
 
 _DELIMITERS = ",\t;|"
-_JSON_LINES = (".jsonl", ".ndjson")
-_MOST_TITLE_LINES = 20
+_NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
+_MOST_TITLE_ROWS = 20
+
+Grid = Sequence[Sequence[object]]
 
 
-class TableRow(NamedTuple):
-    place: str  # such as "reviews.csv row 7"
-    cells: list[Any]
+class Row(NamedTuple):
+    place: str  # such as "reviews.csv row 7", numbered as a spreadsheet or an editor shows it
+    cells: dict[str, object]  # by column, as the file spells it. Those of a CSV file stay text.
+
+    def get(self, column: str) -> object:
+        """Return the cell in `column`, in whatever case and spacing the file names it, or None."""
+        names = _matching(column, tuple(self.cells))
+        if len(names) > 1:
+            raise PrectrainError(f"{self.place} has {len(names)} columns named {column!r}. Rename all but one.")
+        return self.cells[names[0]] if names else None
+
+    @property
+    def is_blank(self) -> bool:
+        return all(map(is_empty, self.cells.values()))
 
 
-def read_table(path: Path, columns: Sequence[str], encoding: str) -> list[TableRow]:
-    """Return the cells of `columns` in each row that is not empty. Those of a CSV file stay text."""
-    if not path.is_file():
-        raise PrectrainError(f"There is no file {path}. Name a CSV or JSON Lines file.")
-    if not path.stat().st_size:
+def read_table(path: Path, wanted: Collection[str], encoding: str) -> list[Row]:
+    """Return the rows of a file, with all their columns. The header is the row that names most of `wanted`."""
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        rows = _read_parquet(path)
+    elif suffix in WORKBOOK_SUFFIXES:
+        rows = _read_workbook(path, wanted)
+    elif not (text := read_text(path, encoding)).strip():
         raise PrectrainError(f"{path} is empty.")
-    datasets = import_extra("datasets", "text")
-    first, pattern = 1, glob.escape(str(path))  # the library would take data[1].csv as a glob
-    with _reading(datasets, path) as options:
-        if path.suffix.lower() == ".parquet":
-            table = datasets.Dataset.from_parquet(pattern, **options)
-            names = table.column_names
-        elif path.suffix.lower() in (".json", *_JSON_LINES):
-            table = datasets.Dataset.from_json(pattern, encoding=encoding, **options)
-            names = table.column_names
-        else:
-            line, delimiter, names = _find_header(path, columns, encoding)
-            # The header is read as a row: pandas takes a first row longer than its header to have an index.
-            numbered = {str(index): datasets.Value("string") for index in range(len(names))}
-            table = datasets.Dataset.from_csv(
-                pattern,
-                features=datasets.Features(numbered),
-                header=None,
-                names=list(numbered),
-                sep=delimiter,
-                skiprows=line,
-                encoding=encoding,
-                na_filter=False,  # "NA", "null" and "None" are words too
-                skip_blank_lines=False,  # so that rows are numbered as a spreadsheet shows them
-                skipinitialspace=delimiter != "\t",
-                **options,
-            )
-            table, first = (table.select(range(1, len(table))) if len(table) > 1 else table.select([]), line + 2)
-        wanted = [table.column_names[_position(path, column, names)] for column in columns]
-        cells = zip(*(table[name][:] for name in wanted), strict=True)
-        rows = [TableRow(f"{path} row {number}", list(each)) for number, each in enumerate(cells, first)]
-    if not (rows := [row for row in rows if not all(map(is_empty, row.cells))]):
+    elif suffix in JSON_SUFFIXES or looks_like_json(text):
+        rows = _parse_json(path, text)
+    else:
+        with _unlimited_cells(len(text)):
+            rows = _parse_delimited(path, text, wanted)
+    if not rows:
         raise PrectrainError(f"{path} has no rows.")
     return rows
+
+
+def require_columns(path: Path, rows: Iterable[Row], columns: Iterable[str], advice: str) -> None:
+    names = _columns(rows)
+    for column in columns:
+        if not _matching(column, names):
+            raise PrectrainError(
+                f"{path} has no column {column!r}.{did_you_mean(column, names)} Its columns are "
+                f"{json.dumps(names, ensure_ascii=False)[:300]}. {advice}"
+            )
+
+
+def aligned_cells(rows: Sequence[Row]) -> list[dict[str, object]]:
+    """Return the cells of each row under the same keys, as JSON records may each have their own."""
+    names = _columns(rows)
+    return [row.cells if len(row.cells) == len(names) else dict.fromkeys(names) | row.cells for row in rows]
 
 
 def is_empty(cell: object) -> bool:
     return cell is None or cell != cell or (isinstance(cell, str) and not cell.strip())
 
 
-@contextmanager
-def _reading(datasets: Any, path: Path) -> Iterator[dict[str, Any]]:
-    """Yield options that leave nothing in the library's cache, and explain a file that it refuses."""
+def looks_like_json(text: str) -> bool:
+    return bool(re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', text))
+
+
+def _columns(rows: Iterable[Row]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for row in rows for name in row.cells))
+
+
+@lru_cache(maxsize=256)
+def _matching(column: str, names: tuple[str, ...]) -> list[str]:
+    return [column] if column in names else [name for name in names if _plain(name) == _plain(column)]
+
+
+def _plain(name: object) -> str:
+    return " ".join(str(name).replace("_", " ").replace("-", " ").split()).casefold()
+
+
+# Files of records
+
+
+def _read_parquet(path: Path) -> list[Row]:
+    arrow, parquet = import_extra("pyarrow", "text"), import_extra("pyarrow.parquet", "text")
     try:
-        with tempfile.TemporaryDirectory() as cache:
-            yield {"cache_dir": cache, "keep_in_memory": True}
-    except PrectrainError:
-        raise
-    except Exception as error:  # the library passes on whatever pandas or Arrow raised
-        cause = error.__cause__ or error
-        if isinstance(cause, UnicodeError) or "unknown encoding" in str(cause):
-            raise wrong_encoding(path, cause) from None
-        if path.suffix.lower() in _JSON_LINES:
-            _check_lines(path)
-        advice = " Put text that holds the delimiter in double quotes." * ("fields in line" in str(cause))
-        raise PrectrainError(f"Could not read {path}: {str(cause).strip().rstrip('.')}.{advice}") from None
+        records = parquet.read_table(arrow.BufferReader(read_bytes(path))).to_pylist()
+    except (arrow.ArrowException, OSError) as error:
+        raise PrectrainError(f"{path} is no readable Parquet file: {error}") from None
+    return [Row(f"{path} row {number}", record) for number, record in enumerate(records, 1)]
 
 
-def _check_lines(path: Path) -> None:
-    """Name the line at fault. Arrow counts rows from the start of the block that it was parsing."""
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            try:
-                is_sound = not line.strip() or isinstance(json.loads(line), dict)
-            except ValueError:
-                is_sound = False
-            if not is_sound:
-                shown = line.decode(errors="replace").strip()[:80]
-                raise PrectrainError(f"{path} line {number} is not one JSON object: {shown}") from None
+def _parse_json(path: Path, text: str) -> list[Row]:
+    """Parse objects that follow each other, as in JSON Lines, or one list of objects."""
+    decoder, spaces = json.JSONDecoder(strict=False), re.compile(r"\s*")
+    values: list[tuple[str, object]] = []
+    line, counted, end = 1, 0, 0
+    while (start := spaces.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            shown = text[start : start + 80].partition("\n")[0]
+            raise PrectrainError(f"{path} line {line} is not one JSON object ({error}): {shown}") from None
+        values.append((f"{path} line {line}", value))
+    if len(values) == 1 and isinstance(values[0][1], list):
+        values = [(f"{path} row {number}", value) for number, value in enumerate(values[0][1], 1)]
+    rows = []
+    for place, value in values:
+        if not isinstance(value, dict):
+            raise PrectrainError(f"{place} is not one JSON object: {json.dumps(value)[:80]}")
+        rows.append(Row(place, value))
+    return rows
 
 
-def _find_header(path: Path, columns: Sequence[str], encoding: str) -> tuple[int, str, list[str]]:
-    """Return the first line that names every column, the delimiter with which it does, and its names."""
-    with path.open(encoding=encoding) as file:
-        lines = list(islice(file, _MOST_TITLE_LINES))
-    delimiters = "\t" * (path.suffix.lower() == ".tsv") + _DELIMITERS
-    readings = [
-        (number, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != "\t")))
-        for number, line in enumerate(lines)
-        for delimiter in delimiters
+# Files of cells under a header
+
+
+def _find_header(grid: Grid, wanted: Collection[str]) -> tuple[int, int]:
+    """Return how many of `wanted` the best row names, and its index. Rows above it are titles."""
+    names = set(map(_plain, wanted))
+    scores = {
+        index: len(names & {_plain(cell) for cell in cells if not is_empty(cell)})
+        for index, cells in enumerate(grid[:_MOST_TITLE_ROWS])
+        if not all(map(is_empty, cells))
+    }
+    index = max(scores, key=scores.__getitem__, default=0)
+    return scores.get(index, 0), index
+
+
+def _trimmed(cells: Sequence[object]) -> Sequence[object]:
+    end = len(cells)
+    while end and is_empty(cells[end - 1]):
+        end -= 1
+    return cells[:end]
+
+
+def _under_header(source: str, grid: Grid, header: int, width: int, wanted: Collection[str]) -> list[Row]:
+    """Name the first `width` cells of each row after `header`. A column without a name of its own is numbered."""
+    names: list[str] = []
+    for index, cell in zip_longest(range(width), grid[header][:width]):
+        name = "" if is_empty(cell) else str(cell).strip()
+        if name in names and _plain(name) in map(_plain, wanted):
+            raise PrectrainError(f"{source} has several columns named {name!r}. Rename all but one.")
+        names.append(name if name and name not in names else f"{name or 'column'} {index + 1}")
+    return [
+        Row(f"{source} row {number}", dict(zip_longest(names, cells[:width], fillvalue="")))
+        for number, cells in enumerate(grid[header + 1 :], header + 2)
+        if cells or width == 1  # an empty line is a row only where one empty cell would look like that
     ]
-    if not readings:
-        raise PrectrainError(f"{path} is empty.")
-    wanted = set(map(_plain, columns))
-    found = max(readings, key=lambda reading: len(wanted & set(map(_plain, reading[2]))))
-    if not wanted & set(map(_plain, found[2])):
-        found = max(readings[: len(delimiters)], key=lambda reading: len(reading[2]))
-    for column in columns:
-        _position(path, column, found[2])
-    return found
 
 
-def _position(path: Path, column: str, names: Sequence[str]) -> int:
-    found = [at for at, name in enumerate(names) if name == column] or [
-        at for at, name in enumerate(names) if _plain(name) == _plain(column)
-    ]
-    if len(found) > 1:
-        raise PrectrainError(f"{path} has {len(found)} columns named {column!r}. Rename all but one.")
-    if not found:
+def _read_workbook(path: Path, wanted: Collection[str]) -> list[Row]:
+    """Read the one sheet that has the columns."""
+    openpyxl = import_extra("openpyxl", "text")
+    try:
+        book = openpyxl.load_workbook(io.BytesIO(read_bytes(path)), read_only=True, data_only=True)
+        sheets = {}
+        for sheet in book.worksheets:
+            sheet.reset_dimensions()  # some programs record too few rows
+            sheets[sheet.title] = _trimmed_grid([_trimmed(cells) for cells in sheet.values])
+    except (zipfile.BadZipFile, KeyError, OSError, ValueError, SyntaxError) as error:
         raise PrectrainError(
-            f"{path} has no column {column!r}.{did_you_mean(column, names)} Its columns are "
-            f"{json.dumps(list(names), ensure_ascii=False)[:300]}. Set data.text and data.label."
+            f"{path} is no readable Excel workbook ({error}). Save it again as .xlsx with no password, or as CSV."
+        ) from None
+    if not (found := {title: _find_header(grid, wanted) for title, grid in sheets.items() if grid}):
+        raise PrectrainError(f"{path} is empty.")
+    most = max(score for score, _ in found.values())
+    title, *others = (title for title, (score, _) in found.items() if score == most)
+    if most and others:
+        raise PrectrainError(
+            f"The sheets {title!r} and {others[0]!r} of {path} both have the columns. Give each a file of its own."
         )
-    return found[0]
+    grid, header = sheets[title], found[title][1]
+    return _under_header(str(path), grid, header, max(map(len, grid[header:])), wanted)
 
 
-def _plain(name: str) -> str:
-    return " ".join(name.replace("_", " ").replace("-", " ").split()).casefold()
+def _trimmed_grid(grid: list[Sequence[object]]) -> Grid:
+    while grid and not grid[-1]:
+        grid.pop()
+    return grid
+
+
+@contextmanager
+def _unlimited_cells(size: int) -> Iterator[None]:
+    """Lift the csv module's limit on a cell's length, which is one for the whole process."""
+    before = csv.field_size_limit(min(size, 2**31 - 1))
+    try:
+        yield
+    finally:
+        csv.field_size_limit(before)
+
+
+def _reader(text: str, delimiter: str, quotes: bool = True, strict: bool = False) -> Iterator[list[str]]:
+    return csv.reader(
+        io.StringIO(text),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+        skipinitialspace=delimiter != "\t",
+        strict=strict,
+    )
+
+
+def _parse_delimited(path: Path, text: str, wanted: Collection[str]) -> list[Row]:
+    text = text.rstrip("\n")
+    delimiter, header, width = _find_delimiter(text, wanted)
+    is_tsv = delimiter == "\t" or (width == 1 and path.suffix.lower() == ".tsv")
+    try:
+        grid = _quoted_grid(path, text, delimiter, header, width)
+    except PrectrainError:
+        # Spreadsheets quote the cells of a TSV file. Other programs do not, and then each line is a whole row.
+        grid = list(_reader(text, delimiter, quotes=False))
+        if not is_tsv or any(0 < len(cells) < width for cells in grid[header:]):
+            raise
+    for number, cells in enumerate(grid[header:], header + 1):
+        if len(_trimmed(cells)) > width:
+            raise PrectrainError(
+                f"{path} row {number} has {len(_trimmed(cells))} cells, but the header has {width}. "
+                f"Put text that holds {delimiter!r} in double quotes."
+            )
+    return _under_header(str(path), grid, header, width, wanted)
+
+
+def _find_delimiter(text: str, wanted: Collection[str]) -> tuple[str, int, int]:
+    """Return the delimiter under which a row names most of `wanted`, that row's index, and its number of cells."""
+    readings = []
+    for delimiter in _DELIMITERS:
+        grid = list(islice(_reader(text, delimiter), _MOST_TITLE_ROWS))
+        score, header = _find_header(grid, wanted)
+        readings.append(((score, -header, len(grid[header])), delimiter, header, grid[header]))
+    _, delimiter, header, names = max(readings, key=lambda reading: reading[0])
+    return delimiter if len(names) > 1 else _NO_DELIMITER, header, len(_trimmed(names))
+
+
+def _quoted_grid(path: Path, text: str, delimiter: str, header: int, width: int) -> list[list[str]]:
+    """Parse with quoting, and refuse a stray quotation mark, which would take the rows after it for one cell."""
+    advice = 'Put that cell in double quotes, and write each " inside it as "".'
+    grid: list[list[str]] = []
+    try:
+        for cells in _reader(text, delimiter, strict=True):
+            grid.append(cells)  # one by one, to know which row fails
+    except csv.Error as error:
+        raise PrectrainError(
+            f"{path} row {len(grid) + 1} opens a quotation that does not end with its cell ({error}). {advice}"
+        ) from None
+    values = {cell for cells in grid[header + 1 :] for cell in cells if cell.strip()}
+    for number, cells in enumerate(grid[header + 1 :], header + 2):
+        if width == 1 or not any("\n" in cell for cell in cells):
+            continue
+        lines = [line.split(delimiter) for line in delimiter.join(cells).split("\n") if line]
+        # A text may well have as many commas in each line. But then no other row has their last parts as cells.
+        ends = [line[-1] if "\n" not in cells[-1] else line[0] for line in lines]
+        if all(len(line) >= width for line in lines) and (delimiter == "\t" or values.issuperset(ends)):
+            raise PrectrainError(
+                f"{path} row {number} opens a quotation that swallows the {len(lines) - 1} rows after it. {advice}"
+            )
+    return grid
