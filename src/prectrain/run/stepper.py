@@ -1,7 +1,8 @@
 """One step of `fit`: its micro-batches, its logs and its hooks."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,24 @@ from prectrain.step.engine import Engine, MicroBatch
 class Stepper:
     def __init__(self, trainer: Steps, engine: Engine, state: RunState, hooks: Hooks) -> None:
         self.trainer, self.engine, self.state, self.hooks = trainer, engine, state, hooks
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        engine = self.engine
+        engine.guard.replay, self._first = self.dry_run, self.state.global_step
+        try:
+            yield
+        except BaseException:
+            engine.gradients.discard()
+            engine.strategy.abandon_step()
+            engine.weights.swap_back()
+            raise
+        finally:
+            engine.guard.replay = engine.gradients.before_update = engine.repeat = None
+
+    def finish(self) -> None:
+        self.engine.guard.finish(max(self.state.global_step - self._first, 0))
+        self.engine.optimizer_modes.eval()
 
     def step(self, window: list[Weighted]) -> None:
         engine, state, hooks = self.engine, self.state, self.hooks

@@ -1,8 +1,8 @@
 """A model set up for a policy, a device and a strategy, with everything that one training step needs."""
 
 import weakref
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -210,6 +210,35 @@ class Engine:
             return outcome.Outcome(
                 collector.loss, grads, sandbox.buffers(), results, list(written), meter and meter.peak
             )
+
+    def synchronize(self) -> None:
+        self.guard.synchronize()
+
+    def session(self) -> AbstractContextManager[None]:
+        return self.scope.session()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        if self.world.size == 1:  # in the user's own loop, nothing else may report a step that the device has masked
+            self.synchronize()
+        trained = self.weights.modules.values()
+        modes = {module: module.training for root in trained for module in root.modules()}
+        try:
+            for root in (*trained, *self.plan.roots.values()):
+                root.eval()
+            with torch.no_grad(), self.session(), self.optimizer_modes.evaluating():
+                yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
+            self.strategy.release()
+
+    def evaluate(self, step: outcome.Step, before: Callable[[], object] = lambda: None) -> dict[str, Any]:
+        before()
+        return self.run(step.method, self.move(step.micro_batches[0].batch))
+
+    def predict(self, step: outcome.Step) -> object:
+        return self.call(step.method, self.move(step.micro_batches[0].batch))
 
     def move(self, batch: Any) -> Any:
         owner = self.owner()
