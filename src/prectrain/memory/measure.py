@@ -1,8 +1,8 @@
 """Counting the bytes that tensors hold."""
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -13,6 +13,7 @@ from prectrain.base.memory import format_bytes
 from prectrain.base.tensors import local_part, named_tensors
 from prectrain.optim.weights import Weights
 from prectrain.precision.plan import Plan
+from prectrain.precision.policy import HALF, PrecisionPolicy
 
 # Operators whose result can be far larger than their operands.
 _EXPANDING = frozenset(("mm", "addmm", "bmm", "baddbmm", "convolution", "embedding", "empty", "zeros", "full"))
@@ -110,5 +111,50 @@ def held_bytes(plan: Plan, weights: Weights) -> dict[str, int]:
     }
 
 
-def gradient_bytes(params: Sequence[Tensor]) -> int:
-    return tensor_bytes(param for param in params if param.requires_grad)
+class Footprint(NamedTuple):
+    """The bytes that a real step holds and a trial does not. A trial allocates them, and never touches them.
+
+    Attributes:
+        held: what is there already, so that it needs no allocating.
+        coming: what later steps will find there too, such as the state that an optimizer's first update makes.
+        gradients, summed: by parameter, from the time that it has a gradient; `summed` if that is accumulated.
+    """
+
+    held: int
+    coming: int
+    gradients: Mapping[str, int]
+    summed: Mapping[str, int]
+
+
+def footprint_of(plan: Plan, weights: Weights, training: bool) -> Footprint:
+    held = sum(held_bytes(plan, weights).values())
+    if not training:
+        return Footprint(held, 0, {}, {})
+    trained = {name: param for name, param in weights.params.items() if param.requires_grad}
+    gradients = {name: tensor_bytes([param]) for name, param in trained.items()}
+    # Half-precision gradients are added up with a residual.
+    summed = {name: size * (2 if trained[name].dtype in HALF else 1) for name, size in gradients.items()}
+    coming = coming_bytes(plan, weights)
+    if weights.strategy.world.size > 1 and not weights.strategy.shards:
+        coming += tensor_bytes(trained.values())  # the buckets of the all-reduce
+    return Footprint(held, coming, gradients, summed)
+
+
+def coming_bytes(plan: Plan, weights: Weights) -> int:
+    """Estimate what the optimizers' first update will add to `held_bytes`, from the names of their options."""
+    total = 0
+    for optimizer in weights.optimizers:
+        for group in optimizer.param_groups:
+            moments = 2 * ("betas" in group) + sum(bool(group.get(key)) for key in ("amsgrad", "momentum", "alpha"))
+            for param in group["params"]:
+                if param.requires_grad and not optimizer.state.get(param) and not torch.nn.parameter.is_lazy(param):
+                    moment, extra = _bytes_for_each(plan.policy, param.dtype)
+                    total += param.numel() * (moments * moment + (0 if param in weights.extra else extra))
+    return total
+
+
+def _bytes_for_each(policy: PrecisionPolicy, dtype: torch.dtype) -> tuple[int, int]:
+    """Return the bytes of one moment, and of the residual or master copy, for each element of a weight."""
+    update = policy.update if policy.update != "auto" else "kahan" if dtype == torch.bfloat16 else "master"
+    extra = {"kahan": 2, "master": 4}.get(update, 0) if dtype in HALF else 0
+    return 1 if policy.state == "8bit" else max(dtype.itemsize, extra), extra

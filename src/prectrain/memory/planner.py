@@ -1,0 +1,371 @@
+"""Taking each step within the memory that there is."""
+
+import gc
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from prectrain.base.errors import notice
+from prectrain.base.memory import format_bytes, is_out_of_memory
+from prectrain.base.modules import Patch, patched
+from prectrain.base.tensors import count_examples
+from prectrain.memory import errors
+from prectrain.memory.blocks import Forward, Survey, block_patches, find_blocks
+from prectrain.memory.errors import OutOfMemory
+from prectrain.memory.limits import HostLimit
+from prectrain.memory.logits import ChunkedLoss, head_widths
+from prectrain.memory.measure import footprint_of
+from prectrain.memory.micro_batches import Call, run_in_parts
+from prectrain.memory.search import NOT_FINITE, DoesNotFit, Fit, Search, count_elements
+from prectrain.optim.weights import Weights
+from prectrain.parallel.world import World
+from prectrain.passes.compiler import Compiler
+from prectrain.passes.outcome import MicroBatch, Outcome, Step, Trial
+from prectrain.passes.runner import Runner
+from prectrain.passes.settings import Settings
+from prectrain.precision.plan import Plan
+from prectrain.precision.policy import PrecisionPolicy
+from prectrain.precision.savings import Savings, budget_of
+
+Result = TypeVar("Result")
+
+_NOTHING = Savings()
+_TRAINING = ""
+_GROWTH = 1.05  # of a size that has been tried, which is let pass untried
+_RECHECKS = frozenset(4**power for power in range(1, 16))  # the steps at which a split is compared again
+
+
+class Host(Protocol):
+    """What a planner needs of the engine."""
+
+    device: torch.device
+    plan: Plan
+    settings: Settings
+    weights: Weights
+    world: World
+    runner: Runner
+    updated: bool  # whether the attempt at a step has begun its update, and so cannot be taken again
+
+    @property
+    def run_trial(self) -> Trial: ...
+
+    def set_savings(self, savings: Savings) -> None: ...
+
+
+@dataclass
+class _Choice:
+    """What is settled for training, for evaluation or for prediction. They are apart, so none affects the others.
+
+    Attributes:
+        sizes: of the steps that were found to fit, as `_size_of` gives them.
+        expected: the bytes that the run was then expected to hold between steps.
+        steps: how many have been taken since.
+        for_trials: once sought, the savings with which a trial in fp32 fits, or None if none do.
+    """
+
+    savings: Savings = _NOTHING
+    sizes: list[list[int]] = field(default_factory=list)
+    expected: int = 0
+    steps: int = 0
+    for_trials: list[Savings | None] = field(default_factory=list)
+
+
+class _Parts:
+    """The parts of a model that savings apply to. Finding them waits until one is needed."""
+
+    def __init__(self, roots: Mapping[str, torch.nn.Module]) -> None:
+        self.head_widths = head_widths(roots.values())
+        self.blocks = find_blocks(roots, self.head_widths)
+        configs = (vars(module).get("config") for root in roots.values() for module in root.modules())
+        # A transformers model fills a cache of keys and values even in training, which a second run would add to.
+        self.no_caches: list[Patch] = [
+            (config, "use_cache", False)
+            for config in {id(each): each for each in configs if getattr(each, "use_cache", None) is True}.values()
+        ]
+
+
+class Planner:
+    """Chooses savings as the `memory` setting asks, puts them in force, and takes a step again if it runs out."""
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self._trying: tuple[Savings, Survey | None] | None = None  # during a trial
+        self._is_in_step = False  # whether the savings for the pass in progress are in force already
+        self._said: set[str] = set()
+        self._start()
+
+    def _start(self) -> None:
+        host = self.host
+        self._setting, self._budget = host.settings.memory, budget_of(host.settings.memory)
+        self._choices = {_TRAINING: _Choice()}
+        self._compiled: dict[tuple[Compiler, str], Forward] = {}
+        vars(self).pop("_parts", None)
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or host.world.size)
+        self._limit = nullcontext() if self._setting == "off" else HostLimit(host.device, ranks)
+
+    def reset(self) -> None:
+        """Choose anew, as the setting or the policy has changed. "auto" keeps what it has been forced to."""
+        kept = self._choices[_TRAINING].savings if self._setting == self.host.settings.memory == "auto" else _NOTHING
+        self._start()
+        self._adopt(self._choices[_TRAINING], kept)
+
+    @cached_property
+    def _parts(self) -> _Parts:
+        return _Parts(self.host.plan.roots)
+
+    def _choice(self, step: Step) -> _Choice:
+        key = _TRAINING if step.training else getattr(step.method, "__name__", "evaluation")
+        return self._choices.get(key) or self._choices.setdefault(key, _Choice())
+
+    def _world(self, step: Step) -> World:
+        """The ranks that have to choose alike."""
+        return self.host.world if step.training or self.host.weights.strategy.shards else World()
+
+    # Taking a step.
+
+    def prepare(self, step: Step) -> None:
+        """Choose savings ahead of a step, where "min" or a size asks for that. Call it once for each step."""
+        choice = self._choice(step)
+        choice.steps += 1
+        if step.training and choice.savings.micro_batches > 1 and choice.steps in _RECHECKS:
+            self._recheck(step, choice)
+        if (self._setting == "min" and not choice.sizes) or (self._budget and self._is_untried(step, choice)):
+            self._choose(step, choice)
+            choice.sizes.append(self._size_of(step))
+
+    def take(self, step: Step, attempt: Callable[[], Result]) -> Result:
+        """Return `attempt()`, which runs the passes of `step` and on an error puts back what they changed."""
+        has_failed = False
+        while True:
+            try:
+                with self._limit:
+                    if step.training:
+                        return attempt()
+                    with self._together(step):  # no update follows, at which the ranks would meet
+                        return attempt()
+            except Exception as error:
+                if step.training and self.host.updated:
+                    if is_out_of_memory(error):
+                        raise self._explained(step, errors.first_line(error), "in the update") from error
+                    raise
+                failure = [error]
+            cause = self._cause(step, failure)
+            if self._setting == "off":
+                raise self._explained(step, cause, 'with memory="off"')
+            self._choose(step, self._choice(step), cause, has_failed)
+            has_failed = True
+
+    def _cause(self, step: Step, failure: list[Exception]) -> str:
+        """Tell the other ranks of an error, and raise it. But if some rank has run out of memory, return how."""
+        try:
+            with self._together(step):
+                raise failure.pop()  # no name may keep it, since its traceback holds the activations
+        except OutOfMemory as error:
+            cause = errors.first_line(error)
+        if self._world(step).size > 1 and self.host.world.link.broken:
+            raise self._explained(step, cause, "while other ranks were in a collective that cannot be withdrawn")
+        gc.collect()
+        return cause
+
+    @contextmanager
+    def _together(self, step: Step) -> Iterator[None]:
+        with self._world(step).together("a step"), errors.as_out_of_memory():
+            yield
+
+    def _size_of(self, step: Step) -> list[int]:
+        """Return the figures with which a step's memory grows."""
+        batch = max((each.batch for each in step.micro_batches), key=count_elements)
+        trained = sum(param.requires_grad for param in self.host.weights.params.values())
+        elements = count_elements(batch)
+        return [elements, elements // max(count_examples(batch), 1), trained, min(len(step.micro_batches), 2)]
+
+    def _is_untried(self, step: Step, choice: _Choice) -> bool:
+        size = self._size_of(step)
+        untried = not any(
+            all(new <= old * _GROWTH for new, old in zip(size, each, strict=True)) for each in choice.sizes
+        )
+        if choice.steps == 2:  # before the first update, the optimizer's state could only be estimated
+            untried |= self._search(step).footprint.held > choice.expected * _GROWTH
+        return any(flag for (flag,) in self._world(step).exchange([untried]))
+
+    # Choosing.
+
+    def _search(self, step: Step, plan: Plan | None = None) -> Search:
+        footprint = footprint_of(self.host.plan, self.host.weights, step.training)
+        room = None if self._budget is None else self._budget - footprint.held
+        blocks = list(self._parts.blocks)
+        return Search(self._shared_trial, step, plan or self.host.plan, self._world(step), blocks, footprint, room)
+
+    def _choose(self, step: Step, choice: _Choice, cause: str | None = None, has_failed: bool = False) -> None:
+        """Settle on savings that fit. `cause` is the device's error. If the step `has_failed` before, save more."""
+        search, ran_out = self._search(step), cause is not None
+        try:
+            if self._setting == "min" and not ran_out:
+                fit = search.smallest()
+            elif has_failed or not (fit := search.fit(choice.savings, ran_out)):
+                fit = (
+                    search.most(choice.savings) if self._setting == "min" else search.cheapest(choice.savings, ran_out)
+                )
+        except DoesNotFit as failure:
+            raise self._refusal(search, failure, cause) from None
+        choice.expected, choice.for_trials = search.footprint.held + search.footprint.coming, []
+        if fit.savings != choice.savings or ran_out:
+            self._adopt(choice, fit.savings)
+            self._announce(search, fit, ran_out)
+
+    def _recheck(self, step: Step, choice: _Choice) -> None:
+        """A term of the loss that couples the examples may come in late, or show only on some batches."""
+        verdict = self._search(step).compare_parts(choice.savings)
+        if isinstance(verdict, Savings):
+            self._adopt(choice, verdict)
+        elif verdict not in (None, NOT_FINITE):
+            self._adopt(choice, replace(choice.savings, micro_batches=1, shared_draws=False))
+            self._say(f"batches are no longer split to save memory, since {verdict}.")
+            choice.for_trials = []
+            if self._budget:
+                choice.sizes = []
+
+    def _adopt(self, choice: _Choice, savings: Savings) -> None:
+        choice.savings = savings
+        if choice is self._choices[_TRAINING] and savings != self.host.plan.savings:
+            self.host.set_savings(savings)
+
+    def _announce(self, search: Search, fit: Fit, ran_out: bool) -> None:
+        what, savings = "the step" if search.step.training else "evaluation", fit.savings
+        why = f"{what} ran out of memory on {self.host.device}" if ran_out else f"with memory={self._setting!r}"
+        if not savings:
+            self._say(f"{why}, but fitted when it was taken again.")
+            return
+        costs = ["a second forward pass of the head"] if savings.chunked_loss and search.step.training else []
+        if savings.recomputed:
+            share = len(savings.recomputed) / len(search.blocks)
+            costs.append(f"about {share / 3:.0%} more computation in the blocks")
+        if savings.micro_batches > 1:
+            costs.append(f"{savings.micro_batches} smaller passes in place of each")
+        self._say(
+            f"{why}, {'so it now' if ran_out else what} uses {savings}, and needs about "
+            f"{format_bytes(search.footprint.held + fit.peak)}. The result is the same up to rounding. "
+            f"It costs {' and '.join(costs) or 'next to no time'}.",
+            about=f"{what}: {savings}",
+        )
+
+    def _say(self, message: str, about: str | None = None) -> None:
+        if (about or message) not in self._said and self.host.world.is_main:
+            self._said.add(about or message)
+            notice(message)
+
+    def _refusal(self, search: Search, failure: DoesNotFit, cause: str | None) -> OutOfMemory:
+        fixes = []
+        if cause is None and self._budget and (least := search.least()) is not None:
+            fixes.append(f'memory="{errors.rounded_up(search.footprint.held + least)}", the least that would do')
+        if failure.examples:
+            fixes.append(f"a batch size of {failure.examples}, with accumulate to make up for it. That is another step")
+        over_budget = cause is None and self._budget
+        first = f"memory={self._setting!r} cannot be met." if over_budget else cause or "No trial of the step fits."
+        split = f". The batch cannot be split, since {failure.obstacle}" if failure.obstacle else ""
+        return self._explained(search.step, first, f"with every saving that leaves the result the same{split}", *fixes)
+
+    def _explained(self, step: Step, cause: str, when: str, *fixes: str) -> OutOfMemory:
+        host = self.host
+        return errors.explained(cause, when, fixes, host.plan, host.settings, host.weights, step.training)
+
+    # Trials.
+
+    def trial(self, step: Step, plan: Plan, **options: Any) -> Outcome:
+        """Run another's `Trial`. Where memory is short, it has the savings with which a trial in fp32 fits."""
+        choice, savings = self._choice(step), _NOTHING
+        if self._budget or self._setting == "min" or choice.savings:
+            choice.for_trials = choice.for_trials or [self._savings_for_trials(step, choice.savings)]
+            if (found := choice.for_trials[0]) is None:
+                raise OutOfMemory(f"A trial of the step in fp32 does not fit, with memory={self._setting!r}.")
+            savings = found
+        if options.get("compiled"):  # it is to run as the step does
+            savings = choice.savings
+        return self._run_trial(
+            step, plan if savings == plan.savings else replace(plan, savings=savings), None, **options
+        )
+
+    def _savings_for_trials(self, step: Step, own: Savings) -> Savings | None:
+        plan = self.host.plan
+        if not plan.halves:
+            return own
+        search = self._search(step, plan.under(PrecisionPolicy(repair=plan.policy.repair)))
+        search = replace(search, footprint=search.footprint._replace(gradients={}, summed={}))  # it keeps samples
+        try:
+            return (search.smallest() if self._setting == "min" else search.most()).savings
+        except DoesNotFit:
+            return None
+
+    def _shared_trial(self, step: Step, plan: Plan, survey: Survey | None, **options: Any) -> Outcome:
+        with self._together(step):
+            return self._run_trial(step, plan, survey, **options)
+
+    def _run_trial(self, step: Step, plan: Plan, survey: Survey | None, **options: Any) -> Outcome:
+        with patched([(self, "_trying", (plan.savings, survey))]), self._limit:
+            return self.host.run_trial(step, plan, **options)
+
+    # Putting savings in force.
+
+    def run_pass(self, step: Step, plan: Plan, micro_batch: MicroBatch, last: bool, call: Call) -> object:
+        """Return `call(batch, share, last)`, run with the savings for this step or trial."""
+        savings, survey = self._trying or (plan.savings if step.training else self._choice(step).savings, None)
+        if not savings and self._setting in ("auto", "off"):
+            return call(micro_batch.batch, micro_batch.share, last)
+
+        def saving(batch: object, share: float, last: bool) -> object:
+            runner = self.host.runner
+            with self._in_force(savings, survey, runner.compiler if runner.may_compile(step.training) else None):
+                return call(batch, share, last)
+
+        if savings.micro_batches == 1:
+            return saving(micro_batch.batch, micro_batch.share, last)
+        return run_in_parts(step, savings, plan.device, micro_batch, last, saving, self._world(step).size > 1)
+
+    def own_loop(self) -> AbstractContextManager[None]:
+        """Return the context for a pass of the user's own loop. That cannot be tried, so a size counts as "min"."""
+        if self._setting in ("auto", "off") or self._is_in_step:
+            return nullcontext()
+        return self._in_force(Savings(chunked_loss=True, recomputed=tuple(self._parts.blocks)), None, None)
+
+    @contextmanager
+    def _in_force(self, savings: Savings, survey: Survey | None, compiler: Compiler | None) -> Iterator[None]:
+        parts, compiled, chunked = self._parts, None, None
+        patches: list[Patch] = [(self, "_is_in_step", True)]
+        if compiler and (savings.chunked_loss or savings.recomputed):  # the tracer cannot follow either
+            patches.append((compiler, "by_block", True))
+            compiled = partial(self._compiled_block, compiler)
+        patches += block_patches(parts.blocks, set(savings.recomputed), compiled, survey)
+        if savings.recomputed or savings.micro_batches > 1:
+            patches += parts.no_caches
+        if savings.chunked_loss and parts.head_widths:
+            chunked = ChunkedLoss(parts.head_widths, bool(self.host.weights.strategy.shards))
+        with patched(patches), chunked or nullcontext():
+            yield
+        if survey and chunked and chunked.used:
+            survey.chunked = True
+
+    def _compiled_block(self, compiler: Compiler, name: str, forward: Forward) -> Forward:
+        if (compiler, name) not in self._compiled:
+            self._compiled[compiler, name] = compiler.compile(lambda *args, **kwargs: forward(*args, **kwargs))
+        return self._compiled[compiler, name]
+
+    # Checkpoints.
+
+    def state_dict(self) -> dict[str, Any]:
+        choice = self._choices[_TRAINING]
+        savings = asdict(choice.savings) | {"recomputed": list(choice.savings.recomputed)}
+        counts = {"sizes": [list(size) for size in choice.sizes], "expected": choice.expected, "steps": choice.steps}
+        return {"setting": self._setting, "policy": self.host.plan.policy.name, "savings": savings, **counts}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on with the saved choice, so that a resume is exact. Under another setting or policy, choose anew."""
+        if (state.get("setting"), state.get("policy")) == (self._setting, self.host.plan.policy.name):
+            savings = Savings(**state["savings"] | {"recomputed": tuple(state["savings"]["recomputed"])})
+            sizes = [list(size) for size in state["sizes"]]
+            self._choices[_TRAINING] = _Choice(sizes=sizes, expected=state["expected"], steps=state["steps"])
+            self._adopt(self._choices[_TRAINING], savings)

@@ -1,0 +1,257 @@
+"""Finding, by trials, the cheapest savings with which a step fits."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from prectrain.base.memory import is_out_of_memory
+from prectrain.base.randomness import random_state
+from prectrain.base.tensors import count_examples, is_finite, map_tensors, named_tensors
+from prectrain.memory.blocks import Survey
+from prectrain.memory.measure import Footprint, Meter
+from prectrain.memory.micro_batches import Rows, difference
+from prectrain.parallel.world import World
+from prectrain.passes.outcome import MicroBatch, Outcome, Step
+from prectrain.precision.plan import Plan
+from prectrain.precision.savings import Savings
+
+NOT_FINITE = "the gradients are not finite, so they cannot be compared"
+
+_SAMPLE = 4096  # elements of each gradient that are compared
+_MARGIN = 1 / 16  # of all that a run holds, which a device that has run out is left for its allocator's waste
+# "min" takes the largest micro-batches that need no more than pairs of examples do, plus this share and these bytes.
+_MIN_SHARE, _MIN_BYTES = 0.2, 2**22
+
+
+class Fit(NamedTuple):
+    savings: Savings
+    peak: int  # on top of the footprint's `held`
+
+
+class DoesNotFit(Exception):
+    """Attributes:
+    obstacle: why the batch cannot be split, if that is so.
+    examples: in that case, how many examples would fit in a batch, if that is known.
+    """
+
+    def __init__(self, obstacle: str | None = None, examples: int | None = None) -> None:
+        self.obstacle, self.examples = obstacle, examples
+
+
+@dataclass(frozen=True)
+class Search:
+    """Call each method on every rank. They all get the same savings.
+
+    Attributes:
+        trial: runs a trial as `trial(step, plan, survey, **options)`. If it fails on any rank, it raises on all.
+        blocks: the names of those that might be recomputed.
+        room: the most bytes that a trial may hold, besides what the device allows.
+    """
+
+    trial: Callable[..., Outcome]
+    step: Step
+    plan: Plan
+    world: World
+    blocks: Sequence[str]
+    footprint: Footprint
+    room: int | None = None
+
+    @property
+    def batch(self) -> object:
+        return max((each.batch for each in self.step.micro_batches), key=count_elements)
+
+    def _examples(self) -> int:
+        return max(self.world.gather(count_examples(self.batch)))
+
+    # What a planner asks.
+
+    def fit(self, savings: Savings, ran_out: bool) -> Fit | None:
+        """Return the peak under `savings`, if that fits. A device that `ran_out` must have a margin too."""
+        return self._measure(savings, spare=round(self.footprint.held * _MARGIN) if ran_out else 0)
+
+    def cheapest(self, beyond: Savings, ran_out: bool) -> Fit:
+        """Return the cheapest savings that fit, of those that save more than `beyond`."""
+        most = self.most(beyond)
+        savings, spare = most.savings, round((self.footprint.held + most.peak) * _MARGIN) if ran_out else 0
+        ladder = [replace(savings, chunked_loss=False, recomputed=())] if savings.chunked_loss else []
+        ladder += [replace(savings, recomputed=savings.recomputed[:count]) for count in range(len(savings.recomputed))]
+        ladder = [each for each in ladder if _rank(each) > _rank(beyond)]
+        fits: dict[Savings, Fit | None] = {}
+        first = bisect_left(ladder, True, key=lambda each: bool(fits.setdefault(each, self._measure(each, spare))))
+        return (first < len(ladder) and fits[ladder[first]]) or most
+
+    def most(self, beyond: Savings | None = None) -> Fit:
+        """Return every saving that has an effect, with the fewest micro-batches that fit."""
+        examples, parts = self._examples(), beyond.micro_batches if beyond else 1
+        while True:
+            fit = self._surveyed(1) if parts == 1 else self._split(parts, examples)
+            if fit and (beyond is None or _rank(fit.savings) > _rank(beyond)):
+                return fit
+            if parts >= examples:
+                raise DoesNotFit
+            parts = min(2 * parts, examples)
+
+    def smallest(self) -> Fit:
+        """Return what "min" stands for. A batch stays whole if it draws random numbers, which are slow to share."""
+        try:
+            if (parts := self._examples() // 2) > 1 and (floor := self._surveyed_parts(parts)):
+                room = round(floor.peak + (self.footprint.held + floor.peak) * _MIN_SHARE + _MIN_BYTES)
+                if not (fit := replace(self, room=room).most()).savings.shared_draws:
+                    return fit
+        except DoesNotFit:
+            pass
+        return self.most()
+
+    def least(self) -> int | None:
+        """Return the least room in which `most` would succeed, or None if the device does not have that much."""
+        free, examples = replace(self, room=None), self._examples()
+        try:
+            fit = free._split(-(-examples // 2), examples) if examples > 2 else None
+        except DoesNotFit:
+            fit = None
+        fit = fit or free._surveyed(1)
+        return fit and fit.peak
+
+    def compare_parts(self, savings: Savings) -> Savings | str | None:
+        """Compare as many examples as fit with their two halves.
+
+        Return `savings`, made right for a step that draws random numbers; or why the halves differ; or None if not
+        even two examples fit.
+        """
+        total = self._examples()
+        size = -(-total // savings.micro_batches)
+        for count in dict.fromkeys((min(2 * size, total), max(size, 2))):
+            try:
+                return self._compare(savings, self._sample(count))
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    return _failure(error)
+        return None
+
+    # Trials.
+
+    def _split(self, parts: int, examples: int) -> Fit | None:
+        if not (fit := self._surveyed_parts(parts)):
+            return None
+        verdict = self.compare_parts(fit.savings)
+        if not isinstance(verdict, Savings):
+            unchecked = "two examples do not fit at once, so nothing shows that the parts would give the same step"
+            raise DoesNotFit(verdict or unchecked, -(-examples // parts))
+        return fit if verdict == fit.savings else self._measure(verdict)
+
+    def _surveyed_parts(self, parts: int) -> Fit | None:
+        try:
+            return self._surveyed(parts)
+        except Exception as error:
+            raise DoesNotFit(_failure(error)) from error
+
+    def _surveyed(self, parts: int) -> Fit | None:
+        """Try every saving. Leave out those that have no effect or that this model cannot take."""
+        savings = Savings(True, tuple(self.blocks) if self.step.training else (), parts)
+        while True:
+            survey, fit, failure = Survey(), None, None
+            try:
+                fit = self._measure(savings, survey=survey)
+            except Exception as error:
+                failure = error.with_traceback(None) if savings.chunked_loss or savings.recomputed else error
+            surveys: list[Survey] = self.world.gather(survey)
+            if unrepeatable := set().union(*(each.unrepeatable for each in surveys)):
+                savings = replace(savings, recomputed=tuple(n for n in savings.recomputed if n not in unrepeatable))
+            elif failure and (savings.chunked_loss or savings.recomputed):
+                savings = replace(savings, chunked_loss=bool(savings.recomputed), recomputed=())
+            elif failure:
+                raise failure
+            else:
+                repeated = tuple(name for name in savings.recomputed if any(name in each.repeated for each in surveys))
+                return fit and Fit(Savings(any(each.chunked for each in surveys), repeated, parts), fit.peak)
+
+    def _measure(self, savings: Savings, spare: int = 0, survey: Survey | None = None) -> Fit | None:
+        """Run one batch with the footprint allocated, and `spare` bytes more. Return None if it does not fit."""
+        footprint, device, parts = self.footprint, self.plan.device, savings.micro_batches
+        step, tried = self._sample(None), savings
+        if parts > 2 and not savings.shared_draws:  # the second part needs as much as any later one
+            step, tried = self._sample(2 * -(-self._examples() // parts)), replace(savings, micro_batches=2)
+        accumulates = len(self.step.micro_batches) > 1
+        waiting = dict(footprint.summed if accumulates or parts > 1 else footprint.gradients)
+        meter, ballast = Meter(device, self.room), list[Tensor]()
+
+        def allocate(*sizes: int) -> None:
+            ballast.extend(torch.empty(size, dtype=torch.uint8, device=device) for size in sizes)
+
+        def keep(name: str, grad: Tensor) -> Tensor:
+            allocate(waiting.pop(name, 0))
+            return torch.zeros((), device=device)
+
+        @contextmanager
+        def metered() -> Iterator[None]:
+            with meter:
+                allocate(footprint.coming, spare, *(waiting.pop(name) for name in list(waiting) if accumulates))
+                yield
+
+        try:
+            self.trial(step, replace(self.plan, savings=tried), survey, keep=keep, around=metered())
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            return None
+        finally:
+            ballast.clear()
+        return Fit(savings, max(self.world.gather(meter.peak - spare)))
+
+    def _sample(self, count: int | None) -> Step:
+        """Return a step on the first `count` examples of the largest batch, or on all."""
+        batch = self.batch
+        if count is not None and count < (total := count_examples(batch)):
+            batch = Rows(0, count, total).of(batch)
+        return self.step._replace(micro_batches=[MicroBatch(batch)])
+
+    def _compare(self, savings: Savings, step: Step) -> Savings | str:
+        draws: list[bool] = []
+
+        @contextmanager
+        def watched() -> Iterator[None]:
+            before = _random_state(self.plan.device)
+            with Meter(self.plan.device, self.room):
+                yield
+            draws.append(_random_state(self.plan.device) != before)
+
+        def run(parts: int, shared_draws: bool, scale: float | None) -> Outcome:
+            plan = replace(self.plan, savings=replace(savings, micro_batches=parts, shared_draws=shared_draws))
+            return self.trial(step, plan, None, keep=_some_of, around=watched(), scale=scale)
+
+        for scale in (None, 2.0**8, 1.0) if self.plan.loss_scaling else (None,):
+            whole = run(1, False, scale)
+            shared_draws = any(self.world.gather(draws[-1]))
+            halves = run(2, shared_draws, scale)
+            if all(self.world.gather(all(map(is_finite, (*whole.grads.values(), *halves.grads.values()))))):
+                reasons = self.world.gather(difference(whole, halves, self.plan, step.training, shared_draws))
+                return next(filter(None, reasons), None) or replace(savings, shared_draws=shared_draws)
+        return NOT_FINITE
+
+
+def count_elements(batch: object) -> int:
+    return sum(tensor.numel() for _, tensor in named_tensors(batch))
+
+
+def _rank(savings: Savings) -> tuple[int, int, bool]:
+    return savings.micro_batches, len(savings.recomputed), savings.chunked_loss
+
+
+def _failure(error: Exception) -> str:
+    first_line = str(error).partition("\n")[0].rstrip(".")
+    return f"a part of it raises {type(error).__name__} ({first_line})"
+
+
+def _some_of(name: str, grad: Tensor) -> Tensor:
+    flat = (torch.sparse.sum(grad, 0).to_dense() if grad.is_sparse else grad).flatten()
+    return flat[:: len(flat) // _SAMPLE | 1].clone()
+
+
+def _random_state(device: torch.device) -> object:
+    with torch._C.DisableTorchFunction():
+        return map_tensors(Tensor.tolist, random_state(device))
