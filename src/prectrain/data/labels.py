@@ -18,7 +18,7 @@ PROBLEMS = ("classification", "multi_label", "regression")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(E[-+]?\d+)?", re.IGNORECASE)
 _NO_NUMBER = re.compile(r"nan|-?inf(inity)?|n/?a|null|none|[-?]|#.+", re.IGNORECASE)  # "#DIV/0!" too
 _FLAGS = {"1": 1.0, "true": 1.0, "yes": 1.0, "0": 0.0, "false": 0.0, "no": 0.0}
-_MOST_RATINGS = 20  # more distinct numbers than this are measurements, unless they are whole and often repeated
+_MOST_RATINGS = 20
 
 
 def fit_labels(rows: Sequence[Row], columns: Sequence[str], problem: str) -> Fitted:
@@ -65,12 +65,16 @@ def _detect_problem(rows: Sequence[Row], columns: Sequence[str]) -> str:
     cells = [row.get(column) for row in rows for column in columns]
     names = {_spell(cell) for cell in cells if not is_empty(cell)}
     numbers = [float(name) for name in names if _NUMBER.fullmatch(name)]
-    are_measured = len(numbers) > len(rows) / 2 or not all(number.is_integer() for number in numbers)
+    signs_of_measurements = (
+        len(numbers) > _MOST_RATINGS,
+        len(numbers) > len(rows) / 2,
+        not all(number.is_integer() for number in numbers),
+    )
     if len(columns) > 1:
         problem = "multi_label" if {name.lower() for name in names} <= _FLAGS.keys() else "regression"
     elif any(isinstance(cell, list) for cell in cells) or all(re.fullmatch(r"\[.*\]", name) for name in names):
         problem = "multi_label"
-    elif len(numbers) > max(_MOST_RATINGS, len(names) / 2) and are_measured:
+    elif len(numbers) > len(names) / 2 and sum(signs_of_measurements) >= 2:  # one alone fits class ids or half stars
         problem = "regression"
     else:
         _check_single_labels(names)

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 import re
 import zipfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -121,6 +122,8 @@ def _parse_json(path: Path, text: str) -> list[Row]:
         try:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
+            if isinstance(error, json.JSONDecodeError) and text[start] == "[":
+                raise PrectrainError(f"{path} is no valid JSON: {error}") from None
             shown = text[start : start + 80].partition("\n")[0]
             raise PrectrainError(f"{path} line {line} is not one JSON object ({error}): {shown}") from None
         values.append((f"{path} line {line}", value))
@@ -167,7 +170,7 @@ def _under_header(source: str, grid: Grid, header: int, width: int, wanted: Coll
     return [
         Row(f"{source} row {number}", dict(zip_longest(names, cells[:width], fillvalue="")))
         for number, cells in enumerate(grid[header + 1 :], header + 2)
-        if cells or width == 1  # an empty line is a row only where one empty cell would look like that
+        if width == 1 or len(cells) > 1 or _trimmed(cells)  # an empty line is a row only in a single column
     ]
 
 
@@ -223,7 +226,7 @@ def _reader(text: str, delimiter: str, quotes: bool = True, strict: bool = False
 
 
 def _parse_delimited(path: Path, text: str, wanted: Collection[str]) -> list[Row]:
-    text = text.rstrip("\n")
+    text = text.rstrip("\n").removesuffix("\n```")  # the end of a block pasted from Markdown, whose start is a title
     delimiter, header, width = _find_delimiter(text, wanted)
     is_tsv = delimiter == "\t" or (width == 1 and path.suffix.lower() == ".tsv")
     try:
@@ -233,13 +236,23 @@ def _parse_delimited(path: Path, text: str, wanted: Collection[str]) -> list[Row
         grid = list(_reader(text, delimiter, quotes=False))
         if not is_tsv or any(0 < len(cells) < width for cells in grid[header:]):
             raise
-    for number, cells in enumerate(grid[header:], header + 1):
-        if len(_trimmed(cells)) > width:
+    _check_widths(path, grid, delimiter, header, width)
+    return _under_header(str(path), grid, header, width, wanted)
+
+
+def _check_widths(path: Path, grid: Grid, delimiter: str, header: int, width: int) -> None:
+    """Refuse a row that a delimiter in its text has shifted. Empty cells at the end of a row are harmless.
+
+    Where other rows leave the last column empty, a shifted row ends in an empty cell too, but is longer than they are.
+    """
+    lengths = (len(cells) for cells in grid[header + 1 :] if len(cells) >= width > len(_trimmed(cells)) > 0)
+    longest = min(lengths, default=math.inf)
+    for number, cells in enumerate(grid[header + 1 :], header + 2):
+        if len(_trimmed(cells)) > width or (len(cells) > longest and _trimmed(cells)):
             raise PrectrainError(
-                f"{path} row {number} has {len(_trimmed(cells))} cells, but the header has {width}. "
+                f"{path} row {number} has {len(cells)} cells, but the header has {width}. "
                 f"Put text that holds {delimiter!r} in double quotes."
             )
-    return _under_header(str(path), grid, header, width, wanted)
 
 
 def _find_delimiter(text: str, wanted: Collection[str]) -> tuple[str, int, int]:

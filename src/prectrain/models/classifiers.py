@@ -7,6 +7,11 @@ from torch import nn
 from prectrain.base.errors import PrectrainError, whole_number
 
 
+def _channels_last(images: torch.Tensor) -> torch.Tensor:
+    """Convolution and pooling are faster in this layout, and keep it. The weights stay contiguous, as FSDP needs."""
+    return images.to(memory_format=torch.channels_last)
+
+
 class LeNet5(nn.Module):
     """LeCun, Bottou, Bengio and Haffner's network of 1998, for 32x32 images: tanh and average pooling."""
 
@@ -36,7 +41,7 @@ class LeNet5(nn.Module):
                 f"LeNet5 takes images of shape ({self.features[0].in_channels}, 32, 32), but got a batch of "
                 f"shape {tuple(images.shape)}. Set data.size=32, and model.channels to match the data."
             )
-        return self.classifier(self.features(images).flatten(1))
+        return self.classifier(self.features(_channels_last(images)).flatten(1))
 
 
 class CNN(nn.Module):
@@ -54,7 +59,7 @@ class CNN(nn.Module):
         return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2, ceil_mode=True))
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return self.classifier(self.features(images).mean((2, 3)))
+        return self.classifier(self.features(_channels_last(images)).mean((2, 3)))
 
 
 class MLP(nn.Module):

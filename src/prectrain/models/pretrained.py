@@ -6,7 +6,7 @@ import copy
 import inspect
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -120,11 +120,12 @@ def text_classifier(
     require(not isinstance(classes, str) and len(classes) >= least, "model.classes", classes, f"{least} or more names")
     transformers = import_extra("transformers", "text")
     with from_hub("model.name", name):
-        model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        model, loading = transformers.AutoModelForSequenceClassification.from_pretrained(
             os.path.expanduser(name),
             id2label=dict(enumerate(map(str, classes))),
             label2id={str(each): number for number, each in enumerate(classes)},
             problem_type=_PROBLEM_TYPES[problem],
+            output_loading_info=True,
             **{"ignore_mismatched_sizes": True, **options},  # it may have a head for other classes
         )
         if model.config.pad_token_id is None:  # a decoder classifies its last token that is no padding
@@ -135,7 +136,20 @@ def text_classifier(
     if problem == "regression":
         unscaled = target_scale is None or isinstance(target_scale, str)
         model = Regressor(model, [[0.0, 1.0]] * len(classes) if unscaled else target_scale)
+    else:
+        _initialise_head(model, loading["missing_keys"])
     return model.train()
+
+
+def _initialise_head(model: PreTrainedModel, new_weights: Collection[str]) -> None:
+    """Give an encoder's new layers He's initialisation, which is about 2.5 times as large as transformers' own.
+
+    At a fine-tuning rate a head barely grows in the few dozen steps that a small file gives, and while it is small,
+    what the encoder learns hardly reaches the logits. A decoder's head has no bias, and large inputs already.
+    """
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Linear) and layer.bias is not None and f"{name}.weight" in new_weights:
+            nn.init.kaiming_normal_(layer.weight)
 
 
 class Regressor(nn.Module):
