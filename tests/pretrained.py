@@ -25,3 +25,11 @@ def save_tiny_llama(folder):
     config = LlamaConfig(vocab_size=len(tiny_tokenizer()), initializer_range=0.1, **sizes)
     LlamaForCausalLM(config).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
+
+
+def save_tiny_bert(folder):
+    from transformers import BertConfig, BertModel
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    BertModel(BertConfig(vocab_size=len(tiny_tokenizer()), **sizes)).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)

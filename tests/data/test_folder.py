@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -161,3 +163,33 @@ def test_augmented_images_vary_in_training_only_and_are_normalised_for_the_backb
     assert whole(data["val"])[0].mean((0, 2, 3)).tolist() == pytest.approx(blue)
     pixels = whole(augmented_images(tmp_path, "test_vit", workers=0)["val"])[0]  # its mean and std are 0.5
     assert (pixels.shape[-1], pixels.mean((0, 2, 3)).tolist()) == (160, pytest.approx([-1, -1, 1]))
+
+
+@pytest.mark.parametrize("key", ["mixup", "cutmix"])
+def test_mixed_images_have_labels_in_the_same_shares(tmp_path, key):
+    write_classes(tmp_path, 5)
+    torch.manual_seed(0)
+    data = augmented_images(tmp_path, size=16, workers=0, batch_size=4, **{key: 1.0})
+    pixels, labels = whole(data["train"])
+    torch.testing.assert_close(pixels[:, 0].mean((1, 2)) * 0.229 + 0.485, labels[:, 0])  # cats are red
+    assert ((labels > 0.01) & (labels < 0.99)).any()
+    assert whole(data["val"])[1].tolist() == [0, 1]
+
+
+def test_a_batch_transform_among_those_of_an_image_names_its_key():
+    from torchvision.transforms import v2
+
+    with pytest.raises(PrectrainError, match=r"data\.mixup=0\.2"):
+        augmented_images(augment=[v2.MixUp(alpha=0.2)])
+
+
+def test_new_images_get_the_classes_and_the_scale_of_training(tmp_path):
+    put(tmp_path, "old/cat/1.tif", "old/dog/1.tif", pixels=np.full((2, 2), 4000, "u2"))
+    put(tmp_path, "new/1.tif", pixels=np.full((2, 2), 200, "u2"))
+    fitted = json.loads(json.dumps(image_folder(tmp_path / "old")["train"].fitted))
+    [batches] = image_folder("gone", predict=tmp_path / "new", fitted=fitted, predict_only=True).values()
+    assert batches.classes == ["cat", "dog"]
+    assert (whole(batches)[0].mean() + 1) / 2 == pytest.approx(200 / 4095, abs=0.01)
+    (tmp_path / "old" / "cat").rename(tmp_path / "old" / "kitten")
+    with pytest.raises(PrectrainError, match="not trained on: kitten"):
+        image_folder(tmp_path / "old", fitted=fitted)

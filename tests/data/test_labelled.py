@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -41,6 +42,9 @@ def rows(batches):
         ("excel.csv", "\ufeffsep=;\r\nMy reviews\r\n\r\nID;Label ; Text\r\n"
             "1;pos;good, really\r\n;;\r\n2;neg;NA\r\n3;NEG.;bad film\r\n4; pos ;good film"),
         ("joined.tsv", "text\tlabel\ngood, really\tpos\nNA\tneg\ntext\tlabel\nbad film\tneg\n\tneg\ngood film\tpos\n"),
+        ("commas.csv", CSV.replace("pos\n", "pos,\n").replace("neg\n", "neg,,\n")),
+        ("title.csv", '"My\nreviews"\n' + CSV.replace("label\n", 'label,"more\nnotes"\n')),
+        ("records.txt", LINES),
         ("a.jsonl", LINES.replace("\n", "\r\n\r\n")),
         ("a.json", json.dumps([{"label": label, "text": text} for text, label in ROWS], indent=1)),
     ],
@@ -62,6 +66,14 @@ def test_numbers_as_labels_keep_their_order(read):
         ("a.csv", CSV.replace("label", "labels"), "no column 'label'. Did you mean 'labels'"),
         ("a.csv", "text,label\na,0\nb,#N/A\nc,1\n", "row 3 has the label '#N/A' among numbers"),
         ("a.csv", "text,label\n", "has no rows"),
+        ("a.csv", 'text,label,id\n"Best film,0,a\nok,1,b\nthe 12",0,c\nd,0,d\ne,1,e', "row 2 .* swallows the 2 rows"),
+        ("a.csv", CSV + '"never closed,pos\nlast,neg\n', "row 6 opens a quotation"),
+        ("a.csv", "text,label,note\na,pos,\nb, really,neg,\n", "row 3 has 4 cells"),
+        ("a.csv", "text,label,label\na,0,1\n", "several columns named 'label'"),
+        ("a.csv", "text,label\na,news\nb,news;sport\nc,sport\n", "data.problem=multi_label"),
+        ("a.csv", "text,label\na,0.5\nb,1.25\nc,3.5\nd,4 kg\n", "row 5 has '4 kg' .* needs a number"),
+        ("a.xlsx", CSV, "no readable Excel workbook"),
+        ("a.parquet", CSV, "no readable Parquet file"),
         ("a.jsonl", "", "is empty"),
         ("a.jsonl", LINES + "{'text': 1}\n", "line 5 is not one JSON object"),
         ("a.jsonl", '{"text": ["a"], "label": "x"}\n', "line 1 .* needs a single value"),
@@ -77,6 +89,108 @@ def test_another_encoding_is_an_option(read, name, content):
     with pytest.raises(PrectrainError, match=r"data\.encoding"):
         read(name, content, "utf-16")
     assert rows(read(name, content, "utf-16", encoding="utf-16")["train"]) == ROWS
+
+
+@pytest.mark.parametrize("closing", ['the 12" pizza', 'a pizza of 12"', "no quote"])
+def test_a_stray_quote_in_a_tsv_file_is_text(read, closing):
+    expected = [('"Best film, says the poster', "0"), ("plain", "1"), (closing, "0"), ("last", "1")]
+    content = "text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in expected)
+    assert rows(read("a.tsv", content)["train"]) == expected
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "xlsx", "parquet"])
+def test_what_pandas_writes_is_read_whole(tokenizer, tmp_path, suffix):
+    import pandas
+
+    texts = ["roses, red\nviolets, blue\nsugar, sweet", 'say "hi"', "tab\there", "word " * 6000 + "end"]
+    if suffix == "csv":
+        texts[-1] *= 5  # past the csv module's own limit
+    frame, path = pandas.DataFrame({"text": texts, "label": [0, 1, 0, 1]}), tmp_path / f"a.{suffix}"
+    writers = {"csv": frame.to_csv, "tsv": partial(frame.to_csv, sep="\t"), "xlsx": frame.to_excel}
+    writers.get(suffix, frame.to_parquet)(path)
+    train = labelled_text(tokenizer, path, val_fraction=0)["train"]
+    assert [row["text"] for row in train.rows] == texts
+    assert train.fetch(torch.arange(4))["labels"].tolist() == [0, 1, 0, 1]
+
+
+def test_a_workbook_is_read_from_the_one_sheet_with_the_columns(tokenizer, tmp_path):
+    from openpyxl import Workbook
+
+    book = Workbook()
+    book.active.append(["Notes"])
+    for count, name in enumerate(("train", "test"), 1):
+        sheet = book.create_sheet(name)
+        for row in [["My reviews"], [], ["Text", "Label"], *ROWS]:
+            sheet.append(row)
+        book.save(tmp_path / f"{count}.xlsx")
+    assert rows(labelled_text(tokenizer, tmp_path / "1.xlsx", val_fraction=0)["train"]) == ROWS
+    with pytest.raises(PrectrainError, match="'train' and 'test'"):
+        labelled_text(tokenizer, tmp_path / "2.xlsx")
+    with pytest.raises(PrectrainError, match="workbook"):
+        labelled_text(tokenizer, (tmp_path / "1.xlsx").rename(tmp_path / "1.csv"))
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [
+        ("Spam Spam spam SPAM. No no iPhone iphone", ["iPhone", "No", "Spam"]),
+        ("mW MW kW", ["kW", "MW", "mW"]),
+        ("Mb MB mPa MPa a A", ["A", "a", "MB", "Mb", "MPa", "mPa"]),
+    ],
+)
+def test_case_joins_words_and_keeps_symbols_apart(read, labels, classes):
+    content = "text,label\n" + "".join(f"t,{label}\n" for label in labels.split())
+    assert read("a.csv", content)["train"].classes == classes
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [
+        ("a.jsonl", '{"text":"a","label":["y","x"]}\n{"text":"b","label":[]}\n{"text":"c","label":["y"]}', {}),
+        ("a.csv", """text,label\na,"['y', 'x']"\nb,[]\nc,['y']\n""", {}),
+        ("a.csv", "text,label\na,y; x\nb,\nc,y\n", {"problem": "multi_label"}),
+        ("a.csv", "text,x,y\na,1,TRUE\nb,0,FALSE\nc,0.0,TRUE\n", {"label": ["x", "y"]}),
+    ],
+)
+def test_several_labels_in_a_row(read, name, content, options):
+    train = read(name, content, **options)["train"]
+    assert (train.classes, train.fitted["problem"]) == (["x", "y"], "multi_label")
+    assert train.fetch(torch.arange(3))["labels"].tolist() == [[1, 1], [0, 0], [0, 1]]
+
+
+def test_measurements_are_regression_and_ratings_are_classes(read):
+    def table(labels):
+        return "text,label\n" + "".join(f"t{number},{label}\n" for number, label in enumerate(labels))
+
+    train = read("a.csv", table([1.5, 2.5, 3.5, 4.5]))["train"]
+    assert train.fitted == {"classes": ["label"], "problem": "regression", "target_scale": [[3, 1.25**0.5]]}
+    assert train.fetch(torch.arange(2))["labels"].tolist() == [[1.5], [2.5]]
+    assert read("a.csv", table(range(1990, 2020)))["train"].fitted["problem"] == "regression"
+    assert len(read("a.csv", table([*range(30)] * 3))["train"].classes) == 30
+    assert read("a.csv", table([1, 1.5, 2] * 3))["train"].classes == ["1", "1.5", "2"]
+    assert read("a.csv", table([1, 2] * 3), problem="regression")["train"].classes == ["label"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.csv", "id,Text\n1,a\n2,\n,\n\n3,b\n\n", [["1", "a"], ["2", ""], ["", ""], ["3", "b"]]),
+        ("a.csv", 'text\na, b\n\n""\n', [["a, b"], [""], [""]]),
+        ("a.jsonl", '{"text": "a"}\n{"id": 2}\n{"id": 3, "text": null}', [["a", None], [None, 2], [None, 3]]),
+    ],
+)
+def test_predicting_keeps_every_row_and_needs_no_training_file(tokenizer, tmp_path, name, content, expected):
+    (tmp_path / name).write_text(content)
+    known = {"fitted": {"classes": ["pos", "neg"]}, "predict_only": True}
+    [batches] = labelled_text(tokenizer, "gone.csv", predict=tmp_path / name, batch_size=1, **known).values()
+    assert [list(row.values()) for row in batches.rows] == expected
+    assert [batch["input_ids"].numel() > 0 for batch in batches] == [True] * len(expected)
+    assert batches.classes == ["pos", "neg"]
+
+
+def test_a_trained_model_decides_the_numbers_of_the_labels(read):
+    train = read("a.csv", CSV, fitted={"classes": ["pos", "other", "neg"]})["train"]
+    assert train.fetch(torch.arange(4))["labels"].tolist() == [0, 2, 2, 0]
 
 
 def test_a_repeated_text_is_never_on_both_sides(read):

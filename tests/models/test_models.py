@@ -5,6 +5,7 @@ from torch import nn
 from prectrain.base.errors import PrectrainError
 from prectrain.models import GPT, LeNet5, accuracy, next_token_loss
 from prectrain.models.gpt import Block
+from prectrain.models.metrics import for_problem
 
 
 def test_lenet5_has_the_usual_size_and_says_what_it_takes():
@@ -44,7 +45,21 @@ def test_the_token_loss_is_the_mean_surprise():
         ([2.0, -1.0], [[1], [1]]),
         ([[[2.0, 1.0, 0.0], [0.0, 1.0, 0.0]]], [[0, 2]]),
         ([[[2.0, 0.0], [1.0, 1.0], [0.0, 0.0]]], [[0, 2]]),
+        ([[2.0, 1.0], [0.0, 1.0], [0.0, 1.0]], [0, -100, 0]),
     ],
 )
 def test_accuracy_reads_each_layout(logits, target):
     assert accuracy(torch.tensor(logits), torch.tensor(target)) == 0.5
+
+
+def test_multi_label_and_regression_metrics_equal_scikit_learns():
+    from sklearn import metrics
+
+    generator = torch.Generator().manual_seed(0)
+    logits, other = torch.randn(2, 50, 3, generator=generator)
+    target = (logits + other > 0.5).float()
+    scores = {name: metric(logits, target) for name, metric in for_problem({"a": accuracy}, "multi_label").items()}
+    f1 = metrics.f1_score(target, logits > 0, average="samples", zero_division=1)
+    assert scores == pytest.approx({"accuracy": metrics.accuracy_score(target, logits > 0), "f1": f1})
+    mae = for_problem({"a": accuracy}, "regression")["mae"](logits, other)
+    assert mae == pytest.approx(metrics.mean_absolute_error(other, logits))

@@ -76,7 +76,7 @@ def require_columns(path: Path, rows: Iterable[Row], columns: Iterable[str], adv
 def aligned_cells(rows: Sequence[Row]) -> list[dict[str, object]]:
     """Return the cells of each row under the same keys, as JSON records may each have their own."""
     names = _columns(rows)
-    return [row.cells if len(row.cells) == len(names) else dict.fromkeys(names) | row.cells for row in rows]
+    return [row.cells if tuple(row.cells) == names else dict.fromkeys(names) | row.cells for row in rows]
 
 
 def is_empty(cell: object) -> bool:
@@ -279,13 +279,22 @@ def _quoted_grid(path: Path, text: str, delimiter: str, header: int, width: int)
         ) from None
     values = {cell for cells in grid[header + 1 :] for cell in cells if cell.strip()}
     for number, cells in enumerate(grid[header + 1 :], header + 2):
-        if width == 1 or not any("\n" in cell for cell in cells):
-            continue
-        lines = [line.split(delimiter) for line in delimiter.join(cells).split("\n") if line]
-        # A text may well have as many commas in each line. But then no other row has their last parts as cells.
-        ends = [line[-1] if "\n" not in cells[-1] else line[0] for line in lines]
-        if all(len(line) >= width for line in lines) and (delimiter == "\t" or values.issuperset(ends)):
+        if width > 1 and (swallowed := _swallowed_rows(cells, delimiter, width, values)):
             raise PrectrainError(
-                f"{path} row {number} opens a quotation that swallows the {len(lines) - 1} rows after it. {advice}"
+                f"{path} row {number} opens a quotation that swallows the {swallowed} rows after it. {advice}"
             )
     return grid
+
+
+def _swallowed_rows(cells: list[str], delimiter: str, width: int, values: Collection[str]) -> int:
+    """Count the further lines of a cell, if each looks like a row of the table, whose cells are `values`."""
+    column = next((at for at, cell in enumerate(cells) if "\n" in cell), None)
+    if column is None:
+        return 0
+    lines = [line.split(delimiter) for line in delimiter.join(cells).split("\n") if line]
+    if any(len(line) < width for line in lines):
+        return 0
+    # Prose may well have a comma in each line, but not a label or an id in the same place beside it.
+    others = [*range(min(column, width)), *range(max(column + 1 - len(cells), -width), 0)]
+    has_column = any(all(line[at].strip() in values or line[at].isdigit() for line in lines) for at in others)
+    return len(lines) - 1 if has_column or delimiter == "\t" else 0
