@@ -1,1 +1,7 @@
-"""An fp32 shadow of a forward and backward pass, and what its differences from the real pass mean."""
+"""Checking a step's outcome against fp32, finding the line at which it goes wrong, and searching for a cure."""
+
+from prectrain.audit.new.auditor import Auditor
+from prectrain.audit.new.explain import advice, input_fault
+from prectrain.audit.new.findings import Finding, percent
+
+__all__ = ["Auditor", "Finding", "advice", "input_fault", "percent"]

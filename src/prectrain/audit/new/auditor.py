@@ -1,0 +1,248 @@
+"""Auditing a run: checking the steps that are due before they are taken, and acting on what that shows."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prectrain.audit.new.check import CLEAR, Check, History
+from prectrain.audit.new.explain import Explanation, advice, explain
+from prectrain.audit.new.findings import Fault, Finding, percent
+from prectrain.audit.new.measure import sample
+from prectrain.audit.new.readings import Audited
+from prectrain.audit.new.schedule import Jumps, Schedule
+from prectrain.audit.new.search import Search
+from prectrain.audit.new.sites import Site, user_place
+from prectrain.audit.new.tape import Tape
+from prectrain.base.errors import PrectrainError, notice
+from prectrain.base.memory import is_out_of_memory
+from prectrain.parallel.world import World
+from prectrain.passes.outcome import Step
+from prectrain.precision.policy import HALF, PrecisionPolicy
+
+_MOST_BLOCKS = 16  # of `autocast` that are recorded for one step
+_NOT_AGAIN = "Its batch was finite when run again, after a repair or with other random numbers."
+
+
+class Auditor:
+    """Owns the schedule of checks and the findings. Call its methods on every rank, unless they take a `world`."""
+
+    def __init__(self, engine: Audited) -> None:
+        self.engine, self.schedule = engine, Schedule()
+        self.findings: list[Finding] = []
+        self._tape: Tape | None = None
+        self._said: set[str] = set()
+        self._warnings = 0
+        self._before_update: dict[str, Tensor] = {}
+
+    def start(self) -> None:
+        """Begin to audit under a policy that the user has chosen."""
+        self._chosen = self.engine.plan.policy
+        self._advised: PrecisionPolicy | None = None  # the cure for the findings that the run has not taken
+        self._history = History()
+        self._is_on = self._chosen.audit != "off" and bool(self.engine.plan.halves)
+        self.schedule.training = self.schedule.evaluation = True
+
+    @property
+    def widens(self) -> bool:
+        return self._chosen.audit == "widen" and bool(self.engine.plan.halves)
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the next step of training is checked."""
+        return self._is_on and self.schedule.training
+
+    # The steps of `fit`, and evaluation.
+
+    def before_step(self, step: Step) -> None:
+        """Check a step if that is due. The engine may be under another plan afterwards."""
+        if self.is_due and not self._has_lazy_weights():
+            self.schedule.training = False
+            self._audit(step, self._history, self.schedule.step + 1, self.engine.world)
+            self._sample_weights()
+
+    def after_step(self, number: int, applied: bool | Tensor = True) -> None:
+        if not self._is_on:
+            self.schedule.step = number
+            return
+        if self._before_update:
+            self._check_update(number, bool(applied))
+        if self._tape:
+            tape, self._tape, self.schedule.training = self._tape, None, False
+            with tape.paused():
+                self._audit(tape.step(), self._history, number, self.engine.world)
+        self.schedule.after_step(number, self.engine.world)
+
+    def observe(self, number: int, loss: float | None, norm: float | None) -> None:
+        """Take in a step's figures, whenever they reach the host."""
+        if self._is_on:
+            self.schedule.observe(loss, norm)
+            if self.engine.world.size == 1 and self.schedule.jumped and number <= self.schedule.step:
+                self.schedule.after_step(self.schedule.step, self.engine.world)
+
+    def before_evaluation(self, step: Step, world: World | None = None) -> None:
+        """Check the first batch that is evaluated. `world` holds the ranks that are evaluating, by default all."""
+        if self._is_on and self.schedule.evaluation and not self._has_lazy_weights():
+            world = world or self.engine.world
+            self.schedule.evaluation = world.size < self.engine.world.size  # the ranks' schedules have to agree
+            self._audit(step, History(), self.schedule.step, world)
+
+    def cure(self, step: Step | None, world: World | None = None) -> bool:
+        """Under `audit=widen`, upcast what made a step non-finite, and return whether to take it again."""
+        world = world or self.engine.world
+        if step is None:
+            self.schedule.training = True
+        if step is None or not self.widens or world.size < self.engine.world.size:
+            return False
+        history = replace(self._history if step.training else History(), stride=1)  # any row may be the cause
+        return self._audit(step, history, self.schedule.step + step.training, world)
+
+    def _has_lazy_weights(self) -> bool:
+        """A trial would initialise them."""
+        return any(map(nn.parameter.is_lazy, self.engine.weights.params.values()))
+
+    def _audit(self, step: Step, history: History, number: int, world: World) -> bool:
+        """Check a step, and return whether the plan has changed."""
+        engine = self.engine
+        plan = engine.plan.under(self._advised) if self._advised else engine.plan
+        if not plan.halves:
+            return False
+        check = Check(engine, step, history, world)
+        faults = check.faults(plan, ours=check.fit_memory(plan))
+        if check.error and is_out_of_memory(check.error):
+            history.stride = 2 * max(history.stride, 1)
+            self._once("audit: a check ran out of memory, so the next ones take fewer rows of the batch.")
+        if not faults:  # if the step raises an error, it is about to do so again
+            return False
+        search = Search(plan, faults, check.called, lambda other: check.faults(other, CLEAR))
+        if search.policy == plan.policy:
+            self._report(search.faults, number, engine.plan.policy, applied=False)
+            return False
+        applied = self.widens and world.size == engine.world.size
+        self._report(search.faults, number, search.policy, applied)
+        if applied:
+            engine.rebuild(plan.under(search.policy))
+        self._advised = None if applied else search.policy
+        return applied
+
+    def _report(self, faults: list[Fault], number: int, cure: PrecisionPolicy, applied: bool) -> None:
+        policy = self.engine.plan.policy
+        found = [Finding.of(fault, number, policy, cure, applied) for fault in faults]
+        known = {(each.where, each.origin, each.fix) for each in self.findings}
+        news = [each for each in found if (each.where, each.origin, each.fix) not in known]
+        self.findings += news
+        if policy.audit == "raise" or (self.widens and cure == policy):
+            self.schedule.training = True  # or a second `fit` would get past it
+            raise PrectrainError("\n".join([*map(str, found), "To go on regardless, set audit=warn."]))
+        for each in news if self.engine.world.is_main else ():
+            notice(f"audit: {each}")
+
+    def _once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            notice(message)
+
+    # update=nearest, whose loss no gradient shows. It is the user's own choice, so it is never undone.
+
+    def _sample_weights(self) -> None:
+        weights = self.engine.weights
+        groups = [group for each in weights.optimizers for group in each.param_groups]
+        if self._chosen.update == "nearest" and all(group.get("lr", 1) for group in groups):
+            tables = {id(m.weight) for m in weights.modules[""].modules() if isinstance(m, nn.Embedding)}
+            params = {name: p for name, p in weights.params.items() if p.requires_grad and id(p) not in tables}
+            self._before_update = {name: sample(p) for name, p in params.items() if p.dtype in HALF and p.numel()}
+
+    def _check_update(self, number: int, applied: bool) -> None:
+        before, self._before_update, params = self._before_update, {}, self.engine.weights.params
+        standing = {name: float((sample(params[name]) == old).float().mean()) for name, old in before.items()}
+        share = sum(standing[name] * params[name].numel() for name in before) / sum(params[n].numel() for n in before)
+        share = min(self.engine.world.gather(share))
+        if applied and share > 0.5 and not any("update=auto" in each.fix for each in self.findings):
+            site = Site("the update", *user_place(), max(standing, key=standing.__getitem__).rpartition(".")[0])
+            what = f"leaves {percent(share)} of the weights where they were, as update=nearest rounds their steps away"
+            cure = replace(self.engine.plan.policy, update="auto")
+            self._report([Fault.at(site, what, share)], number, cure, applied=False)
+
+    # A loop of the user's own has no Step. One is recorded, and checked after its update.
+
+    def recording(self, forward: AbstractContextManager[None]) -> AbstractContextManager[None]:
+        """Return the context of an outermost `Trainer.autocast`, given the one that runs under the policy."""
+        trains = bool(self.engine.weights.optimizers)
+        is_due = self._is_on and (self.schedule.training if trains else self.schedule.evaluation)
+        if not is_due or (self._tape and self._tape.blocks >= _MOST_BLOCKS) or self._has_lazy_weights():
+            return forward
+        return self._recording(forward, trains) if self._tape or not trains or torch.is_grad_enabled() else forward
+
+    @contextmanager
+    def _recording(self, forward: AbstractContextManager[None], trains: bool) -> Iterator[None]:
+        plan = self.engine.plan
+        tape = self._tape or Tape({**plan.roots, **self.engine.weights.modules}, plan.device)
+        if trains and not self._tape:
+            self._tape = tape
+            self._sample_weights()
+        with forward, tape.recording():
+            yield
+        if not trains and not torch.is_grad_enabled():
+            self.before_evaluation(tape.step(), World())
+
+    def before_backward(self, loss: Tensor, again: Callable[[Tensor], None]) -> None:
+        """Take note of a backward pass in the user's own loop. `again` runs the same one from another loss."""
+        if self._tape and self._tape.blocks < _MOST_BLOCKS:
+            self._tape.add_backward(loss, again)
+
+    # Non-finite values.
+
+    def cause(self, step: Step | None, world: World | None = None) -> Explanation | None:
+        """Return where a step goes non-finite, if it does again. None stands for that of the user's own loop."""
+        if step is not None:
+            return explain(self.engine, step, world or self.engine.world)
+        if self._tape is None:
+            return None
+        with self._tape.paused():
+            return explain(self.engine, self._tape.step(), self.engine.world)
+
+    def explain(self, step: Step | None) -> str:
+        """Say where a step goes non-finite, and what to try."""
+        found = self.cause(step)
+        return found.text if found else advice(self.engine.plan)
+
+    def warn_once(self, what: str, step: Step | None, world: World | None = None) -> None:
+        """Say `what` with its cause, once for each cause. That is looked for at the 1st, 4th, 16th, ... call."""
+        self._warnings += 1
+        if self._warnings in (4**n for n in range(12)):
+            found = self.cause(step, world)
+            cause = found.text if found else _NOT_AGAIN if step else advice(self.engine.plan)
+            if cause not in self._said:
+                self._said.add(cause)
+                notice(f"{what}. {cause}")
+
+    # Checkpoints.
+
+    def state_dict(self) -> dict[str, object]:
+        return {
+            "chosen": self._chosen.to_dict(),
+            "advised": self._advised and self._advised.to_dict(),
+            "findings": [each.to_dict() for each in self.findings],
+            "checks": asdict(self.schedule),
+            "history": asdict(self._history),
+        }
+
+    def _began_under(self, state: Mapping[str, Any]) -> PrecisionPolicy | None:
+        return PrecisionPolicy(**state["audit"]["chosen"]) if state.get("audit") else None
+
+    def policy_for(self, state: Mapping[str, Any]) -> PrecisionPolicy:
+        """Return the policy under which to go on from a checkpoint: if it began as this run did, the widened one."""
+        return PrecisionPolicy(**state["policy"]) if self._began_under(state) == self._chosen else self._chosen
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        began, saved = self._began_under(state), state.get("audit", {})
+        self.schedule, self._history, self._tape, self._advised = Schedule(state["global_step"]), History(), None, None
+        if began and replace(began, audit=self._chosen.audit) == self._chosen:
+            self.findings = [Finding.from_dict(each) for each in saved["findings"]]
+        if began == self._chosen and "checks" in saved:  # format 2 has none, and its next step is checked
+            series = {key: Jumps(**saved["checks"][key]) for key in ("loss", "norm")}
+            self.schedule, self._history = Schedule(**saved["checks"] | series), History(**saved["history"])
+            self._advised = saved["advised"] and PrecisionPolicy(**saved["advised"])

@@ -1,0 +1,238 @@
+"""Finding the line: a dispatch mode that runs each operation a second time, on the values that fp32 would have had."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from prectrain.audit.new import measure
+from prectrain.audit.new.flow import Flow, Operand, Value
+from prectrain.audit.new.operators import NARROW, Args, Kwargs, chosen, is_plain, operator, rerun, tensors_in
+from prectrain.audit.new.sites import Locator, Site
+from prectrain.base.memory import is_out_of_memory
+
+
+@dataclass(slots=True, eq=False)
+class _Slot:
+    """What is known of one storage. Views need no slot of their own, and a write through any view is seen by all.
+
+    Attributes:
+        shadow: a tensor whose storage has one fp32 element for each real one. Without it, the real values stand in.
+        shared: whether the shadow is also a real tensor or another slot's shadow, and so must not be written.
+    """
+
+    layout: tuple[torch.dtype, int]
+    value: Value | None = None
+    shadow: Tensor | None = None
+    shared: bool = False
+
+
+class Shadow(TorchDispatchMode):
+    """Watches the passes of one trial, and returns their results untouched.
+
+    Integers and booleans have no shadow, so it takes every branch, index and dropout mask that the real pass takes.
+
+    Args:
+        roots: the modules, by the prefix of their layers' names.
+        precise: returns a half-precision parameter at the best precision held.
+        margin: a factor on the jump in error that counts as damage.
+        restart: go on from the real values after a fault or a long drift, which lets the next fault show.
+        trace: also follow NaN and infinity.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(
+        self,
+        roots: Mapping[str, nn.Module],
+        precise: Callable[[Tensor], Tensor],
+        *,
+        margin: float = 1.0,
+        restart: bool = True,
+        trace: bool = False,
+    ) -> None:
+        super().__init__()
+        named = chain.from_iterable(chain(m.named_parameters(p), m.named_buffers(p)) for p, m in roots.items())
+        self._weights = {id(each.untyped_storage()): (name, each) for name, each in named if is_plain(each)}
+        self.locator = Locator(roots)
+        self.flow = Flow({key: name for key, (name, _) in self._weights.items()}, margin)
+        self._precise, self._restart, self._trace = precise, restart, trace
+        self._slots: WeakKeyDictionary[UntypedStorage, _Slot] = WeakKeyDictionary()
+        self._paused = False
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Collection[type[Tensor]], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        if self._paused or not isinstance(func, OpOverload):  # such as flex attention
+            return func(*args, **kwargs)
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented  # the subclass unwraps itself, and its own operations come back here
+        with torch._C.DisableTorchFunction():  # function modes have seen this call, or are not meant to
+            op, tensors = operator(func), tensors_in((*args, *kwargs.values()))
+            if not op.computes or not all(map(is_plain, tensors)):
+                return func(*args, **kwargs)
+            return self._run(func, args, kwargs, tensors)
+
+    def _run(self, func: OpOverload, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> object:
+        op = operator(func)
+        site = self.locator.locate(op.name, torch._C._current_autograd_node())
+        inputs = [tensor for tensor in tensors if tensor.is_floating_point()]
+        written = tensors_in(chosen(op.written, args, kwargs))
+        is_shadowed = (
+            op.repeatable
+            and (op.name == "dropout" or not op.draws(args, kwargs))
+            and not any(tensor.is_complex() for tensor in tensors)
+            and all(tensor.is_floating_point() for tensor in written)
+            and (kwargs.get("dtype") in NARROW or any(t.dtype in NARROW or self._has_shadow(t) for t in inputs))
+        )
+        if is_shadowed:  # before the real operation overwrites anything
+            for tensor in written:
+                self._make_writable(tensor)
+            for tensor in [] if op.is_product or op.is_selection else inputs:
+                self._add_weight(tensor, site)
+        operands = [self._operand(tensor, upcast=is_shadowed) for tensor in inputs]
+        exact = {id(each.real): each.exact for each in operands}
+        exact |= {id(each): exact[id(each)].clone() for each in tensors_in(chosen(op.statistics, args, kwargs))}
+
+        result = func(*args, **kwargs)
+
+        outputs, shadows = written or tensors_in([result]), []
+        try:
+            wide = rerun(func, args, kwargs, result, exact) if is_shadowed else None
+            shadows = [exact[id(each)] for each in written] if written and is_shadowed else tensors_in([wide])
+        except (RuntimeError, TypeError, IndexError) as error:  # fp32 has no such kernel
+            if is_out_of_memory(error):
+                raise
+        for index, real in enumerate(outputs):
+            # With autograd off, a cast to the same dtype arrives here, and returns its operand.
+            is_alias = not written and any(_is_alias(real, each) for each in inputs)
+            if not is_plain(real) or not real.numel() or is_alias:
+                continue
+            shadow = shadows[index] if index < len(shadows) and shadows[index].shape == real.shape else None
+            if real.is_floating_point():
+                value = Value(site, real.dtype)
+                if shadow is not None:
+                    self.flow.compare(value, op, real, shadow, operands)
+                    if value.error > self.flow.jump and not written and self._drop_stale(operands):
+                        value, shadow = Value(site, real.dtype), None
+                if index == 0 or site.backward:  # the others are statistics for the backward pass
+                    self.flow.judge(value, op, real, shadow, operands)
+                if self._trace:
+                    self.flow.trace(value, real, shadow, operands, args)
+                self._keep(real, value, shadow, bool(written))
+            elif shadow is not None and operands and not site.backward:
+                self.flow.see_choice(site, real, shadow, operands)
+        return result
+
+    # The shadows.
+
+    def _slot(self, tensor: Tensor) -> _Slot:
+        storage = tensor.untyped_storage()
+        slot, layout = self._slots.get(storage), (tensor.dtype, storage.nbytes())
+        if slot is None or slot.layout != layout:  # it may have been resized, or be viewed as another dtype
+            slot = self._slots[storage] = _Slot(layout)
+        return slot
+
+    def _has_shadow(self, tensor: Tensor) -> bool:
+        return self._slot(tensor).shadow is not None
+
+    def _operand(self, tensor: Tensor, upcast: bool = True) -> Operand:
+        slot = self._slot(tensor)
+        if slot.shadow is not None:
+            exact = slot.shadow.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            return Operand(tensor, exact, slot.value, True)
+        return Operand(tensor, tensor.float() if upcast and tensor.dtype in NARROW else tensor, slot.value, False)
+
+    def _make_writable(self, tensor: Tensor) -> None:
+        slot = self._slot(tensor)
+        if slot.shadow is None or slot.shared:
+            source = _storage_of(tensor if slot.shadow is None else slot.shadow)
+            slot.shadow, slot.shared = source.to(torch.float32 if source.dtype in NARROW else source, copy=True), False
+
+    def _add_weight(self, tensor: Tensor, site: Site) -> None:
+        """A pure policy holds more digits of a weight than its layer gets to see."""
+        name, weight = self._weights.get(id(tensor.untyped_storage()), ("", None))
+        if weight is None or tensor.dtype not in NARROW or self._slot(tensor).value or not _fills_storage(weight):
+            return
+        precise = torch.empty_like(weight, dtype=torch.float32).copy_(self._precise(weight))
+        size, difference, _ = measure.compare(weight, precise)
+        error, site = measure.relative(difference, size), site._replace(op="weight", layer=name.rpartition(".")[0])
+        slot = self._slot(tensor)
+        slot.value, slot.shadow = Value(site, weight.dtype, size / weight.numel() ** 0.5, error, error), precise
+
+    def _keep(self, real: Tensor, value: Value, shadow: Tensor | None, is_written: bool) -> None:
+        slot = self._slot(real)
+        old = None if _fills_storage(real) else slot.value
+        if not old or value.nonfinite or not (old.nonfinite or old.error > value.error):
+            slot.value = value
+        if shadow is None or not (is_written or (value.error and _fills_storage(real))):
+            slot.shadow = None
+        elif not is_written:
+            fits = shadow.stride() == real.stride() and _fills_storage(shadow)
+            slot.shadow = shadow if fits else torch.empty_like(real, dtype=shadow.dtype).copy_(shadow)
+            slot.shared = value.site.op == "cast"
+        counted = value.damage and value.damage.counts and value.error < torch.inf
+        # A deep network drifts far from fp32 and still learns. Going on from the real values keeps the limit low.
+        if self._restart and (counted or value.drift > self.flow.jump / 2):
+            for each in list(self._slots.values()):
+                damage = each.value and each.value.damage
+                if each.value and (not damage or (damage.counts and each.value.error < torch.inf)):
+                    each.shadow = each.value.damage = None
+
+    def _drop_stale(self, operands: list[Operand]) -> bool:
+        """Triton kernels and NumPy write to tensors unseen. Return whether an operand's shadow missed that."""
+        found = False
+        for real, _, value, _ in operands:
+            slot = self._slot(real)
+            if slot.shadow is not None and value and not value.damage:
+                size, difference, _ = measure.compare(_storage_of(real), _storage_of(slot.shadow))
+                if measure.relative(difference, size) > 2 * value.error + 0.01:
+                    slot.shadow, slot.value, found = None, None, True
+        return found
+
+    # For the code around the passes.
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Return a context for arithmetic on the passes' tensors, which gets no shadow."""
+        self._paused = True
+        try:
+            with torch._C.DisableTorchFunction(), torch.no_grad():
+                yield
+        finally:
+            self._paused = False
+
+    def pair(self, tensor: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Return a floating-point tensor's values and its shadow's. Call this while `paused`."""
+        if not (is_plain(tensor) and tensor.is_floating_point() and tensor.numel()):
+            return None
+        return self._operand(tensor.detach())[:2]
+
+    def see_end(self, tensor: Tensor, is_off: bool = True) -> None:
+        """Take a result or a gradient of the passes into account."""
+        with self.paused():
+            if is_plain(tensor) and (value := self._slot(tensor).value):
+                self.flow.see_end(value, is_off)
+
+    def close(self) -> None:
+        self._slots.clear()
+
+
+def _storage_of(tensor: Tensor) -> Tensor:
+    """Return a flat view of all of a tensor's storage."""
+    return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
+
+
+def _fills_storage(tensor: Tensor) -> bool:
+    return tensor.untyped_storage().nbytes() == tensor.nbytes
+
+
+def _is_alias(first: Tensor, second: Tensor) -> bool:
+    return is_plain(first) and first.untyped_storage() is second.untyped_storage()

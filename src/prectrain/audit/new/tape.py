@@ -1,0 +1,152 @@
+"""Making a Step of a loop of the user's own, by recording its calls of modules and of torch."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from prectrain.audit.new.operators import Args, Kwargs
+from prectrain.audit.new.sites import user_place
+from prectrain.base.modules import patched
+from prectrain.base.tensors import map_tensors, named_tensors
+from prectrain.passes.outcome import MicroBatch, Step
+
+
+class _Ref:
+    """Stands for a tensor in a recorded call: an input of the tape, or a result of an earlier call."""
+
+
+class _Call(NamedTuple):
+    function: Callable[..., object]
+    arguments: tuple[Args, Kwargs]
+    results: list[_Ref]
+    grad_enabled: bool
+    autocast: bool
+    place: tuple[str, int]
+
+
+class Tape(TorchFunctionMode):
+    """Records the outermost calls in a step's `autocast` blocks. A module's call is one entry, and runs unwatched."""
+
+    def __init__(self, roots: Mapping[str, nn.Module], device: torch.device) -> None:
+        super().__init__()
+        self.blocks = 0
+        self._modules = list(dict.fromkeys(module for root in roots.values() for module in root.modules()))
+        self._state = {id(each) for root in roots.values() for each in (*root.parameters(), *root.buffers())}
+        self._device_type = device.type
+        self._calls: list[_Call] = []
+        self._refs = WeakIdKeyDictionary()
+        self._inputs: dict[_Ref, Tensor] = {}
+        self._outputs: list[Tensor] = []  # of the modules, since the last backward pass
+        self._is_whole = True  # whether the tape holds all that lies between the modules and a loss on it
+        self._has_backward = False
+        self._on = ExitStack()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        self.blocks += 1
+        self._start()
+        with self._on:
+            yield
+
+    def _start(self) -> None:
+        calls = [(module, "_call_impl", partial(self._call_module, module)) for module in self._modules]
+        self._on.enter_context(patched(calls))
+        self._on.enter_context(self)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was_on = isinstance(vars(self._modules[0]).get("_call_impl"), partial)
+        self._on.close()
+        try:
+            yield
+        finally:
+            if was_on:
+                self._start()
+
+    def _call_module(self, module: nn.Module, *args: object, **kwargs: object) -> object:
+        if torch.compiler.is_compiling():
+            return nn.Module._call_impl(module, *args, **kwargs)
+        with self.paused():
+            result = module._call_impl(*args, **kwargs)
+            self._record(module, args, kwargs, result)
+            self._outputs += [each for _, each in named_tensors(result) if each.requires_grad]
+        return result
+
+    def __torch_function__(self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:
+        result = func(*args, **kwargs or {})
+        if not torch.compiler.is_compiling() and (func is Tensor.__setitem__ or any(named_tensors(result))):
+            self._record(func, args, kwargs or {}, result)
+        return result
+
+    def _record(self, function: Callable[..., object], args: Args, kwargs: Kwargs, result: object) -> None:
+        arguments, results = map_tensors(self._ref, (args, kwargs)), []
+        for _, tensor in named_tensors(result):
+            results.append(_Ref())
+            self._refs[tensor] = results[-1], tensor.requires_grad
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled(self._device_type)
+        self._calls.append(_Call(function, arguments, results, *modes, user_place()))
+
+    def _ref(self, tensor: Tensor) -> _Ref | Tensor:
+        if id(tensor) in self._state or isinstance(tensor, nn.Parameter):
+            return tensor
+        if tensor not in self._refs:
+            self._refs[tensor] = _Ref(), False
+            self._inputs[self._refs[tensor][0]] = tensor.detach().requires_grad_(tensor.requires_grad)
+        ref, had_gradient = self._refs[tensor]
+        if tensor.grad_fn and not had_gradient:  # it was made outside the blocks, or by a custom function
+            self._is_whole = False
+        return ref
+
+    def add_backward(self, loss: Tensor, backward: Callable[[Tensor], None]) -> None:
+        """Record a backward pass. Where the loss cannot be replayed, record its gradient at the modules' outputs."""
+        with self.paused(), torch._C.DisableTorchFunction():
+            outputs, self._outputs = self._outputs, []
+            if loss in self._refs and self._refs[loss][1] and self._is_whole:
+                self._record(backward, (loss,), {}, None)
+                self._has_backward = True
+            elif ends := _nearest(loss, outputs):
+                grads = torch.autograd.grad(loss, ends, retain_graph=True)
+                self._record(partial(_backward_from, backward), (ends, grads), {}, None)
+                self._has_backward = True
+
+    def step(self) -> Step:
+        return Step(self._replay, [MicroBatch(list(self._inputs.values()))], self._has_backward)
+
+    def _replay(self, inputs: Any) -> object:
+        values, result = dict(zip(self._inputs, inputs, strict=True)), None
+        for call in self._calls:
+            args, kwargs = map_tensors(lambda t: t, call.arguments, lambda v: values[v] if isinstance(v, _Ref) else v)
+            result = self._replay_call(call, args, kwargs, call.place)
+            values.update(zip(call.results, (tensor for _, tensor in named_tensors(result)), strict=True))
+        return result
+
+    def _replay_call(self, call: _Call, args: Args, kwargs: Kwargs, recorded_at: tuple[str, int]) -> object:
+        """The Locator reads `recorded_at` from this frame."""
+        with ExitStack() as modes:
+            modes.enter_context(torch.set_grad_enabled(call.grad_enabled))
+            if not call.autocast:
+                modes.enter_context(torch.autocast(self._device_type, enabled=False))
+            return call.function(*args, **kwargs)
+
+
+def _nearest(loss: Tensor, outputs: list[Tensor]) -> list[Tensor]:
+    """Return those of `outputs` that the backward pass from `loss` reaches first."""
+    ends = {each.grad_fn for each in outputs}
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [] if node in ends else [each for each, _ in node.next_functions]
+    return [each for each in outputs if each.grad_fn in seen]
+
+
+def _backward_from(backward: Callable[[Tensor], None], outputs: list[Tensor], grads: list[Tensor]) -> None:
+    # Its value is zero under every plan, as it says nothing of the true loss.
+    terms = [((each - each.detach()).float() * grad).sum() for each, grad in zip(outputs, grads, strict=True)]
+    backward(torch.stack(terms).sum())
