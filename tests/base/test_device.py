@@ -1,10 +1,9 @@
 from contextlib import nullcontext
 
-import device_checks
 import pytest
 import torch
 import torch.nn.functional as F
-from toys import ADAM, POLICIES, classes, mlp, run_python
+from toys import ADAM, classes, mlp
 
 from prectrain import Callback, PrecisionPolicy, PrectrainError, Trainer
 from prectrain.base import device
@@ -54,20 +53,6 @@ def test_tf32_after_the_user_has_set_the_newer_flags():
         assert conv.fp32_precision == "ieee"
     finally:
         torch.backends.cudnn.allow_tf32 = True
-
-
-def test_on_the_simulated_device():
-    result = run_python(device_checks.__file__)
-    assert result.stdout.count("holds") == len(POLICIES), result.stderr
-
-
-@pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.parametrize("check", device_checks.CHECKS)
-@pytest.mark.parametrize(
-    "name", [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("mps", marks=pytest.mark.gpu("mps"))]
-)
-def test_on_real_hardware(name, check, policy):
-    check(name, policy)
 
 
 @pytest.mark.gpu

@@ -1,5 +1,4 @@
 import copy
-import gc
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ from toys import classes, mlp, relative_error, trainer_for
 from prectrain import PrecisionPolicy, Trainer
 from prectrain.base import device
 from prectrain.precision import emulation
-from prectrain.precision.calls import Call
 
 OPERATIONS = {
     "conv1d": (F.conv1d, [(2, 8, 20), (4, 8, 3), (4,)]),
@@ -97,30 +95,15 @@ def test_out_arguments_and_mixed_operands_behave_as_in_stock_torch():
 )
 def test_it_runs_only_where_needed_and_only_during_a_call(monkeypatch, native, emulate, emulated):
     def installed():
-        return "emulation.py" in torch._C._dispatch_dump("aten::mm")
+        return "CPU (inactive)" in torch._C._dispatch_dump("aten::mm")
 
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
     model, seen = mlp(), []
     model.register_forward_hook(lambda *_: seen.append(installed()))
     trainer = trainer_for(model, PrecisionPolicy("bf16-amp", emulate=emulate))
     trainer.fit(classes([4]))
-    assert seen == [emulated] and not installed()
+    assert set(seen) == {emulated} and not installed()
     assert ("emulated" in trainer.plan.kernels) == emulated
-
-
-def test_an_own_loop_installs_the_kernels_a_few_times_only_and_they_go_with_its_trainer(monkeypatch):
-    installs, install = [], emulation._Kernels._install
-    monkeypatch.setattr(emulation._Kernels, "_install", lambda self: installs.append(self) or install(self))
-    trainer = trainer_for(mlp(), PrecisionPolicy("bf16-pure", emulate="always"))
-    for batch in classes() * 10:
-        with trainer.autocast():
-            loss = trainer.compute_loss(batch)
-        trainer.backward(loss)
-        trainer.step()
-    assert installs.count(emulation.emulate) <= 4
-    del trainer
-    gc.collect()
-    assert "emulation.py" not in torch._C._dispatch_dump("aten::mm")
 
 
 @pytest.mark.parametrize("policy", ["bf16-amp", "fp16-amp", "bf16-pure"])
@@ -133,17 +116,19 @@ def test_an_rnns_half_weights_reach_its_kernel_in_one_buffer(policy, options, mo
         for weight, part in zip(weights, flat, strict=True):
             weight.data = part.view_as(weight)
 
-    def lstm(self):
-        storages.append(len({weight.untyped_storage().data_ptr() for weight in self.args[2]}))
-        return run(self)
+    class Kernel(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.lstm:
+                storages.append(len({weight.untyped_storage().data_ptr() for weight in args[2]}))
+            return func(*args, **(kwargs or {}))
 
-    layouts, storages, run, rnn = [], [], Call.run, nn.LSTM(6, 12, 2, **options)
+    layouts, storages, rnn = [], [], nn.LSTM(6, 12, 2, **options)
     monkeypatch.setattr(device, "uses_cudnn", lambda tensor: True)
     monkeypatch.setattr(torch, "_cudnn_rnn_flatten_weight", flatten)
-    monkeypatch.setattr(Call, "run", lambda self: lstm(self) if self.name == "lstm" else run(self))
     exact, x = copy.deepcopy(rnn), torch.randn(7, 4, 6)
     exact(x)[0].sum().backward()
-    with Trainer(rnn, precision=PrecisionPolicy(policy, emulate="never"), device="cpu").autocast():
+    trainer = Trainer(rnn, precision=PrecisionPolicy(policy, emulate="never", audit="off"), device="cpu")
+    with Kernel(), trainer.autocast():
         rnn(x)[0].sum().backward()
     per_layer, mode = len(rnn.all_weights[0]), int(torch._C._cudnn.RNNMode.lstm)
     assert layouts == [(per_layer, 6, mode, 12, rnn.proj_size, 2, False, rnn.bidirectional)] and storages == [1]

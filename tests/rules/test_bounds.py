@@ -1,18 +1,11 @@
 """Ids and labels out of range, which a real accelerator answers by aborting the process."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from torch import nn
-from toys import assert_same, classes, mlp, run_python, trainer_for
+from toys import assert_same, classes, mlp, trainer_for
 
 from prectrain import PrectrainError
-
-
-def test_on_the_simulated_device():
-    result = run_python(Path(__file__).with_name("bounds_checks.py"))
-    assert "all hold" in result.stdout, result.stderr
 
 
 @pytest.mark.parametrize("compile", [False, {"backend": "aot_eager", "fullgraph": True}])

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from prectrain.base import torch_internals
 from prectrain.base.errors import PrectrainError, did_you_mean
 
 _NATIVE_CPU_FLAGS = {
@@ -16,8 +17,8 @@ _NATIVE_CPU_FLAGS = {
 
 def available_devices() -> list[str]:
     """Return the devices of this machine, best first."""
-    cuda = [f"cuda:{index}" for index in range(torch.cuda.device_count() * torch.cuda.is_available())]
-    return cuda + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    cuda = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
+    return [*cuda, "mps", "cpu"] if torch.backends.mps.is_available() else [*cuda, "cpu"]
 
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:
@@ -94,15 +95,12 @@ def held_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 
 
 def uses_cudnn(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda and torch.backends.cudnn.enabled and torch._use_cudnn_rnn_flatten_weight()
+    return tensor.is_cuda and torch.backends.cudnn.enabled and torch_internals.cudnn_flattens_rnns()
 
 
 @torch.no_grad()
 def pack_rnn_weights(weights: list[torch.Tensor], mode: str, layers: int, bidirectional: bool) -> None:
-    """Move an RNN's weights into the one buffer that cuDNN reads. Otherwise it copies them and warns at each call.
-
-    This is the private call behind `flatten_parameters`, which takes neither bf16 weights nor cast copies.
-    """
+    """Move an RNN's weights into the one buffer that cuDNN reads. Otherwise it copies them and warns at each call."""
     if not uses_cudnn(weights[0]):
         return
     from torch.backends.cudnn.rnn import get_cudnn_mode
@@ -111,7 +109,7 @@ def pack_rnn_weights(weights: list[torch.Tensor], mode: str, layers: int, bidire
     hidden = gates // {"LSTM": 4, "GRU": 3}.get(mode, 1)
     projected, per_layer = 0 if outputs == hidden else outputs, len(weights) // layers // (1 + bidirectional)
     with torch.cuda.device_of(weights[0]):
-        torch._cudnn_rnn_flatten_weight(
+        torch_internals.flatten_rnn_weights(
             weights, per_layer, inputs, get_cudnn_mode(mode), hidden, projected, layers, False, bidirectional
         )
 

@@ -1,13 +1,13 @@
-"""Looking at modules, and changing them for the length of a block."""
+"""Looking at modules and their tensors, and changing them for the length of a block."""
 
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-Patch = tuple[object, str, Any]
+Patch = tuple[object, str, object]
 _ABSENT = object()
 
 
@@ -31,6 +31,44 @@ def entry_modules(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
             yield from entry_modules(module.children())
         else:
             yield module
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """Return the memory that `tensor` shares with its views, or None if it is lazy, sparse, sharded or quantised."""
+    if nn.parameter.is_lazy(tensor) or hasattr(tensor, "placements") or tensor.layout != torch.strided:
+        return None
+    if hasattr(tensor, "__tensor_flatten__"):  # a wrapper counts if it only holds its values
+        inner = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+        if (inner.dtype, inner.shape) != (tensor.dtype, tensor.shape):
+            return None
+    try:
+        return tensor.untyped_storage()
+    except RuntimeError:  # inside vmap
+        return None
+
+
+def extent(tensor: Tensor) -> range:
+    """Return the positions in its storage from a tensor's first element to its last."""
+    start = int(tensor.storage_offset())
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(start, start + last + 1)
+
+
+def overlapping(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """Return the groups of distinct tensors that share memory, so that a write to one shows in another."""
+    by_storage: dict[tuple[int, torch.dtype], list[Tensor]] = {}
+    for tensor in dict.fromkeys(tensors):
+        if (storage := storage_of(tensor)) is not None and not tensor.is_nested and tensor.numel():
+            by_storage.setdefault((id(storage), tensor.dtype), []).append(tensor)
+    groups: list[list[Tensor]] = []
+    for sharers in (each for each in by_storage.values() if len(each) > 1):
+        end = 0  # neighbours in one flat buffer, as an RNN's weights are, share nothing
+        for tensor in sorted(sharers, key=Tensor.storage_offset):
+            if extent(tensor).start >= end:
+                groups.append([])
+            groups[-1].append(tensor)
+            end = max(end, extent(tensor).stop)
+    return [group for group in groups if len(group) > 1]
 
 
 @contextmanager

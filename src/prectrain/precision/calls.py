@@ -6,10 +6,13 @@
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from prectrain.base import torch_internals
 
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "pow", "matmul", "and", "or", "xor")
 _ALIASES = {
@@ -24,10 +27,27 @@ _ALIASES = {
 _PREFIXES = ("special_", "linalg_", "fft_")
 
 
-def op_name(func: Any) -> str:
+def op_name(func: object) -> str:
     """Return one name for all spellings of an operation: torch.add, Tensor.add and + are "add"."""
     name = getattr(func, "__name__", "")
     return _ALIASES.get(name) or (name.partition("_")[2] if name.startswith(_PREFIXES) else name)
+
+
+def written_arguments(func: object) -> tuple[tuple[int, str], ...]:
+    """Return the position and name of each argument that a function writes to, though its name does not say so."""
+    return _written_arguments(func)  # the tracer takes this result as a constant, but would trace a cached function
+
+
+@cache
+def _written_arguments(func: object) -> tuple[tuple[int, str], ...]:
+    name = getattr(func, "__name__", "")
+    if name in ("batch_norm", "instance_norm"):  # their schemas leave the statistics out
+        first = 1 if func is getattr(torch.nn.functional, name) else 3
+        return (first, "running_mean"), (first + 1, "running_var")
+    if name.startswith("_foreach_"):
+        return ((0, "self"),) if name.endswith("_") else ()
+    operator = getattr(torch.ops.aten, name, None) if func is getattr(torch, name, None) else func
+    return torch_internals.written_arguments(getattr(operator, "default", operator))
 
 
 def with_in_place(names: Iterable[str]) -> frozenset[str]:
@@ -38,7 +58,7 @@ class Call:
     def __init__(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.name, self.func, self.args, self.kwargs = name, func, args, kwargs
         self.autocast: tuple[str, torch.dtype] | None = None  # set to run under another autocast
-        self.write_to: Tensor | None = None  # set where a widened copy stands in for the destination
+        self.write_to: list[Tensor] = []  # set where copies stand in for what the call writes to
 
     def run(self) -> Any:
         if self.autocast is None:
@@ -46,13 +66,12 @@ class Call:
         else:
             with autocast(*self.autocast):
                 result = self.func(*self.args, **self.kwargs)
-        if self.write_to is None:
-            return result
-        written: Any = self.destination
-        if self.write_to.shape != written.shape:
-            self.write_to.resize_(written.shape)
-        self.write_to.copy_(written)
-        return None if result is None else self.write_to
+        if self.write_to:
+            for real, copy in zip(self.write_to, self.written(), strict=True):
+                if real is not copy:
+                    (real if real.shape == copy.shape else real.resize_(copy.shape)).copy_(copy)
+                    result = real if result is copy else result
+        return result
 
     @property
     def destination(self) -> Tensor | None:
@@ -64,6 +83,21 @@ class Call:
         if (in_place or self.kwargs.get("inplace")) and self.args and isinstance(self.args[0], Tensor):
             return self.args[0]
         return None
+
+    def written(self) -> list[Tensor]:
+        """Return all that the call writes into: its destination, or else such state as running statistics."""
+        found: list[Tensor] = []
+        if (destination := self.destination) is not None:
+            return [destination]
+        _collect([self.kwargs.get("out"), *[self.get(*place) for place in written_arguments(self.func)]], found)
+        return found
+
+    def writing_as(self, original: "Call") -> "Call":
+        """Return this rewrite of `original`, such that what it writes into a copy reaches the real tensor."""
+        call, real = self.with_arguments(self.args, self.kwargs), original.write_to or original.written()
+        if any([old is not new for old, new in zip(real, self.written(), strict=True)]):  # noqa: C419
+            call.write_to = real
+        return call
 
     def tensors(self) -> list[Tensor]:
         found: list[Tensor] = []
@@ -89,7 +123,7 @@ class Call:
         call.autocast, call.write_to = self.autocast, self.write_to
         return call
 
-    def map(self, fn: Callable[[Any], Any], kind: Any = Tensor) -> "Call":
+    def map(self, fn: Callable[[Any], Any], kind: type | tuple[type, ...] = Tensor) -> "Call":
         """Return the call with `fn` applied to each argument of type `kind`, also inside lists."""
         kwargs = {key: _map(fn, value, kind) for key, value in self.kwargs.items()}
         return self.with_arguments(_map(fn, self.args, kind), kwargs)
@@ -102,22 +136,11 @@ class Call:
         return call
 
     def in_fp32(self) -> "Call":
-        """Return the call on widened operands. What it writes is copied to the real destination."""
-        call = self.map(_widen).computing_in(torch.float32)
-        destination = self.destination
-        if destination is not None and call.destination is not destination:
-            call.write_to = destination
-        return call
+        """Return the call on upcast operands, with autocast off."""
+        return self.map(_upcast).computing_in(torch.float32).writing_as(self)
 
 
 Run = Callable[[Call], Any]
-
-
-class Rule(NamedTuple):
-    """How the operations in `names` are run: `run(then, call)`, where `then` applies the rules after this one."""
-
-    names: frozenset[str]
-    run: Callable[[Run, Call], Any]
 
 
 class _Autocast:
@@ -141,7 +164,7 @@ class _Autocast:
         torch.set_autocast_cache_enabled(self.cached)
 
 
-def autocast(device_type: str, dtype: torch.dtype) -> AbstractContextManager[Any]:
+def autocast(device_type: str, dtype: torch.dtype) -> AbstractContextManager[object]:
     """Autocast to `dtype`, or off for fp32. Its weight cache would go stale, or lose gradients."""
     if not torch.compiler.is_compiling():  # tracers know only torch's own class
         return _Autocast(device_type, dtype)
@@ -160,13 +183,13 @@ def size(tensor: Tensor) -> int:
     return int(count.node.hint or sys.maxsize) if isinstance(count, torch.SymInt) else count
 
 
-def _widen(tensor: Tensor) -> Tensor:
+def _upcast(tensor: Tensor) -> Tensor:
     if tensor.dtype in (torch.float16, torch.bfloat16):
         return tensor.float()
     return tensor.to(torch.complex64) if tensor.dtype == torch.complex32 else tensor
 
 
-def _map(fn: Callable[[Any], Any], value: Any, kind: Any) -> Any:
+def _map(fn: Callable[[Any], Any], value: Any, kind: type | tuple[type, ...]) -> Any:
     if isinstance(value, kind):
         return fn(value)
     if type(value) is tuple:
@@ -176,7 +199,7 @@ def _map(fn: Callable[[Any], Any], value: Any, kind: Any) -> Any:
     return value
 
 
-def _collect(values: Any, found: list[Tensor]) -> None:
+def _collect(values: Iterable[object], found: list[Tensor]) -> None:
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)

@@ -1,21 +1,22 @@
 """Half-precision kernels for CPUs that have none.
 
-Operands are widened to fp32, the fast fp32 kernel runs, and the result is rounded once. That is half
+Operands are upcast to fp32, the fast fp32 kernel runs, and the result is rounded once. That is half
 precision with fp32 accumulation, as accelerators compute it. The kernels replace torch's own in the
 dispatcher, below autograd, so saved activations stay half and `torch.compile` keeps working.
 """
 
 import threading
 import warnings
-import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from prectrain.base.torch_internals import no_torch_function, set_kernels
 
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm")
@@ -27,68 +28,43 @@ _SUMS_IN_PLACE = ("_index_put_impl_", "scatter_add_", "index_add_")
 
 _TILE = 2**19  # elements
 
-_lock = threading.RLock()  # a collection may end a lease while this thread holds it
+_lock = threading.Lock()
 
 
 class _Kernels:
-    """Replacement kernels, installed while anyone uses them: the dispatcher is process-wide."""
+    """Replacement kernels, installed only while a block uses them: the dispatcher is process-exact."""
 
     def __init__(self, names: tuple[str, ...]) -> None:
         self.names = names
         self.users: Counter[torch.dtype] = Counter()
-        self._library: torch.library.Library | None = None
-        self._leases = 0
 
     @contextmanager
     def __call__(self, dtypes: Collection[torch.dtype]) -> Iterator[None]:
         """Use these kernels for `dtypes` inside the block. Blocks may nest and overlap."""
-        with _lock:
-            if dtypes and self._library is None:
-                self._library = self._install()
-            for dtype in dtypes:
-                self.users[dtype] += 1
+        self._count(dtypes, 1)
         try:
             yield
         finally:
-            with _lock:
-                for dtype in dtypes:
-                    self.users[dtype] -= 1
-                self._remove_if_unused()
+            self._count(dtypes, -1)
 
-    def keep_for(self, owner: object) -> None:
-        """Leave the kernels installed between blocks while `owner` lives. There they only call the stock ones.
-
-        Installing takes milliseconds, and torch never frees some of what it allocates for that.
-        """
+    def _count(self, dtypes: Collection[torch.dtype], change: int) -> None:
         with _lock:
-            self._leases += 1
-        weakref.finalize(owner, self._end_lease).atexit = False
+            were_used = bool(self.users.total())
+            self.users.update(dict.fromkeys(dtypes, change))
+            if were_used != bool(self.users.total()):
+                library, kernels = self._prepared
+                set_kernels(library, "CPU", {} if were_used else kernels)
 
-    def _end_lease(self) -> None:
-        with _lock:
-            self._leases -= 1
-            self._remove_if_unused()
-
-    def remove_if_idle(self) -> None:
-        """Uninstall the kernels unless a block is using them. A loop that kept them installs them again."""
-        with _lock:
-            self._remove_if_unused(leased_too=True)
-
-    def _remove_if_unused(self, leased_too: bool = False) -> None:
-        if self._library is not None and (leased_too or not self._leases) and not self.users.total():
-            library, self._library = self._library, None
-            library._destroy()  # private, and the only way to unregister at a known moment
-
-    def _install(self) -> torch.library.Library:
-        library = torch.library.Library("aten", "IMPL")
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # torch warns that a kernel is overridden, which is the intent
-            for name in self.names:
-                kernel = (_in_place if name in _SUMS_IN_PLACE else _emulated)(name, self.users)
-                library.impl(name, kernel, "CPU", with_keyset=True)
-                if name in _PRODUCTS:  # compiled graphs call these with out=
-                    library.impl(f"{name}.out", _with_out(name, kernel, self.users), "CPU", with_keyset=True)
-        return library
+    @cached_property
+    def _prepared(self) -> tuple[torch.library.Library, dict[str, Callable[..., object]]]:
+        library, kernels = torch.library.Library("aten", "IMPL"), {}
+        for name in self.names:
+            kernels[name] = (_in_place if name in _SUMS_IN_PLACE else _emulated)(name, self.users)
+            if name in _PRODUCTS:  # compiled graphs call these with out=
+                kernels[f"{name}.out"] = _with_out(name, kernels[name], self.users)
+        with warnings.catch_warnings(action="ignore"):  # torch warns once that a kernel is overridden
+            set_kernels(library, "CPU", kernels)
+        return library, kernels
 
 
 emulate = _Kernels(_KERNELS)
@@ -99,16 +75,16 @@ def _emulated(name: str, users: Counter[torch.dtype]) -> Callable[..., Any]:
     stock = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
     rounded = 1 if name == _ATTENTION else 3  # attention's second result, logsumexp, is fp32
 
-    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+    def kernel(keyset: object, *args: Any, **kwargs: Any) -> Any:
         # These casts are no part of the user's program, and a function mode would slow them down.
-        with torch._C.DisableTorchFunction():
+        with no_torch_function():
             dtype = args[0].dtype
             if not users[dtype] or not _alike(args[:4], dtype):
                 return stock(keyset, *args, **kwargs)
             if name in ("mm", "addmm") and _is_lopsided(*args[-2:]):
                 return _by_columns(partial(stock, keyset, **kwargs), *args)
-            args = tuple(_wide(arg, dtype) for arg in args)
-            result = stock(keyset, *args, **{key: _wide(arg, dtype) for key, arg in kwargs.items()})
+            args = tuple(_upcast(arg, dtype) for arg in args)
+            result = stock(keyset, *args, **{key: _upcast(arg, dtype) for key, arg in kwargs.items()})
             del args
             if isinstance(result, Tensor):
                 return result.to(dtype)
@@ -127,19 +103,19 @@ def _is_lopsided(left: Tensor, right: Tensor) -> bool:
 def _by_columns(product: Callable[..., Tensor], *operands: Tensor) -> Tensor:
     """Multiply a slice at a time. Whole fp32 copies of each weight would fragment the heap by half its size."""
     *bias, left, right = operands
-    out, wide = left.new_empty(left.shape[0], right.shape[1]), left.float()
+    out, exact = left.new_empty(left.shape[0], right.shape[1]), left.float()
     width = max(_TILE // max(left.shape), 64)
     for start in range(0, right.shape[1], width):
         columns = slice(start, start + width)
         added = [term.expand_as(out)[:, columns].float() for term in bias]
-        out[:, columns] = product(*added, wide, right[:, columns].float())
+        out[:, columns] = product(*added, exact, right[:, columns].float())
     return out
 
 
 def _with_out(name: str, kernel: Callable[..., Tensor], users: Counter[torch.dtype]) -> Callable[..., Tensor]:
     stock = torch.library.get_kernel(f"aten::{name}.out", "CPU").call_boxed
 
-    def out_kernel(keyset: Any, *args: Any, out: Tensor, **kwargs: Any) -> Tensor:
+    def out_kernel(keyset: object, *args: Any, out: Tensor, **kwargs: Any) -> Tensor:
         if not users[out.dtype] or not _alike(args, out.dtype):
             return stock(keyset, *args, out=out, **kwargs)
         result = kernel(keyset, *args, **kwargs)
@@ -151,21 +127,21 @@ def _with_out(name: str, kernel: Callable[..., Tensor], users: Counter[torch.dty
 def _in_place(name: str, users: Counter[torch.dtype]) -> Callable[..., Tensor]:
     stock = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
 
-    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
-        with torch._C.DisableTorchFunction():
+    def kernel(keyset: object, *args: Any, **kwargs: Any) -> Tensor:
+        with no_torch_function():
             total, dtype = args[0], args[0].dtype
             adds = name != "_index_put_impl_" or (len(args) > 3 and args[3])
             if not users[dtype] or not adds or not _alike(args, dtype):
                 return stock(keyset, *args, **kwargs)
-            return total.copy_(stock(keyset, *(_wide(arg, dtype) for arg in args), **kwargs))
+            return total.copy_(stock(keyset, *(_upcast(arg, dtype) for arg in args), **kwargs))
 
     return kernel
 
 
-def _alike(operands: tuple[Any, ...], dtype: torch.dtype) -> bool:
+def _alike(operands: tuple[object, ...], dtype: torch.dtype) -> bool:
     """Mixed operands go to the stock kernel, so that they fail here as they would on other hardware."""
     return all(t.dtype == dtype for t in operands if isinstance(t, Tensor) and t.is_floating_point())
 
 
-def _wide(value: Any, dtype: torch.dtype) -> Any:
+def _upcast(value: object, dtype: torch.dtype) -> object:
     return value.float() if isinstance(value, Tensor) and value.dtype == dtype else value

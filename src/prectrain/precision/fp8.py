@@ -7,7 +7,6 @@ updates are those of the bf16 policy.
 import re
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from prectrain.base.errors import PrectrainError
 from prectrain.base.extras import import_extra
 from prectrain.base.modules import forward_of
+from prectrain.base.torch_internals import no_torch_function
 from prectrain.precision.calls import autocast
 
 _ALIGNMENT = 16  # of both dimensions, for the tensor cores
@@ -50,7 +50,7 @@ def heads(root: nn.Module) -> set[nn.Module]:
     return found
 
 
-def obstacle(layer: nn.Linear) -> str | None:
+def why_not(layer: nn.Linear) -> str | None:
     """Say why `layer` cannot run in fp8, if it cannot."""
     if type(layer) is nn.modules.linear.NonDynamicallyQuantizableLinear:
         return "MultiheadAttention does not call it"
@@ -78,9 +78,9 @@ def linear_forward(emulated: bool) -> Callable[[nn.Linear, Tensor], Tensor]:
         if not input.numel():  # it has no largest value to scale by
             return nn.Linear.forward(self, input)
         # These casts are no part of the user's program, so no rule may see them.
-        with torch._C.DisableTorchFunction(), autocast(input.device.type, torch.float32):
-            narrow = input.to(torch.bfloat16)
-            output: Any = matmul_with_hp_or_float8_args.apply(narrow, self.weight.t(), products, config)
+        with no_torch_function(), autocast(input.device.type, torch.float32):
+            half = input.to(torch.bfloat16)
+            output: Tensor = matmul_with_hp_or_float8_args.apply(half, self.weight.t(), products, config)
             # The product is a view, which autograd would not let an in-place activation change.
             return output.clone() if self.bias is None else output + self.bias.to(output.dtype)
 

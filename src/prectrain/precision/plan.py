@@ -8,9 +8,10 @@ from functools import cached_property
 import torch
 from torch import nn
 
+from prectrain.base import torch_internals
 from prectrain.base.device import has_native_kernels, require_dtype
 from prectrain.base.errors import PrectrainError, did_you_mean
-from prectrain.base.modules import dotted, is_stock
+from prectrain.base.modules import dotted, is_stock, overlapping
 from prectrain.base.tensors import is_castable
 from prectrain.precision import fp8
 from prectrain.precision.patterns import matches, widened_policy
@@ -18,7 +19,7 @@ from prectrain.precision.policy import FORMATS, HALF, PrecisionPolicy, dtype_nam
 from prectrain.precision.savings import Savings
 
 # BatchNorm and InstanceNorm: their running statistics stall in half precision.
-STATISTICS_NORM = nn.modules.batchnorm._NormBase
+STATISTICS_NORM = torch_internals.NormBase
 _MOST_ROWS = 24
 
 
@@ -139,6 +140,8 @@ class Plan:
         lines = [f"{self.policy.name} on {self.device}: {self.kernels}; {scaling}"]
         lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         lines += [f"update: {how}" for how in dict.fromkeys(self.updates.values())]
+        if self.savings:
+            lines.append(f"memory: {self.savings}")
         if self.policy.fp32_ops:
             lines.append(f"always in fp32: {', '.join(self.policy.fp32_ops)}")
         return "\n".join(lines)
@@ -214,9 +217,8 @@ class _Resolver:
                     self.loss_scaling |= trained and self._compute_of(own) == torch.float16
                     if own != rule:
                         self.weight_dtypes[dotted(name, key)] = self._compute_of(own)
-            for key, child in module._modules.items():  # named_children() leaves out second names
-                if child is not None:
-                    visit(dotted(name, key), child, rule, trained)
+            for key, child in torch_internals.all_children(module):
+                visit(dotted(name, key), child, rule, trained)
 
         for name, root in roots.items():
             visit(name, root, 0, trained=not name)
@@ -225,40 +227,40 @@ class _Resolver:
                 known = sorted(names - {""}, key=lambda name: (len(name), name))
                 hint = did_you_mean(pattern, known, 3) or f" Names include {', '.join(known[:12])}."
                 raise PrectrainError(f"The layers pattern {pattern!r} matches no module, parameter or class.{hint}")
+        buffers = [buffer for root in roots.values() for buffer in root.buffers()]
+        sharing = {tensor for group in overlapping([*uses, *buffers]) for tensor in group}
         for param, places in uses.items():
-            self._add_entries(param, places)
+            self._add_entries(param, places, param in sharing)
 
     def _choose_fp8(self, roots: Mapping[str, nn.Module]) -> None:
         """The policy's own name takes the layers that gain. An entry of `layers` takes all that can run."""
         asked = {name: each for name, each in self._linears.items() if FORMATS[self._rules[each[1]][1]].fp8}
         heads = set().union(*map(fp8.heads, roots.values())) if asked else set()
         for name, (layer, rule) in asked.items():
-            against = fp8.obstacle(layer)
+            against = fp8.why_not(layer)
             if not rule and layer in heads:
                 against = "the output head"
             elif not rule and not against and not fp8.gains(layer):
                 against = f"{layer.in_features} x {layer.out_features} is too small to gain"
-            if not against:
+            if against:
+                why = f"not fp8: {against}"
+            else:
                 self.fp8_layers[name] = layer
-            why = (
-                f"not fp8: {against}"
-                if against
-                else f"layers[{self._rules[rule][0]!r}]"
-                if rule
-                else "large enough to gain"
-            )
+                why = f"layers[{self._rules[rule][0]!r}]" if rule else "large enough to gain"
             for path in {dotted(name, "weight"), dotted(name, "bias")} & self.entries.keys():
                 self.entries[path] = replace(self.entries[path], why=why, fp8=not against)
 
     def _compute_of(self, rule: int) -> torch.dtype:
         return FORMATS[self._rules[rule][1]].compute
 
-    def _add_entries(self, param: nn.Parameter, places: list[tuple[int, str, str, nn.Module]]) -> None:
+    def _add_entries(self, param: nn.Parameter, places: list[tuple[int, str, str, nn.Module]], shares: bool) -> None:
         """A tied parameter is stored once, as its last rule says, and computed as each of its places says."""
         pattern, name = self._rules[max(place[0] for place in places)]
         stored, why = FORMATS[name].stored, f"layers[{pattern!r}]" if pattern else "policy"
         if not param.requires_grad and param.dtype in HALF and name.endswith("-amp"):
             stored, why = param.dtype, "frozen, keeps its dtype"
+        if shares:  # one dtype keeps the tie, and two half-precision views could not share a residual
+            stored, why = torch.float32, "shares memory with another tensor"
         size = 0 if nn.parameter.is_lazy(param) else param.numel()
         for index, (rule, path, layer, module) in enumerate(places):
             kind, compute = type(module).__name__, self._compute_of(rule)

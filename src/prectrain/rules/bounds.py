@@ -1,5 +1,6 @@
 """Ids and labels out of range. The CPU raises for them, but CUDA aborts the process and MPS returns zeros."""
 
+import traceback
 from typing import Any, NamedTuple
 
 import torch
@@ -7,9 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from prectrain.base.errors import PrectrainError
+from prectrain.base.torch_internals import is_functorch_active
 from prectrain.precision.calls import Call, Run, size
-from prectrain.rules import losses, values
-from prectrain.rules.reporter import Reporter
+from prectrain.precision.plan import Plan
+from prectrain.rules import losses
+from prectrain.rules.reporter import Reporter, probing
+from prectrain.rules.rule import RuleSet, Stage, repairs, rule
 
 _LOOKUPS = ("embedding", "embedding_bag")
 _SELECTIONS = ("gather", "index_select")
@@ -94,20 +98,32 @@ def _describe(noun: str, fix: str, most: int | None, negative: bool) -> tuple[st
 
 
 def check(call: Call, report: Reporter) -> None:
-    """Refuse ids or labels that are out of range. This makes the host wait."""
+    """Raise for ids or labels that are out of range. This makes the host wait."""
     for bound in _bounds(call):
         tensor = bound.tensor.detach()
         tensor = tensor if tensor.is_floating_point() else tensor.long()
-        with values.probing():
+        with probing():
             holds = (bound._replace(tensor=tensor).clamped() == tensor) | tensor.isnan()
             if not holds.all():
                 found, fix = _describe(bound.noun, bound.fix, bound.most, bool((~holds & (tensor < 0)).any()))
-                values.require(holds, tensor, report, call.name, found, fix)
+                report.require(holds, tensor, call.name, found, fix)
     if call.name == "binary_cross_entropy_with_logits" and call.func is F.binary_cross_entropy_with_logits:
         target, fix = (call.get(1, "target"), "Scale the labels: divide a 0/255 mask by 255, and turn -1/1 into 0/1.")
-        with values.probing():  # smoothed or noisy labels may stray a little
+        with probing():  # smoothed or noisy labels may stray a little
             holds = ~((target < -0.5) | (target > 1.5))
-            values.require(holds, target, report, call.name, "labels out of the range 0 to 1", fix)
+            report.require(holds, target, call.name, "labels out of the range 0 to 1", fix)
+
+
+def explain(error: BaseException, report: Reporter) -> None:
+    """Raise for the ids or labels that caused `error` in a pass with no function mode. The traceback has the call."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        name = frame.f_code.co_name
+        if name in GUARDED and frame.f_globals is vars(F):
+            report.failure = error
+            try:
+                check(Call(name, getattr(F, name), (), dict(frame.f_locals)), report)
+            finally:
+                report.failure = None
 
 
 class _Slot(NamedTuple):
@@ -116,28 +132,29 @@ class _Slot(NamedTuple):
     fix: str
 
 
-class BoundsGuard:
+class Bounds(RuleSet):
     """Clamps ids and labels on the device, and records there how far out they were, so the host need not wait."""
 
-    def __init__(self, report: Reporter, device: torch.device) -> None:
-        self.report, self.device = report, device
-        self.on_cpu = device.type == "cpu"
+    def __init__(self, plan: Plan, report: Reporter) -> None:
+        super().__init__(plan, report)
+        self.device, self.on_cpu = plan.device, plan.device.type == "cpu"
         self.slots: dict[tuple[str, str, int | None], _Slot] = {}  # by operation, noun and largest valid value
         # How far below and above its range each slot has seen a value. Graphs hold its address.
         with torch.inference_mode(False):
-            self.excess = torch.zeros(2, _SLOTS, dtype=torch.float32, device=device)
+            self.excess = torch.zeros(2, _SLOTS, dtype=torch.float32, device=plan.device)
         self.records = not self.on_cpu
 
-    def run(self, then: Run, call: Call) -> Any:
+    @rule(*GUARDED, *losses.PARAMETERS, when=repairs, stage=Stage.BOUNDS)
+    def ids_in_range(self, run_next: Run, call: Call) -> Any:
         if not torch.compiler.is_compiling():
             if self.report.careful:
                 check(call, self.report)
             elif self.on_cpu:
-                return then(call)
+                return run_next(call)
         if self.records and call.name in GUARDED and not torch.compiler.is_exporting():
             for bound in _bounds(call):
                 call = self._clamped(call, bound)
-        return then(call)
+        return run_next(call)
 
     def _clamped(self, call: Call, bound: Bound) -> Call:
         tensor = bound.tensor
@@ -164,9 +181,9 @@ class BoundsGuard:
         self.excess[1, column].clamp_(min=above)
         return call.map(lambda operand: safe if operand is tensor else operand)
 
-    def spoil(self, gradient: Tensor) -> Tensor:
+    def poison(self, gradient: Tensor) -> Tensor:
         """Return `gradient`, or NaN if a value has been out of range, so that no step is applied from then on."""
-        return gradient.masked_fill(self.excess.any(), torch.nan) if self.slots else gradient
+        return gradient.masked_fill(self.excess.any(), torch.nan)
 
     def raise_recorded(self) -> None:
         """Wait for the device, and raise if it has seen a value out of range."""
@@ -183,5 +200,5 @@ class BoundsGuard:
 
 
 def _is_batched(tensor: Tensor) -> bool:
-    """A value inside vmap cannot be written to a tensor outside it. torch has only a private way to ask."""
-    return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+    """A value inside vmap cannot be written to a tensor outside it."""
+    return not torch.compiler.is_compiling() and is_functorch_active()

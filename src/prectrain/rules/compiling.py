@@ -1,20 +1,22 @@
 """torch.compile for a model that runs under the precision mode, whose rules it traces into the graph."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from prectrain.precision.calls import op_name
+from prectrain.base import torch_internals
+from prectrain.precision.calls import op_name, written_arguments
 from prectrain.precision.policy import HALF
+from prectrain.rules.kept import FACTORIES
 from prectrain.rules.mode import PrecisionMode
 from prectrain.rules.overflow import call_site
 from prectrain.rules.ranges import nearest
 from prectrain.rules.rulebook import Rulebook
-from prectrain.rules.wide import FACTORIES
 
 
 def compiled(call: Any, options: Mapping[str, Any], repairs_assignments: bool) -> Callable[..., Any]:
@@ -25,18 +27,25 @@ def compiled(call: Any, options: Mapping[str, Any], repairs_assignments: bool) -
 
 
 def prepare_tracer(rulebook: Rulebook) -> None:
-    from torch._dynamo import eval_frame, mark_static_address, types  # private, and slow to import
-    from torch._dynamo.variables.torch import get_overridable_functions
-
-    # The tracer shows function modes only some of the factories that eager code does. This is its cached list.
-    get_overridable_functions().update(getattr(torch, name) for name in FACTORIES if hasattr(torch, name))
-    mark_static_address(rulebook.bounds.excess)  # or a graph that writes to it could not be a CUDA graph
-    torch.compiler.assume_constant_result(op_name)  # the tracer cannot read a built-in's name
-    torch.compiler.assume_constant_result(call_site)  # nor the stack
+    """Tell Dynamo how to treat our own functions and tensors."""
+    torch_internals.mark_static_address(rulebook.bounds.excess)  # or a graph that writes to it is no CUDA graph
+    for function in (op_name, written_arguments, call_site):  # it can read neither a built-in's name nor the stack
+        torch.compiler.assume_constant_result(function)
     # After a graph break, the mode's handler would be compiled as a function of its own, with guards that
-    # cannot tell `x.dtype` from `x.ndim`. Skipping it there still lets the model's graphs inline it.
-    never = types.FrameExecStrategy(types.FrameAction.SKIP, types.FrameAction.SKIP)
-    eval_frame.set_code_exec_strategy(PrecisionMode.__torch_function__.__code__, never)
+    # cannot tell `x.dtype` from `x.ndim`.
+    torch_internals.never_compile_alone(PrecisionMode.__torch_function__.__code__)
+
+
+@contextmanager
+def tracing_factories() -> Iterator[None]:
+    """Have Dynamo show function modes all the factories that eager code does. By itself it shows only some."""
+    shown = torch_internals.functions_traced_through_modes()
+    added = {getattr(torch, name) for name in FACTORIES if hasattr(torch, name)} - shown
+    shown |= added
+    try:
+        yield
+    finally:
+        shown -= added
 
 
 def _repairing_assignments(backend: Any) -> Callable[..., Any]:
@@ -48,10 +57,7 @@ def _repairing_assignments(backend: Any) -> Callable[..., Any]:
                 for node in module.graph.find_nodes(op="call_function", target=operator.setitem):
                     node.target = _assign
                 module.recompile()
-        if backend == "inductor":  # torch.compile translates its mode and options only for its own default
-            patches = torch._inductor.list_mode_options(settings.get("mode") or "default")
-            settings = {"config_patches": patches | (settings.get("options") or {})}
-        return torch._dynamo.lookup_backend(backend)(graph, inputs, **settings)
+        return torch_internals.run_backend(backend, graph, inputs, settings)
 
     return compile_graph
 

@@ -14,12 +14,15 @@ from torch import Tensor
 
 from prectrain.base.device import held_dtype
 from prectrain.base.errors import PrectrainError
+from prectrain.base.memory import is_out_of_memory
 from prectrain.precision.calls import Call, Run, with_in_place
 from prectrain.precision.policy import HALF, dtype_name
-from prectrain.precision.rules import CONVOLUTIONS
-from prectrain.rules import bounds, held, losses, values
+from prectrain.rules import bounds, kept, losses
+from prectrain.rules.casts import CONVOLUTIONS
 from prectrain.rules.reporter import Reporter
+from prectrain.rules.rule import RuleSet, Stage, rule
 
+_Place = tuple[int, *tuple[str, ...]]
 Fix = Callable[[Call, Reporter], Call]
 
 FAILURES = (RuntimeError, TypeError, IndexError, ValueError, AssertionError)
@@ -32,7 +35,7 @@ _REPAIRABLE = re.compile(
 _NO_DOUBLES = re.compile(r"(doesn't|not) support (float64|double)", re.IGNORECASE)
 
 # Where a function takes indices or a mask: (position, *keywords).
-_INDICES: dict[str, tuple[tuple[Any, ...], ...]] = {
+_INDICES: dict[str, tuple[_Place, ...]] = {
     **dict.fromkeys(("embedding", "one_hot", "bincount", "unravel_index"), ((0, "input", "indices", "tensor"),)),
     **dict.fromkeys(("take", "take_along_dim", "put", "repeat_interleave"), ((1, "index", "indices", "repeats"),)),
     **dict.fromkeys(("max_unpool1d", "max_unpool2d", "max_unpool3d", "tensor_split"), ((1, "indices"),)),
@@ -42,14 +45,14 @@ _INDICES: dict[str, tuple[tuple[Any, ...], ...]] = {
     "embedding_bag": ((0, "input"), (2, "offsets")),
     "_pack_padded_sequence": ((1, "lengths"),),
 }
-_MASKS: dict[str, tuple[tuple[Any, ...], ...]] = {
+_MASKS: dict[str, tuple[_Place, ...]] = {
     **dict.fromkeys(("masked_fill", "masked_select", "masked_scatter"), ((1, "mask"),)),
     **dict.fromkeys(("and", "or", "xor", "bitwise_and", "bitwise_or", "bitwise_xor"), ((0, "input"), (1, "other"))),
     "bitwise_not": ((0, "input"),),
     "where": ((0, "condition"),),
 }
 _ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
-ABORTING = with_in_place(
+_ABORTING = with_in_place(
     ("linear", "bilinear", "matmul", "mm", "bmm", "mv", "dot", "einsum", "tensordot", *CONVOLUTIONS)
 ) | with_in_place(("addmm", "addmv", "addbmm", "baddbmm", _ATTENTION[0]))
 ATTENTION_MASK_ADVICE = (
@@ -59,7 +62,7 @@ ATTENTION_MASK_ADVICE = (
 )
 
 
-def _in_role(call: Call, table: dict[str, tuple[tuple[Any, ...], ...]]) -> list[Tensor]:
+def _in_role(call: Call, table: dict[str, tuple[_Place, ...]]) -> list[Tensor]:
     roles = table.get(call.name.removesuffix("_"), ())
     if call.name == "where" and call.func is torch.Tensor.where and roles:
         roles = ((1, "condition"),)
@@ -78,14 +81,14 @@ def _operands(call: Call) -> list[Tensor]:
 
 
 def _cast(call: Call, tensors: list[Tensor], dtype: torch.dtype) -> Call:
-    """Cast `tensors`, but never the destination: a write into a copy would be lost."""
-    destination = call.destination
-    return call.map(lambda t: t.to(dtype) if _among(t, tensors) and t is not destination else t)
+    """Cast `tensors`, but not the destination, nor integers that the call writes to and fp32 might round."""
+    fixed = [t for t in call.written() if t is call.destination or not t.is_floating_point()]
+    return call.map(lambda t: t.to(dtype) if _among(t, tensors) and not _among(t, fixed) else t)
 
 
 def _as_asked(call: Call, report: Reporter) -> Call:
-    """Give held tensors the dtype that the code asked for, with which stock torch would have run the call."""
-    return held.narrowed(call)
+    """Give kept tensors the dtype that the code asked for, with which stock torch would have run the call."""
+    return kept.as_asked(call)
 
 
 def _single_precision(call: Call, report: Reporter) -> Call:
@@ -124,15 +127,17 @@ def _long_indices(call: Call, report: Reporter) -> Call:
         if subscripts and index.is_floating_point() and index.shape == call.args[0].shape[: index.dim()]:
             advice = "It could be a mask or indices. Pass .bool() for a mask, or .long() for indices."
             beyond = ((index != 0) & (index != 1)).any().expand(index.shape)
-            values.require(beyond, index, report, call.name, "a float index of zeros and ones", advice)
-    advice = "Indices must be whole numbers; keep them in an integer dtype."
-    return call.map(lambda t: values.as_indices(t, report, call.name, "indices", advice) if _among(t, wrong) else t)
+            report.require(beyond, index, call.name, "a float index of zeros and ones", advice)
+        report.require_whole(
+            index, call.name, "indices", "Indices must be whole numbers; keep them in an integer dtype."
+        )
+    return _cast(call, wrong, torch.int64)
 
 
 def _bool_masks(call: Call, report: Reporter) -> Call:
     wrong = [tensor for tensor in _in_role(call, _MASKS) if tensor.dtype != torch.bool]
     for mask in wrong:
-        values.require_binary(mask, report, call.name, "a mask", "Pass a bool mask, such as mask != 0.")
+        report.require_binary(mask, call.name, "a mask", "Pass a bool mask, such as mask != 0.")
     return _cast(call, wrong, torch.bool)
 
 
@@ -147,7 +152,7 @@ def _one_dtype(call: Call, report: Reporter) -> Call:
             advice = "The write would change them. Give the destination a floating-point dtype."
             for source in operands:
                 fits = source.to(destination.dtype).to(source.dtype) == source
-                values.require(fits, source, report, call.name, "values that its destination cannot hold", advice)
+                report.require(fits, source, call.name, "values that its destination cannot hold", advice)
         sources = [tensor for tensor in operands if destination.is_complex() or not tensor.is_complex()]
         return _cast(call, sources, destination.dtype)
     if any([dtype.is_complex for dtype in dtypes]):  # noqa: C419
@@ -158,11 +163,9 @@ def _one_dtype(call: Call, report: Reporter) -> Call:
     return _cast(call, operands, torch.float32 if floats else torch.int64)
 
 
-def _wider_kernel(call: Call, report: Reporter) -> Call:
-    narrow = any([tensor.dtype in (*HALF, torch.complex32) for tensor in call.tensors()])  # noqa: C419
-    if narrow and call.destination is not None:  # sources may have been narrowed to it; widen them all
-        return call.in_fp32()
-    return call.in_fp32() if narrow or call.compute() != torch.float32 else call
+def _fp32_kernel(call: Call, report: Reporter) -> Call:
+    half = any([tensor.dtype in (*HALF, torch.complex32) for tensor in call.tensors()])  # noqa: C419
+    return call.in_fp32() if half or call.compute() != torch.float32 else call
 
 
 def _float_kernel(call: Call, report: Reporter) -> Call:
@@ -181,20 +184,22 @@ _FIXES: dict[Fix, str] = {
     _long_indices: "pass the indices as .long()",
     _bool_masks: "pass the mask as .bool()",
     _one_dtype: "give the operands one dtype, as in b.to(a.dtype)",
-    _wider_kernel: "call .float() on its input",
+    _fp32_kernel: "call .float() on its input",
     _float_kernel: "call .float() on its input",
 }
 
 
-def compare_dtypes(then: Run, call: Call) -> Any:
-    """Raise for mixed operands as the CPU and CUDA do. On MPS the call would abort the process."""
-    dtypes = {tensor.dtype for tensor in _operands(call)}
-    if len(dtypes) < 2 or torch.compiler.is_compiling():
-        return then(call)
-    if call.compute() in HALF and call.destination is None and dtypes <= {torch.float32, *HALF}:
-        return then(_cast(call, _operands(call), call.compute()))  # as autocast does, if it lists the call
-    found = " and ".join(sorted(map(dtype_name, dtypes)))
-    raise RuntimeError(f"{call.name} expected operands of the same dtype, but got {found}")
+class AbortingDevices(RuleSet):
+    @rule(*_ABORTING, when=lambda plan: plan.device.type not in ("cpu", "cuda"), stage=Stage.DEVICE)
+    def compare_dtypes(self, run_next: Run, call: Call) -> Any:
+        """Raise for mixed operands as the CPU and CUDA do. On MPS the call would abort the process."""
+        dtypes = {tensor.dtype for tensor in _operands(call)}
+        if len(dtypes) < 2 or torch.compiler.is_compiling():
+            return run_next(call)
+        if call.compute() in HALF and call.destination is None and dtypes <= {torch.float32, *HALF}:
+            return run_next(_cast(call, _operands(call), call.compute()))  # as autocast does, if it lists the call
+        found = " and ".join(sorted(map(dtype_name, dtypes)))
+        raise RuntimeError(f"{call.name} expected operands of the same dtype, but got {found}")
 
 
 def retry(call: Call, error: Exception, run: Run, report: Reporter) -> tuple[Any, tuple[Fix, ...]]:
@@ -203,11 +208,11 @@ def retry(call: Call, error: Exception, run: Run, report: Reporter) -> tuple[Any
     latest = error
     _refuse_integer_mask(call, report)
     for fix in _FIXES:
-        if isinstance(latest, torch.OutOfMemoryError) or not _REPAIRABLE.search(str(latest)):
+        if is_out_of_memory(latest) or not _REPAIRABLE.search(str(latest)):
             break
         if fix is _single_precision and not _NO_DOUBLES.search(str(latest)):
             continue
-        fixed = fix(call, report)
+        fixed = fix(call, report).writing_as(call)
         change = "used fp32, as the device has no fp64" if fix is _single_precision else _change(call, fixed)
         if not change:
             continue
@@ -240,6 +245,11 @@ def _change(before: Call, after: Call) -> str:
     if before.autocast != after.autocast:
         changes.append("ran it in fp32, as it has no half-precision kernel")
     return " and ".join(dict.fromkeys(changes))
+
+
+def is_integer_mask_error(error: BaseException) -> bool:
+    """nn.MultiheadAttention checks its masks before any call that the mode could see."""
+    return isinstance(error, AssertionError) and "only bool and floating types of" in str(error)
 
 
 def _refuse_integer_mask(call: Call, report: Reporter) -> None:

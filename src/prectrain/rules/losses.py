@@ -9,9 +9,10 @@ from torch import Tensor
 
 from prectrain.base.tensors import widen
 from prectrain.precision.calls import Call, Run
+from prectrain.precision.plan import Plan
 from prectrain.precision.policy import dtype_name
-from prectrain.rules import values
 from prectrain.rules.reporter import Reporter
+from prectrain.rules.rule import RuleSet, Stage, always, repairs, rule
 
 BY_CLASS = ("cross_entropy", "nll_loss", "multi_margin_loss", "linear_cross_entropy")
 _BINARY = ("binary_cross_entropy", "binary_cross_entropy_with_logits")
@@ -36,16 +37,21 @@ PARAMETERS = {
 }
 
 
-def run_loss(report: Reporter | None, then: Run, call: Call) -> Any:
-    """Run a loss of `torch.nn.functional` in fp32. Its arguments are repaired if there is a `report`."""
-    if call.func is not getattr(F, call.name):  # a namesake, such as torch.ctc_loss, with other arguments
-        return then(call.in_fp32())
-    if _needs_nothing(call):
-        return then(call)
-    named = {key: widen(value) if isinstance(value, Tensor) else value for key, value in by_name(call).items()}
-    if report is not None:
-        _repair(call.name, named, report)
-    return then(call.with_arguments((), named).computing_in(torch.float32))
+class Losses(RuleSet):
+    def __init__(self, plan: Plan, report: Reporter) -> None:
+        super().__init__(plan, report)
+        self.repairs = repairs(plan)
+
+    @rule(*PARAMETERS, when=always, stage=Stage.LOSS)
+    def loss_in_fp32(self, run_next: Run, call: Call) -> Any:
+        if call.func is not getattr(F, call.name):  # a namesake, such as torch.ctc_loss, with other arguments
+            return run_next(call.in_fp32())
+        if _needs_nothing(call):
+            return run_next(call)
+        named = {key: widen(value) if isinstance(value, Tensor) else value for key, value in by_name(call).items()}
+        if self.repairs:
+            _repair(call.name, named, self.report)
+        return run_next(call.with_arguments((), named).computing_in(torch.float32))
 
 
 def by_name(call: Call) -> dict[str, Any]:
@@ -98,9 +104,9 @@ def _as_float(op: str, key: str, tensor: Tensor, dtype: torch.dtype, report: Rep
 def _as_long(op: str, key: str, tensor: Tensor, report: Reporter, advice: str) -> Tensor:
     if tensor.dtype == torch.int64:
         return tensor
-    result = values.as_indices(tensor, report, op, "class targets" if key == "target" else key, advice)
+    report.require_whole(tensor, op, "class targets" if key == "target" else key, advice)
     report.repaired(op, f"cast the {key} from {dtype_name(tensor.dtype)} to int64", f"pass {key}.long()")
-    return result
+    return tensor.long()
 
 
 def score_shape(op: str, named: dict[str, Any]) -> tuple[int, ...]:
@@ -119,11 +125,11 @@ def _class_target(op: str, target: Tensor, scores: tuple[int, ...], dtype: torch
         if takes_soft and target.is_floating_point():
             return _as_float(op, "target", target, dtype, report)
         advice = f"Pass class indices of shape {labels}, or use cross_entropy with float probabilities."
-        values.require_binary(target, report, op, "a target of the scores' own shape", advice)
+        report.require_binary(target, op, "a target of the scores' own shape", advice)
         if takes_soft:
             return _as_float(op, "target", target, dtype, report)
         ones = target.sum(axis)
-        values.require(ones == 1, ones, report, op, "one-hot rows that do not sum to 1", advice)
+        report.require(ones == 1, ones, op, "one-hot rows that do not sum to 1", advice)
         report.repaired(op, "turned one-hot targets into class indices", f"pass target.argmax({axis})")
         return target.long().argmax(axis)
     if labels and _differ_by_ones(tuple(target.shape), labels):
@@ -137,7 +143,7 @@ def _element_target(op: str, named: dict[str, Any], scores: Tensor, report: Repo
     target = named["target"]
     if op in _BINARY and not target.is_floating_point() and target.dtype != torch.bool:
         advice = "Binary labels are out of range otherwise: divide a 0/255 mask by 255, or use cross_entropy."
-        values.require_binary(target, report, op, "integer labels", advice)
+        report.require_binary(target, op, "integer labels", advice)
     named["target"] = _as_float(op, "target", target, scores.dtype, report)
     given = tuple(target.shape)
     wanted = tuple(scores.shape[:-1] if op == "cosine_embedding_loss" else scores.shape)

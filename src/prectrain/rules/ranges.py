@@ -5,22 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prectrain.precision.calls import Call, Run
+from prectrain.base.torch_internals import is_functorch_tensor
+from prectrain.precision.calls import Call, Run, with_in_place
 from prectrain.precision.policy import HALF, dtype_name
-from prectrain.rules import values
-from prectrain.rules.reporter import Reporter
+from prectrain.rules.reporter import Reporter, probing
+from prectrain.rules.rule import RuleSet, Stage, repairs_fp16, repairs_half, rule
 
 _FILLS = ("masked_fill", "fill", "index_fill", "scatter", "where", "pad", "full", "full_like", "new_full")
 _CLAMPS = ("clamp", "clamp_min", "clamp_max", "clip", "hardtanh", "threshold", "nan_to_num", "logit")
 _EXTREMES = ("maximum", "minimum", "max", "min")
 _SHIFTS = ("add", "sub", "rsub", "normalize", "cosine_similarity", "pairwise_distance")
 _LITERALS = ("tensor", "as_tensor", "new_tensor", "scalar_tensor", "indexed assignment")
-WITH_CONSTANTS = (*_FILLS, *_CLAMPS, *_SHIFTS, *_LITERALS, *_EXTREMES, "mul")
-WITH_MASKS = ("add_", "baddbmm", "scaled_dot_product_attention", "multi_head_attention_forward")
-# Their gradient at a zero vector is 1 / eps.
-DIRECTIONS = ("normalize", "cosine_similarity")
-# In fp16 these give complex32, which has almost no kernels.
-TO_COMPLEX = ("view_as_complex", "complex", "polar")
+_WITH_CONSTANTS = (*_FILLS, *_CLAMPS, *_SHIFTS, *_LITERALS, *_EXTREMES, "mul")
+_ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
 
 FP16_MAX = 65504.0
 _FP16_TINY = 2.0**-24
@@ -29,14 +26,73 @@ _LARGEST = {torch.float16: FP16_MAX, torch.bfloat16: torch.finfo(torch.bfloat16)
 _ROUNDS_TO_ONE = {torch.float16: 1 - 2.0**-12, torch.bfloat16: 1 - 2.0**-9}
 
 
-def hold_constants(report: Reporter, then: Run, call: Call) -> Any:
-    for arg in (*call.args, *call.kwargs.values()):  # most calls are on tensors alone, and should cost little
-        if not isinstance(arg, Tensor) or not arg.ndim:
-            return then(_with_constants_held(call, report))
-    return then(_with_constants_held(call, report) if call.name == "cosine_similarity" else call)
+class Ranges(RuleSet):
+    @rule("add_", "baddbmm", *_ATTENTION, when=repairs_fp16, stage=Stage.RANGE, by_value=True)
+    def mask_in_range(self, run_next: Run, call: Call) -> Any:
+        """An fp32 mask of -1e9 becomes -inf in fp16, and a row that is all masked then gives NaN."""
+        if call.name == "add_":
+            is_fp16, masks = call.args[0].dtype == torch.float16, [call.get(1, "other")]
+        else:
+            is_fp16 = call.compute() == torch.float16
+            position = {"baddbmm": 0, "scaled_dot_product_attention": 3}.get(call.name, len(call.args))
+            masks = [call.get(position, "attn_mask"), call.kwargs.get("key_padding_mask")]
+
+        def in_range(tensor: Tensor) -> Tensor:
+            if tensor.dtype != torch.float32 or not any([tensor is mask for mask in masks]):  # noqa: C419
+                return tensor
+            beyond = (tensor < -FP16_MAX) & tensor.isfinite()
+            if self.report.may_read and beyond.any():
+                self.report.repaired(
+                    call.name, "raised a mask's fill value into fp16's range", "use a bool mask, or -1e4"
+                )
+            return tensor.masked_fill(beyond, -FP16_MAX / 4)  # with room for a second mask, and the scores
+
+        return run_next(call.map(in_range) if is_fp16 else call)
+
+    @rule("normalize", "cosine_similarity", when=repairs_fp16, stage=Stage.RANGE, by_value=True)
+    def zero_vectors(self, run_next: Run, call: Call) -> Any:
+        """A zero vector, such as padding, has no direction, and 1 / eps as its gradient, which is infinite in fp16.
+
+        Scaling such vectors by eps changes no value, and gives them the gradient of a vector of length 1.
+        """
+        similarity = call.name == "cosine_similarity"
+        dim, eps = call.get(2, "dim"), call.get(3, "eps")
+        dim, eps = 1 if dim is None else dim, 1e-8 if eps is None else eps
+        vectors = [tensor for tensor in call.tensors() if tensor.dtype == torch.float16 and tensor.requires_grad]
+        if not vectors or (similarity and len({tensor.dim() for tensor in call.tensors()}) > 1) or not 0 < eps < 1e-5:
+            return run_next(call)
+
+        def scaled(tensor: Tensor) -> Tensor:
+            if not any([tensor is vector for vector in vectors]):  # noqa: C419
+                return tensor
+            nonzero = tensor.any(dim, keepdim=True)
+            if self.report.may_read:
+                with probing():
+                    if not nonzero.all():
+                        what = "gave zero vectors the gradient of unit vectors, as fp16 cannot hold 1 / eps"
+                        self.report.repaired(call.name, what, "pass eps=1e-3, or leave the zero vectors out")
+            return tensor * torch.where(nonzero, 1.0, eps)  # in fp32, where the gradient still fits
+
+        return run_next(call.map(scaled))
+
+    @rule(*with_in_place(_WITH_CONSTANTS), when=repairs_half, stage=Stage.RANGE, by_value=True)
+    def constants(self, run_next: Run, call: Call) -> Any:
+        for arg in (*call.args, *call.kwargs.values()):  # most calls are on tensors alone, and should cost little
+            if not isinstance(arg, Tensor) or not arg.ndim:
+                return run_next(_with_constants_in_range(call, self.report))
+        return run_next(_with_constants_in_range(call, self.report) if call.name == "cosine_similarity" else call)
+
+    @rule("view_as_complex", "complex", "polar", when=repairs_half, stage=Stage.RANGE)
+    def complex_in_fp32(self, run_next: Run, call: Call) -> Any:
+        """Upcast the inputs, since complex32 has almost no kernels."""
+        if call.tensors()[0].dtype not in HALF:
+            return run_next(call)
+        what = "ran it in fp32, as complex numbers have no usable half precision"
+        self.report.repaired(call.name, what, "call .float() on its input")
+        return run_next(call.in_fp32())
 
 
-def _with_constants_held(call: Call, report: Reporter) -> Call:
+def _with_constants_in_range(call: Call, report: Reporter) -> Call:
     """Compute in fp32 where a constant does not fit. Where the dtype is fixed, take the nearest that does."""
     name = call.name.removesuffix("_")
     constants = _constants(call, name)
@@ -82,61 +138,7 @@ def _constants(call: Call, name: str) -> list[float]:
 def _is_constant(value: Any) -> bool:
     """Such as torch.tensor(1e-8), which takes the dtype of the other operand as a Python number does."""
     plain = type(value) is Tensor and not value.dim() and value.is_cpu and not value.requires_grad
-    return plain and value.dtype == torch.float32 and not torch._C._functorch.is_functorch_wrapped_tensor(value)
-
-
-def hold_masks(report: Reporter, then: Run, call: Call) -> Any:
-    """An fp32 mask of -1e9 becomes -inf in fp16, and a row that is all masked then gives NaN."""
-    if call.name == "add_":
-        narrowed, masks = call.args[0].dtype == torch.float16, [call.get(1, "other")]
-    else:
-        narrowed = call.compute() == torch.float16
-        position = {"baddbmm": 0, "scaled_dot_product_attention": 3}.get(call.name, len(call.args))
-        masks = [call.get(position, "attn_mask"), call.kwargs.get("key_padding_mask")]
-
-    def held(tensor: Tensor) -> Tensor:
-        if tensor.dtype != torch.float32 or not any([tensor is mask for mask in masks]):  # noqa: C419
-            return tensor
-        beyond = (tensor < -FP16_MAX) & tensor.isfinite()
-        if values.is_checked(report) and beyond.any():
-            report.repaired(call.name, "raised a mask's fill value into fp16's range", "use a bool mask, or -1e4")
-        return tensor.masked_fill(beyond, -FP16_MAX / 4)  # with room for a second mask, and the scores
-
-    return then(call.map(held) if narrowed else call)
-
-
-def hold_zero_vectors(report: Reporter, then: Run, call: Call) -> Any:
-    """A zero vector, such as padding, has no direction, and 1 / eps as its gradient, which is infinite in fp16.
-
-    Scaling such vectors by eps changes no value, and gives them the gradient of a vector of length 1.
-    """
-    similarity = call.name == "cosine_similarity"
-    dim, eps = call.get(2, "dim"), call.get(3, "eps")
-    dim, eps = 1 if dim is None else dim, 1e-8 if eps is None else eps
-    vectors = [tensor for tensor in call.tensors() if tensor.dtype == torch.float16 and tensor.requires_grad]
-    if not vectors or (similarity and len({tensor.dim() for tensor in call.tensors()}) > 1) or not 0 < eps < 1e-5:
-        return then(call)
-
-    def scaled(tensor: Tensor) -> Tensor:
-        if not any([tensor is vector for vector in vectors]):  # noqa: C419
-            return tensor
-        nonzero = tensor.any(dim, keepdim=True)
-        if values.is_checked(report):
-            with values.probing():
-                if not nonzero.all():
-                    what = "gave zero vectors the gradient of unit vectors, as fp16 cannot hold 1 / eps"
-                    report.repaired(call.name, what, "pass eps=1e-3, or leave the zero vectors out")
-        return tensor * torch.where(nonzero, 1.0, eps)  # in fp32, where the gradient still fits
-
-    return then(call.map(scaled))
-
-
-def widen_for_complex(report: Reporter, then: Run, call: Call) -> Any:
-    if call.tensors()[0].dtype not in HALF:
-        return then(call)
-    what = "ran it in fp32, as complex numbers have no usable half precision"
-    report.repaired(call.name, what, "call .float() on its input")
-    return then(call.in_fp32())
+    return plain and value.dtype == torch.float32 and not is_functorch_tensor(value)
 
 
 def _fits(value: float, dtype: torch.dtype, name: str) -> bool:

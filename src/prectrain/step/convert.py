@@ -1,20 +1,27 @@
-"""Getting the user's modules ready to train: freezing, placing and choosing a strategy."""
+"""Converting the user's modules for a run: freezing, moving and casting them, and choosing a strategy.
+
+These are the only changes that outlast a pass. What a plan does to the calls of modules is in `passes.context`.
+"""
 
 from collections.abc import Iterable, Mapping
+from itertools import chain
 
+import torch
 from torch import Tensor, nn
 
+from prectrain.base import torch_internals
+from prectrain.base.device import held_dtype, pack_rnn_weights
 from prectrain.base.errors import PrectrainError, notice
-from prectrain.base.modules import dotted
+from prectrain.base.modules import extent, overlapping, storage_of
+from prectrain.base.tensors import is_castable
 from prectrain.optim.weights import LOSS
 from prectrain.parallel.replicated import Replicated
 from prectrain.parallel.strategy import Strategy
 from prectrain.parallel.world import World
 from prectrain.passes.settings import Settings
-from prectrain.precision import fp8
-from prectrain.precision.placement import place
+from prectrain.precision import fp8, originals
 from prectrain.precision.plan import STATISTICS_NORM, Plan
-from prectrain.precision.policy import HALF
+from prectrain.precision.policy import HALF, dtype_name
 
 
 def trained_modules(settings: Settings) -> dict[str, nn.Module]:
@@ -28,10 +35,122 @@ def freeze(settings: Settings) -> None:
         module.requires_grad_(False).eval()
 
 
+def convert(
+    plan: Plan, trained: Mapping[str, nn.Module], trains: bool, world: World | None = None
+) -> dict[str, Tensor]:
+    """Move and cast every module as `plan` says, before any is sharded or given to an optimizer.
+
+    Return, by name, the unrounded values of the trainable weights that are now in half precision, for an optimizer
+    to start from. Those of frozen weights, and of all unless the run `trains`, go to `originals`.
+
+    Args:
+        world: given for a run's first conversion, in which every rank takes rank 0's weights.
+    """
+    modules = {**plan.roots, **trained}
+    params = _named_parameters(modules)
+    # The plan does not list a loss's own parameters, which are in fp32.
+    dtypes: dict[Tensor, torch.dtype] = {param: torch.float32 for param in params.values() if is_castable(param)}
+    dtypes |= {params[name]: entry.stored for name, entry in plan.entries.items() if name in params}
+    if world is not None:
+        _warn_of_casts(params, dtypes)
+        _copy_from_main(trained.values(), plan.device, world)
+    half = {name: p for name, p in params.items() if dtypes.get(p) in HALF and not nn.parameter.is_lazy(p)}
+    unrounded = {name: _best_value(p).detach() for name, p in half.items() if trains and p.requires_grad}
+    rounded = {name: p for name, p in half.items() if p.dtype not in HALF or originals.was_rounded(p)}
+    untrained = [p for name, p in rounded.items() if name not in unrounded and storage_of(p) is not None]
+    changing = [p for p in untrained if (p.dtype, p.device) != (dtypes[p], plan.device)]
+    records = originals.write({p: _best_value(p) for p in changing})
+    _place(modules, dtypes, plan.device)
+    for name, param in _named_parameters(modules).items():  # a move between unlike backends makes new ones
+        if name in rounded and (rounded[name] in records or name in unrounded):
+            originals.attach(param, records.get(rounded[name]))
+    return unrounded
+
+
+def _named_parameters(modules: Mapping[str, nn.Module]) -> dict[str, Tensor]:
+    named = (module.named_parameters(prefix, remove_duplicate=False) for prefix, module in modules.items())
+    return dict(chain.from_iterable(named))
+
+
+def _best_value(tensor: Tensor) -> Tensor:
+    original = originals.of(tensor)
+    return tensor if original is None else original
+
+
+def _warn_of_casts(params: Mapping[str, Tensor], dtypes: Mapping[Tensor, torch.dtype]) -> None:
+    odd = [name for name, p in params.items() if p.dtype not in (torch.float32, dtypes.get(p, p.dtype))]
+    if odd := [name for name in odd if not originals.has(params[name])]:
+        old, new = params[odd[0]].dtype, dtypes[params[odd[0]]]
+        notice(
+            f"{len(odd)} parameters arrived in a dtype that the policy does not store, and were cast: "
+            f"{odd[0]!r} from {dtype_name(old)} to {dtype_name(new)}, for one. Set precision= to choose the dtype."
+        )
+
+
+@torch.no_grad()
+def _copy_from_main(modules: Iterable[nn.Module], device: torch.device, world: World) -> None:
+    """One tensor at a time, as the model may fit on the device only once it is cast."""
+    tensors = (tensor for module in modules for tensor in chain(module.parameters(), module.buffers()))
+    for tensor in dict.fromkeys(tensors if world.size > 1 else ()):
+        if not nn.parameter.is_lazy(tensor):
+            there = tensor.to(device)
+            world.copy_from_main([there])
+            if there is not tensor:
+                tensor.copy_(there)
+
+
+def _place(modules: Mapping[str, nn.Module], dtypes: dict[Tensor, torch.dtype], device: torch.device) -> None:
+    """Put `modules` on `device`, with each parameter in its entry of `dtypes`, and no buffer in half precision."""
+    owners = list(dict.fromkeys(owner for module in modules.values() for owner in module.modules()))
+    slots = [(owner, key, p) for owner in owners for key, p in owner.named_parameters("", False, False)]
+    buffers = [(owner, buffer) for owner in owners for buffer in owner.buffers(recurse=False)]
+    for owner, buffer in buffers:
+        if buffer.dtype in HALF or (isinstance(owner, STATISTICS_NORM) and buffer.is_floating_point()):
+            dtypes[buffer] = torch.float32
+
+    def dtype_of(tensor: Tensor) -> torch.dtype:
+        return dtypes.get(tensor, held_dtype(tensor.dtype, device))
+
+    def converted(tensor: Tensor) -> Tensor:
+        if tensor not in done:
+            dtype = dtype_of(tensor)
+            done[tensor] = (tensor if tensor.dtype == dtype else _best_value(tensor)).to(dtype).to(device)
+        return done.pop(tensor) if isinstance(tensor, nn.Parameter) else done[tensor]  # two may hold one buffer
+
+    # Tensors that share memory become views of one converted tensor. A plain attribute follows what it is a view of.
+    registered = {*(param for *_, param in slots), *(buffer for _, buffer in buffers)}
+    attributes = [(o, key, t) for o in owners for key, t in vars(o).items() if isinstance(t, Tensor) and t.is_leaf]
+    done: dict[Tensor, Tensor] = {}
+    for group in overlapping([*registered, *(tensor for *_, tensor in attributes)]):
+        if planned := [dtype_of(tensor) for tensor in group if tensor in registered]:
+            done |= _shared_views(group, min(planned, key=lambda dtype: dtype.itemsize), device)
+    for module in modules.values():
+        module.zero_grad()
+        torch_internals.convert_tensors(module, converted)
+    for owner, key, tensor in attributes:
+        vars(owner)[key] = done.get(tensor, tensor)
+    first: dict[Tensor, Tensor] = {}
+    for owner, key, param in slots:  # a move between unlike backends makes new parameters, and so unties them
+        if first.setdefault(param, getattr(owner, key)) is not getattr(owner, key):
+            setattr(owner, key, first[param])
+    for rnn in owners:
+        weights = torch_internals.rnn_weights(rnn) if isinstance(rnn, nn.RNNBase) else []
+        if isinstance(rnn, nn.RNNBase) and {getattr(weight, "dtype", None) for weight in weights} == {torch.bfloat16}:
+            pack_rnn_weights(weights, rnn.mode, rnn.num_layers, rnn.bidirectional)
+
+
+def _shared_views(group: list[Tensor], dtype: torch.dtype, device: torch.device) -> dict[Tensor, Tensor]:
+    if (group[0].dtype, group[0].device) == (dtype, device):
+        return {}
+    start, stop = extent(group[0]).start, max(extent(tensor).stop for tensor in group)
+    memory = group[0].detach().as_strided((stop - start,), (1,), start).to(dtype).to(device)
+    return {t: memory.as_strided(t.shape, t.stride(), extent(t).start - start).detach() for t in group}
+
+
 def to_be_rounded(plan: Plan) -> dict[str, Tensor]:
     """The trainable weights that the plan stores in half precision, as they are now."""
     return {
-        name: param.detach()
+        name: _best_value(param).detach()
         for name, param in plan.roots[""].named_parameters()
         if param.requires_grad and not nn.parameter.is_lazy(param)
         if name in plan.entries and plan.entries[name].stored in HALF
@@ -39,12 +158,7 @@ def to_be_rounded(plan: Plan) -> dict[str, Tensor]:
 
 
 def place_all(plan: Plan, trained: Mapping[str, nn.Module], quiet: bool = False) -> None:
-    modules = {**plan.roots, **trained}
-    # The loss goes first, so that where it refers to a part of the model, the plan has the last word.
-    for prefix in sorted(modules, key=lambda prefix: prefix != LOSS):
-        names = (name for name, _ in modules[prefix].named_parameters(remove_duplicate=False))
-        stored = {name: entry.stored for name in names if (entry := plan.entries.get(dotted(prefix, name)))}
-        place(modules[prefix], stored, plan.device, quiet)
+    convert(plan, trained, False, None if quiet else World())
 
 
 def advise_on_fp8(plan: Plan, compiled: bool) -> None:

@@ -1,10 +1,9 @@
-"""Run by test_bounds.py, on the simulated device: bad ids, and calls that MPS cannot take."""
+"""The rules off the CPU, on the simulated device: bad ids, host syncs, and calls that MPS cannot take."""
 
 import copy
 from unittest import mock
 
 import pytest
-import simulated_device
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -12,22 +11,23 @@ from toys import ADAM, Net, assert_same, classes, mlp, precise_state
 
 from prectrain import Callback, PrecisionPolicy, PrectrainError, Trainer
 
-aten = torch.ops.aten
-run = simulated_device.run
+pytestmark = pytest.mark.apart("simulated_device")
+each_policy = pytest.mark.parametrize("policy", ["fp32", "bf16-pure", "fp16-amp"])
 
 
-def unforgiving(func, args, kwargs):
-    """Abort as a real accelerator does."""
-    try:
-        return run(func, args, kwargs)
-    except (IndexError, RuntimeError) as error:
-        raise SystemExit(f"aborted in {func}: {error}") from None
+@pytest.fixture(autouse=True)
+def sim(monkeypatch):
+    """The simulated device, which here aborts on an error as a real accelerator does."""
+    import simulated_device
 
+    def unforgiving(func, args, kwargs, run=simulated_device.run):
+        try:
+            return run(func, args, kwargs)
+        except (IndexError, RuntimeError) as error:
+            pytest.fail(f"aborted in {func}: {error}")
 
-def without_doubles(func, args, kwargs):
-    if kwargs.get("dtype") == torch.float64:
-        raise TypeError("Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64.")
-    return unforgiving(func, args, kwargs)
+    monkeypatch.setattr(simulated_device, "run", unforgiving)
+    return simulated_device
 
 
 def tokens(count, bad=None, id=0, label=0):
@@ -47,14 +47,15 @@ def trainer(policy, loss=F.cross_entropy, callbacks=(), **options):
     return Trainer(model, loss, ADAM, policy, "sim", callbacks, **options)
 
 
-def a_later_bad_batch_is_explained_with_the_weights_intact(policy):
+@each_policy
+def test_a_later_bad_batch_is_explained_with_the_weights_intact(policy):
     before = trainer(policy)
     before.fit(tokens(20)[:10])
     for loss, bad, message in [
         (F.cross_entropy, {"label": 7}, r"cross_entropy at .*labels out of the range 0 to 2 \(7"),
         (F.cross_entropy, {"id": 12}, r"(?s)Embedding\) got ids out of the range 0 to 9 \(12.*num_embeddings"),
         (F.cross_entropy, {"id": -32000}, r"(?s)\(-32000(?!.*num_embeddings).*integer overflow"),
-        (by_hand, {"label": -100}, r"gather at .*bounds_checks.py.*\(-100"),
+        (by_hand, {"label": -100}, r"gather at .*test_off_the_cpu.py.*\(-100"),
     ]:
         stopped = trainer(policy, loss)
         with pytest.raises(PrectrainError, match=message):
@@ -63,7 +64,8 @@ def a_later_bad_batch_is_explained_with_the_weights_intact(policy):
             assert_same(precise_state(stopped), precise_state(before))
 
 
-def evaluation_and_own_loops_raise_too(policy):
+@each_policy
+def test_evaluation_and_own_loops_raise_too(policy):
     for call in (Trainer.evaluate, Trainer.predict, lambda t, data: t.fit(tokens(2), data)):
         with pytest.raises(PrectrainError, match="ids out of the range"):
             call(trainer(policy), tokens(4, 2, id=10))
@@ -79,9 +81,9 @@ def evaluation_and_own_loops_raise_too(policy):
         assert own.evaluate(tokens(2))["loss"] > 0  # the fault is forgotten once it has been raised
 
 
-def healthy_steps_wait_for_nothing_and_ignored_labels_stay_ignored():
+def test_healthy_steps_wait_for_nothing_and_ignored_labels_stay_ignored(sim):
     counts, counter = [], Callback()
-    counter.on_step_end = lambda trainer, logs: counts.append(len(simulated_device.reads))
+    counter.on_step_end = lambda trainer, logs: counts.append(len(sim.reads))
     guarded, stock = trainer("fp32", callbacks=[counter]), trainer(PrecisionPolicy(repair="none"))
     for each in (guarded, stock):
         each.fit(tokens(12, 5, label=-100))
@@ -89,12 +91,18 @@ def healthy_steps_wait_for_nothing_and_ignored_labels_stay_ignored():
     assert_same(precise_state(guarded), precise_state(stock))
 
 
-def mixed_dtypes_and_doubles_are_repaired_before_they_abort(policy):
+@each_policy
+def test_mixed_dtypes_and_doubles_are_repaired_before_they_abort(policy, sim):
+    def without_doubles(func, args, kwargs, run=sim.run):
+        if kwargs.get("dtype") == torch.float64:
+            raise TypeError("Cannot convert a MPS Tensor to float64 as the MPS framework doesn't support float64.")
+        return run(func, args, kwargs)
+
     def forward(m, x):
         h = m.body(x.long())
         with torch.autocast("sim", enabled=False):
             h = h + torch.bmm(h[None].half(), torch.ones_like(h)[None, :3].float())[0]
-        with mock.patch.object(simulated_device, "run", without_doubles):
+        with mock.patch.object(sim, "run", without_doubles):
             return h.double() + h.sum(dtype=torch.float64) * 0 + h.to(torch.float64)
 
     there = Trainer(Net(forward, body=mlp()), F.cross_entropy, ADAM, policy, "sim")
@@ -103,7 +111,7 @@ def mixed_dtypes_and_doubles_are_repaired_before_they_abort(policy):
     assert [repair.op for repair in there.repairs] == ["linear", "bmm", "double", "sum", "to"]
 
 
-def an_overflow_is_found_once_and_then_costs_no_wait():
+def test_an_overflow_is_found_once_and_then_costs_no_wait(sim):
     def forward(m, x):
         h = m.first(x)
         return m.head(h * (h * h).mean(1, keepdim=True).rsqrt())
@@ -114,13 +122,13 @@ def an_overflow_is_found_once_and_then_costs_no_wait():
     rows = [each.fit(batches, epochs=5)[-1] for each in (here, there)]
     assert rows[1]["train/loss"] == pytest.approx(rows[0]["train/loss"], rel=0.01)
     assert [repair.op for repair in there.repairs] == ["mul"]
-    batch, before = there.to_device(batches[0]), len(simulated_device.reads)
+    batch, before = there.to_device(batches[0]), len(sim.reads)
     with there.autocast():
         there.compute_loss(batch)
-    assert len(simulated_device.reads) == before
+    assert len(sim.reads) == before
 
 
-def a_teacher_is_held_in_fp32():
+def test_a_teacher_is_held_in_fp32():
     def forward(m, x):
         m.teacher.weight.data.mul_(0.999)
         return m.student(x) + m.teacher(x)
@@ -132,15 +140,3 @@ def a_teacher_is_held_in_fp32():
     Trainer(model, F.cross_entropy, ADAM, "bf16-pure", "sim", [callback]).fit(classes() * 10)
     for param in model.teacher.parameters():
         assert float(param.cpu().mean()) == pytest.approx(0.999**40, abs=3e-3)
-
-
-if __name__ == "__main__":
-    an_overflow_is_found_once_and_then_costs_no_wait()
-    a_teacher_is_held_in_fp32()
-    healthy_steps_wait_for_nothing_and_ignored_labels_stay_ignored()
-    with mock.patch.object(simulated_device, "run", unforgiving):
-        for name in ("fp32", "bf16-pure", "fp16-amp"):
-            evaluation_and_own_loops_raise_too(name)
-            mixed_dtypes_and_doubles_are_repaired_before_they_abort(name)
-            a_later_bad_batch_is_explained_with_the_weights_intact(name)
-    print("all hold")

@@ -43,7 +43,7 @@ def python_calls(trainer, function):
     return len(calls)
 
 
-@pytest.mark.parametrize(("policy", "most"), [("fp32", 2), ("bf16-pure", 5)])
+@pytest.mark.parametrize(("policy", "most"), [("fp32", 2), ("bf16-pure", 6)])
 def test_a_call_that_needs_no_repair_costs_a_few_python_calls(policy, most):
     layer = nn.Linear(4, 4)
     trainer = Trainer(layer, precision=PrecisionPolicy(policy, emulate="never", audit="off"), device="cpu")

@@ -98,7 +98,7 @@ def test_each_spelling_gives_fp32s_value_and_is_reported(name, policy):
     expected = function(h.float())
     result, repairs = under(policy, lambda h: [function(h), function(h)][0], h)
     assert relative_error(result, expected) < 1e-4
-    assert 1 <= len(repairs) <= 2 and all("test_wide.py:" in repair.where for repair in repairs)
+    assert 1 <= len(repairs) <= 2 and all("test_kept.py:" in repair.where for repair in repairs)
     assert not relative_error(under(policy, function, h, repair="none")[0], expected) < 0.02
     with pytest.raises(PrectrainError, match="repair=strict"):
         under(policy, function, h, repair="strict")
@@ -116,29 +116,29 @@ def written(destination, write):
     return destination
 
 
-def held(h):
+def kept(h):
     return torch.linspace(0.5, 1, h.shape[-1]).to(h.dtype)
 
 
-# Each is right in stock torch, where `held(h)` has the dtype of `h`.
+# Each is right in stock torch, where `kept(h)` has the dtype of `h`.
 CONSUMERS = {
-    "add": lambda h: h + held(h),
-    "mul": lambda h: held(h).sqrt()[None] * h,
-    "div": lambda h: h / held(h),
-    "where": lambda h: torch.where(h > 0, h, held(h)),
-    "cat": lambda h: torch.cat([h, held(h)[None]]),
-    "lerp": lambda h: torch.lerp(h, h * 2, held(h)),
-    "addcmul": lambda h: torch.addcmul(h, h, held(h)),
+    "add": lambda h: h + kept(h),
+    "mul": lambda h: kept(h).sqrt()[None] * h,
+    "div": lambda h: h / kept(h),
+    "where": lambda h: torch.where(h > 0, h, kept(h)),
+    "cat": lambda h: torch.cat([h, kept(h)[None]]),
+    "lerp": lambda h: torch.lerp(h, h * 2, kept(h)),
+    "addcmul": lambda h: torch.addcmul(h, h, kept(h)),
     "noise": lambda h: h + 0 * torch.randn_like(h),
-    "linear": lambda h: F.linear(held(h).expand_as(h), h),
-    "norm": lambda h: h + F.layer_norm(held(h).expand_as(h), h.shape[-1:], h[0]),
-    "in place": lambda h: h.clone().mul_(held(h)),
-    "assigned": lambda h: written(h.clone(), lambda z: z.__setitem__(torch.tensor([0]), held(h))),
+    "linear": lambda h: F.linear(kept(h).expand_as(h), h),
+    "norm": lambda h: h + F.layer_norm(kept(h).expand_as(h), h.shape[-1:], h[0]),
+    "in place": lambda h: h.clone().mul_(kept(h)),
+    "assigned": lambda h: written(h.clone(), lambda z: z.__setitem__(torch.tensor([0]), kept(h))),
     "as a destination": lambda h: h + torch.zeros(h.shape).to(h).index_add_(0, torch.arange(len(h)), h),
-    "type_as": lambda h: h.type_as(held(h)),
-    "autocast off": lambda h: torch.autocast("cpu", enabled=False)(torch.matmul)(h, held(h).diag()),
-    "bits": lambda h: h * (held(h).view(torch.int16) > 0),
-    "its own minimum": lambda h: h + torch.full_like(held(h), torch.finfo(held(h).dtype).min) + h * 0,
+    "type_as": lambda h: h.type_as(kept(h)),
+    "autocast off": lambda h: torch.autocast("cpu", enabled=False)(torch.matmul)(h, kept(h).diag()),
+    "bits": lambda h: h * (kept(h).view(torch.int16) > 0),
+    "its own minimum": lambda h: h + torch.full_like(kept(h), torch.finfo(kept(h).dtype).min) + h * 0,
 }
 
 
@@ -171,7 +171,7 @@ def test_activations_masks_attention_and_weights_are_narrowed_as_ever(function):
 def test_a_tensor_asked_for_in_fp32_widens_and_a_cast_is_a_copy():
     def function(h):
         SCHEDULE.to(h.dtype).zero_()
-        return h + held(h).float()
+        return h + kept(h).float()
 
     assert under("bf16-amp", function, activation("bf16-amp", 128, 128))[0].dtype == torch.float32
     assert SCHEDULE.all()

@@ -1,0 +1,138 @@
+"""Finding out that a step needs no rule, so that later steps like it can run with no function mode.
+
+The mode costs each torch call about a microsecond. A step may go without it only if it cannot need a repair, since a
+call that has failed could be repaired only by running the user's code twice. So one step is probed for each kind of
+batch. It passes if no rule changed a call, and if none of the user's code that ran has a branch that a later step
+might take.
+"""
+
+import dis
+import sys
+from collections.abc import Callable, Hashable
+from functools import lru_cache
+from itertools import pairwise
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from prectrain.base.errors import is_user_frame
+from prectrain.precision.calls import Call, op_name
+from prectrain.rules import bounds
+from prectrain.rules.mode import PrecisionMode
+
+_MOST_PROBES = 8  # kinds of batch
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+_FIXED_SUBSCRIPTS = ("LOAD_CONST", "BUILD_SLICE", "BUILD_TUPLE")
+_ATTENTION = "multi_head_attention_forward"  # with no mode, it may take a fused path that rounds differently
+
+
+class Bypass:
+    """Remembers for which kinds of batch a probe has found no need of the mode."""
+
+    def __init__(self, mode: PrecisionMode) -> None:
+        self.mode = mode
+        self.verdicts: dict[Hashable, bool] = {}
+        self._hooks = -1
+
+    def mode_for(self, batch: object) -> PrecisionMode | None:
+        """Return the mode for a fast training pass on `batch`, or None if that needs none."""
+        if self._hooks != RemovableHandle.next_id:  # a new hook is new code in the step
+            self._hooks = RemovableHandle.next_id
+            self.verdicts.clear()
+            return self.mode
+        kind = _kind_of(batch)
+        if (verdict := self.verdicts.get(kind)) is not None:
+            return None if verdict else self.mode
+        if kind is None or len(self.verdicts) == _MOST_PROBES:
+            return self.mode
+        return _Probe(self.mode, lambda verdict: self.verdicts.update({kind: verdict}))
+
+
+def _kind_of(batch: object) -> Hashable:
+    """Return all that the rules could go by in a batch of tensors, and None for any other batch."""
+    if isinstance(batch, Tensor):
+        return type(batch), batch.dtype, batch.device, None if batch.is_nested else batch.shape
+    if isinstance(batch, dict):
+        return (parts := _kind_of(list(batch.values()))) and (*batch, parts)
+    if isinstance(batch, tuple | list):
+        parts = tuple(map(_kind_of, batch))
+        return None if None in parts else parts
+    return None
+
+
+class _Probe(PrecisionMode):
+    """The mode for one pass, which also notes whether anything in that pass could need it."""
+
+    def __init__(self, mode: PrecisionMode, report_verdict: Callable[[bool], None]) -> None:
+        super().__init__(mode.rulebook, self._run_last)
+        self.learned, self._report_verdict = mode.learned, report_verdict
+        self._by_value = {name for rule in mode.rulebook.rules if rule.by_value for name in rule.names}
+        self._ran: list[tuple[Call, object]] = []
+        self._is_needed = False
+        self._profiler = sys.getprofile()
+
+    def __enter__(self) -> "_Probe":
+        self.resume()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.suspend()
+        self._report_verdict(not (self._is_needed or self.learned or self.kept.in_use))
+
+    def resume(self) -> None:
+        super().resume()
+        # The hook of a profiler that is written in C could not be put back.
+        self._is_needed |= self._profiler is not None and not callable(self._profiler)
+        if not self._is_needed:
+            sys.setprofile(self._see_frame)
+
+    def suspend(self) -> None:
+        if sys.getprofile() is not self._profiler:
+            sys.setprofile(self._profiler)
+        super().suspend()
+
+    def _see_frame(self, frame: FrameType, event: str, arg: object) -> None:
+        if self._profiler is not None:
+            self._profiler(frame, event, arg)
+        if event == "call" and _may_branch(frame):
+            self._is_needed = True
+            sys.setprofile(self._profiler)
+
+    def _run_last(self, call: Call) -> Any:
+        result = call.run()
+        self._ran.append((call, result))
+        return result
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        asked = Call(op_name(func), func, args, kwargs or {})
+        result = super().__torch_function__(func, types, args, kwargs)
+        ran, self._ran = self._ran, []
+        self._is_needed |= (
+            asked.name in self._by_value
+            or asked.name in (_ATTENTION, "grad", "backward")
+            or (asked.name in bounds.GUARDED and not isinstance(func, FunctionType))  # see `bounds.explain`
+            or any(given is not result or not _is_same(call, asked) for call, given in ran)
+        )
+        return result
+
+
+def _is_same(call: Call, other: Call) -> bool:
+    return list(map(id, call.tensors())) == list(map(id, other.tensors())) and call.compute() == other.compute()
+
+
+def _may_branch(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__") or ""
+    if module.startswith("torch._dynamo"):  # the user has compiled a part, whose graph is tied to the mode
+        return True
+    return is_user_frame(frame) and module.partition(".")[0] not in sys.stdlib_module_names and _branches(frame.f_code)
+
+
+@lru_cache(maxsize=256)
+def _branches(code: CodeType) -> bool:
+    """Whether `code` has a condition or a loop, or looks something up by a key that may change."""
+    return "getattr" in code.co_names or any(
+        now.opcode in _JUMPS or (now.opname == "BINARY_SUBSCR" and before.opname not in _FIXED_SUBSCRIPTS)
+        for before, now in pairwise(dis.get_instructions(code))
+    )
