@@ -44,7 +44,7 @@ def fresh(policy, seed, *callbacks):
         seed_with(seed)
     schedule = partial(torch.optim.lr_scheduler.OneCycleLR, max_lr=0.02)
     model = mlp(3, nn.LayerNorm(16), nn.Dropout(0.2))
-    everyone = [*callbacks, EMA(0.9), EarlyStopping(patience=99)]
+    everyone = [*callbacks, EMA(0.9, warmup=False), EarlyStopping(patience=99)]
     return trainer_for(model, policy, scheduler=schedule, accumulate=2, callbacks=everyone)
 
 

@@ -31,8 +31,36 @@ def test_a_checkpoint_without_frozen_weights_is_small_and_resumes_exactly(policy
     best = resumed.callbacks[1].weights
     assert best["0.1.weight"].data_ptr() == resumed.model[0][1].weight.data_ptr()
     adapted().load_state_dict(best)
-    trainer_for(adapted(1), policy).load(tmp_path / "last.pt")
-    assert "same base model" in caplog.text
+
+
+@pytest.mark.parametrize("saved_under", ["fp32", "bf16-pure", "fp16-pure"])
+@pytest.mark.parametrize("loaded_under", ["fp32", "bf16-pure", "fp16-pure"])
+def test_an_adapter_loads_only_onto_its_base(saved_under, loaded_under, tmp_path):
+    trainer_for(adapted(), saved_under).save(tmp_path / "a.pt", trainable_only=True)
+    trainer_for(adapted(), loaded_under).load(tmp_path / "a.pt")
+    other = adapted(1)
+    if {saved_under, loaded_under} != {"bf16-pure", "fp16-pure"}:
+        other[0] = adapted()[0]
+        other[0][1].weight[-1] *= 1.1  # as after a little more training
+    trainer = trainer_for(other, loaded_under)
+    head = other[1].weight.clone()
+    with pytest.raises(PrectrainError, match="same base model"):
+        trainer.load(tmp_path / "a.pt")
+    assert other[1].weight.equal(head)
+    trainer.load(tmp_path / "a.pt", strict=False)
+    assert not other[1].weight.equal(head)
+
+
+@pytest.mark.parametrize("lacking", ["0.0.weight", "running_", "0.", "2.running_"])
+def test_strict_refuses_a_file_that_lacks_anything_but_a_whole_base(lacking, tmp_path):
+    base = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6)).requires_grad_(False)  # whose statistics still move
+    model = nn.Sequential(base, nn.Linear(6, 3), nn.BatchNorm1d(3))
+    torch.save({key: value for key, value in model.state_dict().items() if lacking not in key}, tmp_path / "a.pt")
+    with pytest.raises(PrectrainError, match="it lacks"):
+        trainer_for(model).load(tmp_path / "a.pt")
+    if lacking == "0.":
+        base.eval()
+        trainer_for(model).load(tmp_path / "a.pt")
 
 
 def test_frozen_weights_that_have_changed_are_kept(tmp_path):

@@ -1,17 +1,22 @@
 """Resuming with other settings, and from a folder in any state."""
 
+import cProfile
 import os
+import random
 import resource
+import signal
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch.optim import AdamW, lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
-from toys import assert_same, classes, mlp, trainer_for
+from toys import assert_same, classes, mlp, plain_loop, trainer_for
 
-from prectrain import PrectrainError, Trainer
-from prectrain.callbacks import Checkpoint, JsonLines
+from prectrain import Callback, PrectrainError, Trainer
+from prectrain.callbacks import EMA, Checkpoint, JsonLines
+from prectrain.callbacks.checkpoint import Metadata
 
 COSINE, PLATEAU = lr_scheduler.CosineAnnealingLR, lr_scheduler.ReduceLROnPlateau
 FAST, SLOW = (partial(lr_scheduler.ExponentialLR, gamma=gamma) for gamma in (0.5, 0.9))
@@ -128,3 +133,120 @@ def test_persistent_workers_do_not_make_checkpoints_grow(tmp_path):
     resumed.fit(data(), epochs=60, resume=tmp_path / "step-91.pt")
     assert (tmp_path / "last.pt").stat().st_size < 1.02 * (tmp_path / "step-91.pt").stat().st_size
     assert_same(resumed.model, whole.model)
+
+
+def test_persistent_workers_are_seeded_for_each_pass_and_not_restarted(tmp_path):
+    class Noisy(TensorDataset):
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            draws = int(torch.randint(1, 4, ()))
+            return x + torch.rand(draws).sum() + random.random() + np.random.rand(), y, os.getpid()
+
+    def run(**options):
+        def loss(out, y, pid):
+            workers.update(pid.tolist())
+            return torch.nn.functional.cross_entropy(out, y)
+
+        torch.manual_seed(0)
+        data = [
+            DataLoader(Noisy(*classes([8])[0]), 4, n, num_workers=1, persistent_workers=True) for n in (True, False)
+        ]
+        trainer = make(lr=0.0, loss=loss, callbacks=[] if options else [Checkpoint(tmp_path, every=1)])
+        return trainer.fit(*data, epochs=4, **options)
+
+    workers = set()
+    history = run()
+    assert len(workers) == 2 and len({row["val/loss"] for row in history}) == 4
+    for step in (1, 2, 5):
+        assert run(resume=tmp_path / f"step-{step}.pt") == history
+
+
+def test_persistent_workers_leave_the_order_as_in_a_plain_loop():
+    def data():
+        torch.manual_seed(0)
+        return DataLoader(TensorDataset(*classes([16])[0]), 4, shuffle=True, num_workers=1, persistent_workers=True)
+
+    trainer = trainer_for(mlp())
+    expected = plain_loop(trainer.model, data(), epochs=3)
+    trainer.fit(data(), epochs=3)
+    assert_same(trainer.model, expected)
+
+
+# Who owns a folder.
+
+
+def contents(folder):
+    return {path.read_bytes() for path in folder.rglob("*.pt")}
+
+
+def test_resuming_from_another_folder_keeps_what_this_one_held(tmp_path):
+    for name, epochs in (("a", 1), ("b", 5)):
+        make(callbacks=[Checkpoint(tmp_path / name)]).fit(classes(), classes(), epochs=epochs)
+    before = contents(tmp_path)
+    make(callbacks=[Checkpoint(tmp_path / "b")]).fit(classes(), classes(), epochs=2, resume=tmp_path / "a" / "last.pt")
+    assert before < contents(tmp_path) and torch.load(tmp_path / "b" / "last.pt")["epoch"] == 2
+
+
+def test_resuming_from_an_earlier_step_keeps_a_better_best_and_the_later_steps(tmp_path):
+    make(callbacks=[Checkpoint(tmp_path, every=4)]).fit(classes(), classes(), epochs=5)
+    before, best = contents(tmp_path), (tmp_path / "best.pt").read_bytes()
+    trainer = make(lr=0.005, callbacks=[Checkpoint(tmp_path, every=4)])
+    trainer.fit(classes(), classes(), epochs=3, resume=tmp_path / "step-4.pt")
+    assert before < contents(tmp_path) and (tmp_path / "best.pt").read_bytes() == best
+    assert trainer.fit(classes(), classes(), epochs=15)[-1] == torch.load(tmp_path / "best.pt")["history"][-1]
+    assert [path.name for path in tmp_path.glob("previous-*")] == ["previous-1"]
+
+
+def test_two_trainers_that_take_turns_in_a_folder_lose_nothing(tmp_path):
+    first, second = (make(callbacks=[Checkpoint(tmp_path)]) for _ in range(2))
+    first.fit(classes(), classes())
+    second.fit(classes(), classes())
+    before = contents(tmp_path)
+    first.fit(classes(), classes())
+    assert before < contents(tmp_path)
+
+
+def test_metadata_is_read_without_a_model(tmp_path):
+    make(callbacks=[Metadata({"classes": ["cat", "dog"], "note": 1})]).save(tmp_path / "a.pt")
+    assert Metadata.read(tmp_path / "a.pt") == {"classes": ["cat", "dog"], "note": 1}
+    make(callbacks=[facts := Metadata({"note": 2})]).load(tmp_path / "a.pt")
+    assert facts.values == {"classes": ["cat", "dog"], "note": 2}
+
+
+def test_a_save_calls_no_python_for_each_row_of_the_history(tmp_path):
+    trainer, calls = make(), []
+    trainer.fit(classes())
+    for rows in (1, 1, 1000):
+        trainer.history[:] = [dict(trainer.history[0], step=n) for n in range(rows)]
+        with cProfile.Profile() as profile:
+            trainer.save(tmp_path / "a.pt")
+        calls.append(sum(entry.callcount for entry in profile.getstats()))
+        assert torch.load(tmp_path / "a.pt")["history"] == trainer.history
+    assert calls[2] < calls[1] + 100
+    trainer.history[-1]["mine"] = np.float32(0.5)
+    trainer.save(tmp_path / "a.pt")
+    assert torch.load(tmp_path / "a.pt")["history"][-1]["mine"] == 0.5
+
+
+@pytest.mark.parametrize(
+    "hook", ["step_end", "validation_start", "validation_end", "epoch_end", "fit_end", "exception"]
+)
+def test_an_error_in_a_callback_costs_no_checkpoint(hook, tmp_path):
+    def fail(self, trainer, *_):
+        if trainer.global_step == 8:
+            raise ConnectionError("the upload failed")
+
+    def preempt(self, trainer, logs):
+        if trainer.global_step == 8 and hook == "exception":
+            signal.raise_signal(signal.SIGTERM)
+
+    def start(*callbacks):
+        torch.manual_seed(0)
+        return make(callbacks=[*callbacks, EMA(0.5)])
+
+    failing = type("Failing", (Callback,), {"on_step_end": preempt, f"on_{hook}": fail})
+    with pytest.raises(ConnectionError):
+        start(failing(), Checkpoint(tmp_path)).fit(classes(), classes(), epochs=2)
+    assert torch.load(tmp_path / "last.pt")["global_step"] == 8
+    history = start(Checkpoint(tmp_path)).fit(classes(), classes(), epochs=2, resume="auto")
+    assert history == start().fit(classes(), classes(), epochs=2) == torch.load(tmp_path / "best.pt")["history"]

@@ -17,7 +17,7 @@ FIXTURE = ROOT / "tests" / "fixtures" / "format-2-sharded"
 
 def fresh(seed, **options):
     torch.manual_seed(seed)
-    return trainer_for(mlp(), callbacks=[EMA(0.9)], **options)
+    return trainer_for(mlp(), callbacks=[EMA(0.9, warmup=False)], **options)
 
 
 @pytest.fixture

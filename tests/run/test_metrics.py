@@ -4,7 +4,7 @@ import torchmetrics
 from torch.utils.data import DataLoader, TensorDataset
 from toys import assert_same, classes, mlp, trainer_for
 
-from prectrain import PrectrainError
+from prectrain import PrectrainError, Trainer
 from prectrain.callbacks import BestWeights, EarlyStopping
 from prectrain.callbacks.monitor import direction
 from prectrain.models import accuracy
@@ -79,3 +79,65 @@ def test_a_mode_that_is_given_is_followed(mode, epochs, kept):
     trainer = trainer_for(mlp(), callbacks=[BestWeights(mode=mode), EarlyStopping(patience=2, mode=mode)])
     history = trainer.fit(classes(), classes(), epochs=5)  # the loss falls in each epoch
     assert len(history) == epochs and trainer.evaluate(classes())["loss"] == history[kept]["val/loss"]
+
+
+def _f1(out, y):
+    said, true = out.argmax(-1) == 0, y == 0
+    return (2 * (said & true).sum() / (said.sum() + true.sum()).clamp(min=1)).item()
+
+
+def _token_loss(out, y):
+    return torch.nn.functional.cross_entropy(out.flatten(0, -2), y.flatten())
+
+
+FUNCTIONS = {
+    "f1": _f1,
+    "median": lambda out, y: out[..., 0].median(),
+    "rmse": lambda out, y: (out[..., 0] - y)[y >= 0].square().mean().sqrt(),
+    "perplexity": lambda out, y: _token_loss(out, y).exp(),
+    "errors": lambda out, y: ((out.argmax(-1) != y) & (y >= 0)).sum(),
+    "by_name": lambda out, y: {"top": out.max(), "right": (out.argmax(-1) == y)[y >= 0].float().mean()},
+    "accuracy": accuracy,
+}
+
+
+@pytest.mark.parametrize("kept_bytes", [2**27, 1500])
+@pytest.mark.parametrize("lengths", [[5] * 8, [5, 2, 9, 5, 7, 3, 9, 4]], ids=["one length", "ragged"])
+def test_a_function_gives_its_value_on_the_whole_set(lengths, kept_bytes, monkeypatch):
+    monkeypatch.setattr("prectrain.run.scoring._KEPT_BYTES", kept_bytes)
+    torch.manual_seed(0)
+    model = mlp()
+    batches = [
+        (torch.randn(4 + n % 3, length, 6), torch.randint(3, (4 + n % 3, length))) for n, length in enumerate(lengths)
+    ]
+    for n, (_, y) in enumerate(batches):
+        y[: n % 4, 1:] = -100
+    x, y = (torch.cat([part.flatten(0, 1) for part in parts]) for parts in zip(*batches, strict=True))
+    expected = {name: function(model(x).detach(), y) for name, function in FUNCTIONS.items()}
+    expected |= {f"by_name/{key}": value for key, value in expected.pop("by_name").items()}
+    scores = trainer_for(model, loss=_token_loss, metrics=FUNCTIONS).evaluate(batches)
+    assert scores == pytest.approx(
+        {"loss": _token_loss(model(x), y).item()} | {k: float(v) for k, v in expected.items()}, rel=1e-4
+    )
+
+
+def test_ragged_batches_are_pooled_by_sequence_or_refused():
+    torch.manual_seed(0)
+    model, batches = mlp(), [(torch.randn(n, n, 6), torch.randint(3, (n, n))) for n in (4, 5, 7)]
+    last = torch.cat([model(x)[:, -1, 0] for x, _ in batches])
+    trainer = trainer_for(model, loss=_token_loss, metrics={"last": lambda out, y: out[:, -1, 0].mean()})
+    assert trainer.evaluate(batches)["last"] == pytest.approx(last.mean().item())
+    trainer.metrics = {"last": lambda out, y: out[:, -1, 0].median()}
+    with pytest.raises(PrectrainError, match=r"'last'. is no mean over batches.*update, compute and reset"):
+        trainer.evaluate(batches)
+
+
+def test_what_eval_step_makes_of_a_metric_stands():
+    class Percent(Trainer):
+        def eval_step(self, batch):
+            values = super().eval_step(batch)
+            return values | {"accuracy": 100 * values["accuracy"]}
+
+    model, metrics = mlp(), {"accuracy": accuracy, "f1": _f1}
+    plain, percent = (trainer_for(model, kind=kind, metrics=metrics).evaluate(classes()) for kind in (Trainer, Percent))
+    assert percent == pytest.approx(plain | {"accuracy": 100 * plain["accuracy"]})

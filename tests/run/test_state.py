@@ -186,13 +186,8 @@ class Clamp(Callback):
 
 
 class Halve(Callback):
-    """Validates other weights, which it puts in and takes out by itself."""
-
     def on_validation_start(self, trainer):
-        trainer.model[0].weight.data /= 2
-
-    def on_validation_end(self, trainer, logs):
-        trainer.model[0].weight.data *= 2
+        trainer.swap_weights({"0.weight": trainer.weights()["0.weight"] / 2})
 
 
 @pytest.mark.parametrize("swapper", [partial(EMA, 0.8), Halve])

@@ -86,3 +86,79 @@ def test_a_language_models_own_loss_counts_its_tokens():
     halves = [{"input_ids": x, "labels": y} for x, y in zip(ids.split(2), labels.split(2), strict=True)]
     assert Trainer(model, None, SGD, device="cpu", accumulate=2).fit(halves)[0] == pytest.approx(expected[0])
     assert_same(model, whole.model, rtol=1e-4, atol=1e-6)
+
+
+def _masked(out, y, pad):
+    kept = y != pad
+    return F.cross_entropy(out.transpose(1, 2), y * kept, reduction="none"), kept
+
+
+def _sum_by_count(out, y, pad):
+    losses, kept = _masked(out, y, pad)
+    return (losses * kept).sum() / kept.sum().clamp(min=1)
+
+
+def _mean_of_rows(out, y, pad):
+    losses, kept = _masked(out, y, pad)
+    return ((losses * kept).sum(1) / kept.sum(1)).mean()
+
+
+OWN_LOSSES = {
+    "sum by count": _sum_by_count,
+    "selection": lambda out, y, pad: F.cross_entropy(out[y != pad], y[y != pad]),
+    "ignore_index": lambda out, y, pad: F.cross_entropy(out.flatten(0, 1), y.flatten(), WEIGHTS, ignore_index=pad),
+    "shifted": lambda out, y, pad: {"loss": 2 * _sum_by_count(out[:, :-1], y[:, 1:], pad)},
+    "python count": lambda out, y, pad: out[y != pad].square().sum() / int((y != pad).sum()),
+    "no rule": lambda out, y, pad: out[(y == 2) | (y.roll(1, 0) > 9)].square().mean(),
+    "mean of rows": _mean_of_rows,
+}
+
+
+def padded(pad, count=24):
+    generator = torch.Generator().manual_seed(0)
+    x, y = torch.randn(3 * count, 9, 6, generator=generator), torch.randint(1, 3, (3 * count, 9), generator=generator)
+    y[:, :2] = 2
+    y[torch.arange(9) >= torch.randint(2, 10, (3 * count, 1), generator=generator)] = pad
+    return x, y
+
+
+@pytest.mark.parametrize(("name", "pad"), [*((name, 0) for name in OWN_LOSSES), ("sum by count", -100)])
+def test_a_loss_of_ones_own_counts_what_it_divides_by(name, pad):
+    loss, (x, y), model = partial(OWN_LOSSES[name], pad=pad), padded(pad), mlp()
+    small, large = (list(zip(x.split(size), y.split(size), strict=True)) for size in (3, 12))
+    whole, accumulated = (trainer_for(copy.deepcopy(model), "fp32", loss, SGD, accumulate=n) for n in (1, 4))
+    assert accumulated.evaluate(small) == pytest.approx(whole.evaluate([(x, y)]), rel=1e-5)
+    whole.fit(large)
+    accumulated.fit(small)
+    assert_same(accumulated.model, whole.model, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["compute_loss", "train_step"])
+def test_a_mask_in_the_batch_and_few_extra_passes(method):
+    passes = []
+
+    def compute_loss(self, batch):
+        errors = (self.model(batch["x"]) - 1).square() * batch["mask"][..., None]
+        return errors.sum() / (3 * batch["mask"].sum() + 1e-8)
+
+    def train_step(self, batch):
+        self.backward(loss := compute_loss(self, batch))
+        self.step()
+        return loss
+
+    kind, (x, y), model = type("Own", (Trainer,), {method: locals()[method]}), padded(0, 64), mlp()
+    model.register_forward_hook(lambda *_: passes.append(None))
+    whole, accumulated = (kind(copy.deepcopy(model), None, SGD, device="cpu", accumulate=n) for n in (1, 4))
+    for trainer, size in ((whole, 12), (accumulated, 3)):
+        trainer.fit([{"x": a, "mask": (b != 0).float()} for a, b in zip(x.split(size), y.split(size), strict=True)])
+    assert_same(accumulated.model, whole.model, rtol=1e-4, atol=1e-6)
+    assert len(passes) < 16 + 64 + 16
+
+
+def test_a_ratio_of_predictions_is_no_count():
+    def dice(out, y):
+        return 1 - 2 * (out.sigmoid() * y).sum() / (out.sigmoid() + y).sum()
+
+    model, batches = mlp(), [(x, (x[:, :3] > n).float()) for n, (x, _) in enumerate(classes([4, 4]))]
+    mean = sum(dice(model(x), y).item() for x, y in batches) / 2
+    assert trainer_for(model, loss=dice).evaluate(batches)["loss"] == pytest.approx(mean)

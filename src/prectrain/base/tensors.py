@@ -1,9 +1,13 @@
-"""Walking any container of tensors."""
+"""Walking any container of tensors.
+
+torch's pytree does not serve for batches: it takes a dataclass, a `BatchEncoding` or any other class that nobody has
+registered for a leaf, and it rebuilds containers in which nothing has changed.
+"""
 
 import copy
 import dataclasses
 from collections import UserDict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -45,7 +49,37 @@ def map_tensors(fn: Callable[[Tensor], Any], value: Any, other: Callable[[Any], 
     return _rebuild(value, changed) if changed else value
 
 
-def named_tensors(value: Any, name: str = "batch") -> Iterator[tuple[str, Tensor]]:
+def leaves(value: object) -> Iterator[object]:
+    """Yield everything in `value` that is no container, in the order of `map_tensors`."""
+    parts = None if isinstance(value, Tensor) else _parts(value)
+    if parts is None:
+        yield value
+        return
+    for part in parts.values():
+        yield from leaves(part)
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+
+
+def concatenated(batches: Sequence[Any]) -> Any:
+    """Return one batch with the examples of all. Raise ValueError or RuntimeError if they do not fit together."""
+    first = batches[0]
+    if isinstance(first, Tensor):
+        return torch.cat(list(batches)) if first.ndim else first
+    if isinstance(first, list) and all(not isinstance(item, Tensor) for item in first):  # an item for each example
+        return [item for batch in batches for item in batch]
+    parts = [_parts(batch) for batch in batches]
+    if parts[0] is None:
+        if any(batch is not first and batch != first for batch in batches):
+            raise ValueError(f"cannot concatenate values of type {type(first).__name__}")
+        return first
+    columns = zip(*((each or {}).values() for each in parts), strict=True)
+    return _rebuild(first, dict(zip(parts[0], map(concatenated, columns), strict=True)))
+
+
+def named_tensors(value: object, name: str = "batch") -> Iterator[tuple[str, Tensor]]:
     """Yield each tensor in `value` with the expression that reaches it, such as batch[0]['mask']."""
     if isinstance(value, Tensor):
         yield name, value
@@ -93,7 +127,7 @@ def _has_length(value: Any) -> bool:
     return isinstance(value, list | tuple) or (isinstance(value, Tensor) and value.dim() > 0)
 
 
-def describe(value: Any, name: str = "batch") -> str:
+def describe(value: object, name: str = "batch") -> str:
     """Return the shapes and dtypes in `value`, for an error message."""
     found = [
         f"{path}: {str(tensor.dtype).removeprefix('torch.')} {tuple(tensor.shape)}"

@@ -78,6 +78,10 @@ class Checkpoint(Monitor):
     def loaded_from(self, path: Path) -> None:
         self._source = _stamp(path)
 
+    def saved_to(self, path: Path) -> None:
+        if path.absolute() == self.last.absolute():
+            self._source = _stamp(path)
+
     def on_fit_start(self, trainer: Trainer) -> None:
         if trainer.global_step < self._step:  # this callback has served another Trainer
             self._source = None
@@ -177,8 +181,7 @@ class Checkpoint(Monitor):
         if engine_of(trainer).strategy.shards and (path != self._best_file if self.sharded is None else self.sharded):
             options["sharded"] = True
         trainer.save(path, **options)
-        if path == self.last:
-            self._source = _stamp(path)
+        self.saved_to(path)
 
 
 class Metadata(Callback):

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from itertools import chain, islice
 from typing import Any
 
@@ -46,10 +46,12 @@ class Split:
         generators: Sequence[torch.Generator],
         stated: str,
         name: str,
+        start: Callable[[Any], Iterator[Any]],
     ) -> None:
         """`parts` are the source and its samplers, and `generators` theirs. `stated` is the user's `rank_data`."""
         self.source = self.loader = source
         self.world, self.generators, self.stated, self.name = world, generators, stated, name
+        self._start = start
         self.is_split: bool | None = None
         self.repeats: Repeats | None = None
         self._sampler: OwnBatches | None = None
@@ -137,7 +139,7 @@ class Split:
     def __iter__(self) -> Iterator[Any]:
         world, first, error = self.world, self._ahead, None
         if self.is_split and self.stated == "split":
-            return iter(self.loader)
+            return self._start(self.loader)
         if isinstance(self.source, list | tuple):
             order = None if self.is_split else self._list_order()
             if self.is_split or order is not None:
@@ -147,7 +149,7 @@ class Split:
                 self._sampler.batches = world.broadcast(list(self.source.batch_sampler))
             self._ahead = []
             try:
-                rest = iter(self.loader)
+                rest = self._start(self.loader)
                 first = first or list(islice(rest, 1))
             except Exception as caught:  # kept for the first fetch, where a signal may explain it
                 rest, error = _raising(caught), caught
@@ -214,7 +216,7 @@ class Split:
         if self.is_split is None:
             self.is_split = state["is_split"]
         with self.world.shared_randomness(self.generators):
-            batches = iter(self.loader)
+            batches = self._start(self.loader)
             return batches if self.is_split else self._dealt(batches, state["random"])
 
 

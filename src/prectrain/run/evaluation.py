@@ -1,61 +1,56 @@
 """One pass over data without training, in which each example counts once however many ranks there are."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import chain, repeat
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.tensors import count_examples, map_tensors, named_tensors, widen
 from prectrain.parallel.world import World
+from prectrain.passes.outcome import Method, MicroBatch, Step
 from prectrain.run import non_finite
 from prectrain.run.averages import Averages, as_numbers
 from prectrain.run.scoring import Metrics
-from prectrain.run.steps import Steps, Weigher, Weight
+from prectrain.run.steps import Steps, Weigher, Weight, is_default
+from prectrain.step.denominators import CountRules, Denominators
 from prectrain.step.engine import Engine
 
 NO_BATCH = object()  # stands in on a rank whose data has ended
 
 
-@contextmanager
-def eval_mode(engine: Engine) -> Iterator[None]:
-    if engine.world.size == 1:  # in the user's own loop, nothing else may report a step that the device has masked
-        engine.guard.synchronize()
-    trained = engine.weights.modules.values()
-    modes = {module: module.training for root in trained for module in root.modules()}
-    try:
-        for root in (*trained, *engine.plan.roots.values()):
-            root.eval()
-        with torch.no_grad(), engine.scope.session(), engine.optimizer_modes.evaluating():
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
-        engine.strategy.release()
+def eval_mode(engine: Engine) -> AbstractContextManager[None]:
+    return engine.evaluating()
 
 
 def evaluate(
     steps: Steps, engine: Engine, metrics: Metrics, batches: Iterable[Any], first: Callable[[Any], None] | None = None
 ) -> dict[str, float]:
-    """Return the averages over this rank's `batches` and the other ranks'. `first` is shown the first batch."""
-    averages, count = _summed(steps, engine, metrics, batches, first, is_real=True)
-    if not count:
-        raise PrectrainError(
-            f"The data to evaluate at {user_line()} is empty: it gave no batches. If it is a generator, "
-            "which can be read only once, pass a list or a DataLoader."
-        )
-    return averages.over_ranks(engine.world).means() | metrics.compute()
+    """Return the loss and the metrics on all ranks' `batches`. `first` is shown this rank's first batch."""
+    with engine.evaluating():
+        try:
+            averages, count = _summed(steps, engine, metrics, batches, first, is_real=True)
+            if not count:
+                raise PrectrainError(
+                    f"The data to evaluate at {user_line()} is empty: it gave no batches. If it is a generator, "
+                    "which can be read only once, pass a list or a DataLoader."
+                )
+            return metrics.compute(averages.over_ranks(engine.world).means())
+        finally:
+            metrics.release()
 
 
 def try_batches(steps: Steps, engine: Engine, metrics: Metrics, batches: Iterable[Any]) -> None:
     """Like `evaluate`, but with no result, which a metric may be unable to give for so few examples."""
-    with engine.auditor.evaluation_unaudited():
+    with engine.auditor.evaluation_unaudited(), engine.evaluating():
         _summed(steps, engine, metrics, batches, None, is_real=False)
-    metrics.reset(steps.metrics, engine.device)
+    metrics.reset(steps.metrics, engine)
+    metrics.release()
 
 
 def _summed(
@@ -66,37 +61,62 @@ def _summed(
     first: Callable[[Any], None] | None,
     is_real: bool,
 ) -> tuple[Averages, int]:
-    averages, count, weigher = Averages(), 0, Weigher(steps, engine)
-    run = partial(_eval_step, steps, engine, metrics)
-    losses = non_finite.LossWatch(engine, run)
-    metrics.reset(steps.metrics, engine.device)
-    with eval_mode(engine):
-        for count, (batch, is_own) in enumerate(_in_step(batches, engine.world), start=1):
-            if first and count == 1:
-                first(batch)
-            weight = weigher.weigh(batch) if is_own else Weight(0.0, 0.0)
-            values = as_numbers(run(batch), count_examples(batch))
-            if is_real and engine.auditor.widens:
-                is_finite = not weight.loss or math.isfinite(values.get("loss", 0.0))
-                if engine.auditor.cure_evaluation(partial(run, batch), is_finite):
-                    values = as_numbers(run(batch), count_examples(batch))
-            losses.see(batch, values.get("loss") if is_real and weight.loss else None)
-            if weight.examples:
-                averages.add(values, weight, part=count == 1 and engine.world.is_main)
-            metrics.update(engine, is_own)
-        losses.finish()
+    averages, count, scorer = Averages(), 0, _Scorer(steps, engine, metrics)
+    losses, has_own_step = non_finite.LossWatch(engine, scorer.run), not is_default(steps, "eval_step")
+    metrics.reset(steps.metrics, engine)
+    for count, (batch, is_own) in enumerate(_in_step(batches, engine.world), start=1):
+        if first and count == 1:
+            first(batch)
+        logged, weight = scorer.run_and_weigh(batch) if is_own else (scorer.run(batch), Weight(0.0, 0.0))
+        values = as_numbers(logged, count_examples(batch))
+        if is_real and engine.auditor.widens:
+            is_finite = not weight.loss or math.isfinite(values.get("loss", 0.0))
+            if engine.auditor.cure_evaluation(partial(scorer.run, batch), is_finite):
+                values = as_numbers(logged := scorer.run(batch), count_examples(batch))
+        losses.see(batch, values.get("loss") if is_real and weight.loss else None)
+        if weight.examples:
+            averages.add(values, weight, part=count == 1 and engine.world.is_main)
+        metrics.update(engine, is_own and bool(weight.examples), logged if has_own_step else None)
+    losses.finish()
     return averages, count
 
 
-def _eval_step(steps: Steps, engine: Engine, metrics: Metrics, batch: Any) -> dict[str, Any]:
-    metrics.pending.clear()
-    try:
-        return engine.run(steps.eval_step, steps.to_device(batch))
-    except RuntimeError as error:
-        if "does not require grad" not in str(error):
-            raise
-    with torch.enable_grad():  # the loss itself takes a gradient, as a penalty does
-        return engine.run(steps.eval_step, steps.to_device(batch))
+class _Scorer:
+    """Runs `eval_step`. A loss of the user's own is watched until it is clear what it is a mean over."""
+
+    def __init__(self, steps: Steps, engine: Engine, metrics: Metrics) -> None:
+        self.steps, self.engine, self.metrics = steps, engine, metrics
+        self._weigher, self._rules = Weigher(steps, engine, training=False), CountRules()
+
+    def run_and_weigh(self, batch: object) -> tuple[dict[str, Any], Weight]:
+        weight = self._weigher.weigh(batch)
+        if not self._weigher.measures:
+            return self.run(batch), weight
+        if (count := self._rules.known(batch)) is not None:
+            return self.run(batch), Weight(weight.examples, count)
+        found: dict[int, Tensor | float | None] = {}  # by the examples in a pass, which may be of a part of the batch
+
+        def watched(part: object) -> object:
+            with Denominators(count_examples(part)) as watch:
+                result = self.steps.eval_step(part)
+            found[count_examples(part)] = watch.of(result.get("loss") if isinstance(result, Mapping) else result)
+            return result
+
+        logged = self.run(batch, watched)
+        return logged, Weight(weight.examples, self._rules.learn(batch, found.get(count_examples(batch))))
+
+    def run(self, batch: object, method: Method | None = None) -> dict[str, Any]:
+        step = Step(method or self.steps.eval_step, [MicroBatch(batch)], False, self._loss_weight)
+        try:
+            return self.engine.evaluate(step, before=self.metrics.pending.clear)
+        except RuntimeError as error:
+            if "does not require grad" not in str(error):
+                raise
+        with torch.enable_grad():  # the loss itself takes a gradient, as a penalty does
+            return self.engine.evaluate(step, before=self.metrics.pending.clear)
+
+    def _loss_weight(self, batch: object) -> float | None:
+        return self._weigher.loss_weight(batch, self._rules)
 
 
 def _in_step(batches: Iterable[Any], world: World) -> Iterator[tuple[Any, bool]]:
@@ -115,11 +135,11 @@ def _in_step(batches: Iterable[Any], world: World) -> Iterator[tuple[Any, bool]]
 
 def predict(steps: Steps, engine: Engine, batches: Iterable[Any]) -> list[Any]:
     def run(batch: Any) -> Any:
-        output = engine.call(steps.forward, steps.to_device(batch))
+        output = engine.predict(Step(steps.forward, [MicroBatch(batch)], training=False))
         return map_tensors(lambda tensor: widen(tensor.detach().cpu()), output)
 
     outputs = []
-    with eval_mode(engine):
+    with engine.evaluating():
         # Under fsdp, a forward pass takes every rank.
         for batch, is_own in _in_step(batches, engine.world if engine.strategy.shards else World()):
             output = run(batch)

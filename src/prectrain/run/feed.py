@@ -1,12 +1,15 @@
 """This rank's batches, able to return to any position after a restart."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, islice, repeat
 from typing import Any
+from zlib import crc32
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from prectrain.base.errors import PrectrainError, notice
 from prectrain.base.randomness import preserved_randomness, random_state, set_random_state
@@ -17,8 +20,6 @@ from prectrain.parallel.world import World
 from prectrain.run.position import Fingerprint, Position
 
 _MOST_DRAWS = 1000  # of 5 kB each
-_LONGEST_REPLAY = 20_000  # batches of earlier epochs that are loaded again to restore persistent workers
-_MOST_STARTS = 40  # epochs whose order is kept for that, of 14 kB each
 
 
 def check_batches(name: str, source: object) -> None:
@@ -42,6 +43,24 @@ def _holds_rows(source: Any) -> bool:
     return bool(ranks) and (min(ranks) == 0 or max(ranks) < 2)
 
 
+class _WorkerSeed:
+    """Seeds a loader's worker as it arrives there, in the message by which torch starts the worker's next pass."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+
+    def __reduce__(self) -> tuple[Callable[[int], None], tuple[int]]:
+        return _seed_worker, (self.seed,)
+
+
+def _seed_worker(seed: int) -> None:
+    if worker := get_worker_info():
+        own = int(np.random.SeedSequence([seed, worker.id]).generate_state(1)[0])
+        torch.default_generator.manual_seed(own)
+        random.seed(own)
+        np.random.seed([own, 1])  # with one number, its stream would be torch's
+
+
 class Feed:
     def __init__(self, source: Any, world: World, rank_data: str = "auto", name: str = "training") -> None:
         """`name` is training, validation or evaluation."""
@@ -51,7 +70,7 @@ class Feed:
         generators = [getattr(part, "generator", None) for part in self._parts]
         self.generators = list({id(g): g for g in generators if isinstance(g, torch.Generator)}.values())
         self.stateful = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
-        self.persistent = bool(getattr(source, "persistent_workers", False))
+        self.number = 0  # tells a pass from the others of the run. The first has 0.
         self._iterator: Iterator[Any] = iter(())
         self._begun: Iterator[Any] | None = None  # a pass of a generator, which cannot be started again
         self._before_peek: dict[str, Any] | None = None
@@ -61,7 +80,9 @@ class Feed:
         self._may_reshuffle = not (is_indexed(source) or self.stateful or isinstance(source, list | tuple))
         self._after_fetch: torch.Tensor | None = None
         self._mark: tuple[dict[str, Any], dict[str, Any] | None] | None = None
-        self.split = Split(source, world, self._parts, self.generators, rank_data, name) if world.size > 1 else None
+        self.split = (
+            Split(source, world, self._parts, self.generators, rank_data, name, self._start) if world.size > 1 else None
+        )
         self.loader = self.split.loader if self.split else source
 
     def length(self) -> int | None:
@@ -74,7 +95,28 @@ class Feed:
         return None if -1 in lengths else max(lengths)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.split or self.source)
+        return iter(self.split) if self.split else self._start(self.source)
+
+    def _start(self, loader: Any) -> Iterator[Any]:
+        """Start a pass. Persistent workers are seeded for it, so that it does not depend on the passes before it."""
+        if not (isinstance(loader, DataLoader) and loader.persistent_workers):
+            return iter(loader)
+        if not self.number and not self.stateful:
+            loader._iterator = None  # new workers, which torch seeds
+        elif loader._iterator is None and not self.stateful:
+            states = self.generator_states()
+            with preserved_randomness():  # an uninterrupted run has its workers, and draws no seed for them
+                iter(loader)
+            self.set_generator_states(states)
+        if (workers := loader._iterator) is None:
+            return iter(loader)
+        # The seed follows from the generators, but is not drawn: a hand-written loop draws nothing here.
+        states = torch.cat([torch.get_rng_state(), *self.generator_states()])
+        workers._shared_seed = _WorkerSeed(crc32(states.numpy(), self.number))
+        try:
+            return iter(loader)
+        finally:
+            workers._shared_seed = None
 
     def follow(self, earlier: "Feed | None", position: Position, resumed: bool) -> None:
         """Take over from the feed of an earlier `fit`, which stopped at `position`."""
@@ -94,15 +136,12 @@ class Feed:
         resumed, has_state = position.generators is not None, self.stateful and position.loader is not None
         if position.taken and self._on_any_rank(position.data.has_other_size(self.source)):
             return False
-        if self.persistent and resumed:
-            self.end_workers()
-            with preserved_randomness(device):
-                self._restore_workers(epoch + position.exhausted, position)
+        self.number = epoch
         if resumed and (position.exhausted or not position.taken):
             self._restore_between_epochs(position, has_state, device)
         if not position.taken:
             start = {"global": random_state(), "own": self.generator_states()}
-            position.starts = [*position.starts[: min(epoch, _MOST_STARTS) * self.persistent], start]
+            position.starts = [start]
             self._set_epoch(epoch)
             self._iterator, self._begun = self._begun or iter(self), None
         elif not position.exhausted:
@@ -127,11 +166,6 @@ class Feed:
         position.generators = position.loader = position.split = None
         self.in_place = False
         return True
-
-    def end_workers(self) -> None:
-        """Have persistent workers start again, as they have drawn random numbers. torch has no public way."""
-        if self.persistent:
-            self.source._iterator = self.loader._iterator = None
 
     def _on_any_rank(self, holds: bool) -> bool:
         return any(flag for (flag,) in self.world.exchange([holds]))
@@ -208,23 +242,6 @@ class Feed:
             f"the batches have another size now. The epoch goes on after its first {position.examples} examples{again}."
         )
 
-    def _restore_workers(self, epoch: int, position: Position) -> None:
-        """Persistent workers are seeded once, so their generators depend on every batch that they have made.
-
-        `epoch` is the number of epochs that they have been through.
-        """
-        earlier = position.starts[: min(epoch, _MOST_STARTS)]
-        if len(earlier) < min(epoch, _MOST_STARTS) or epoch * (self.length() or 0) > _LONGEST_REPLAY:
-            notice("persistent workers restart their random numbers here; without them, resuming is exact.")
-            iter(self)
-            return
-        if epoch > _MOST_STARTS:
-            notice("persistent workers resume exactly here only if each example takes as many random numbers.")
-        for number in range(epoch):
-            self._rewind(number, earlier[min(number, _MOST_STARTS - 1)])
-            for _ in self:
-                pass
-
     def _rewind(self, epoch: int, start: dict[str, Any]) -> None:
         set_random_state(start["global"])
         self.set_generator_states(start["own"])
@@ -244,7 +261,7 @@ class Feed:
 
     def peek(self, position: Position) -> bool:
         """Return whether there is another batch, which stays to be taken."""
-        before = copy.deepcopy(self.snapshot())
+        before = self.snapshot()
         ahead = self.take(1, position)
         self._iterator, self._before_peek = chain(ahead, self._iterator), before if ahead else None
         return bool(ahead)
@@ -269,6 +286,6 @@ class Feed:
         """What a checkpoint needs besides the position."""
         return self._before_peek or {
             "generators": self.generator_states(),
-            "loader": self.source.state_dict() if self.stateful else None,
+            "loader": copy.deepcopy(self.source.state_dict()) if self.stateful else None,
             "split": self.split.state_dict() if self.split and self.stateful else None,
         }

@@ -9,7 +9,6 @@ from prectrain.base.errors import PrectrainError, notice, whole_number
 from prectrain.base.randomness import preserved_randomness
 from prectrain.run import snapshot
 from prectrain.run.averages import Averages
-from prectrain.run.callback import Stage
 from prectrain.run.feed import Feed
 from prectrain.run.hooks import Hooks, RolledBack
 from prectrain.run.position import Position
@@ -41,45 +40,42 @@ class Loop:
     def __init__(self, trainer: Steps, engine: Engine, state: RunState, limits: RunLength) -> None:
         self.trainer, self.engine, self.state, self.limits = trainer, engine, state, limits
         self.interrupts = Interrupts()
-        self.hooks = Hooks(trainer, state, self.interrupts)
+        self.hooks = Hooks(trainer, state, self.interrupts, engine.world)
         self.stepper = Stepper(trainer, engine, state, self.hooks)
 
     def run(self, train: Any, val: Any, resume: Any) -> None:
         engine, state, hooks = self.engine, self.state, self.hooks
         self._prepare(train, val, resume)
-        with engine.scope.session(), self.interrupts:
+        with engine.session(), self.interrupts:
             try:
-                engine.guard.replay = self.stepper.dry_run
-                with engine.world.together("training"):  # so that all ranks' callbacks hear of an error
+                with self.stepper.training(), engine.world.together("training"):  # so that all ranks hear of an error
                     self._start()
                     self._train_to_the_end()
             except BaseException as error:
-                engine.gradients.discard()
-                engine.strategy.abandon_step()
-                engine.weights.swap_back()
-                hooks.tell("on_exception", error)
+                if isinstance(error, Exception) and hooks.failed_on_any_rank():
+                    vars(error)["resumable"] = True
+                hooks.report(error)
                 raise
             finally:
-                engine.guard.replay = engine.gradients.before_update = engine.repeat = None
                 self.feed.close()
-            hooks.tell("on_fit_end")
+            hooks.finish("on_fit_end")
             if engine.world.size > 1:
                 (number,) = max(engine.world.exchange([self.interrupts.number]), key=sum)
                 self.interrupts.number = self.interrupts.number or int(number)
             state.ended_on = (state.global_step, engine.weights.checksums()) if self.trainer.callbacks else None
         if self.interrupts.number:  # it came during the closing save
             stop = self.interrupts.exception(self.interrupts.number)
-            hooks.tell("on_exception", stop, stages=[Stage.SAVE])
+            hooks.report(stop, savers_only=True)
             raise stop
 
     # Before the first step, and again after a rollback.
 
     def _prepare(self, train: Any, val: Any, resume: Any) -> None:
         engine, state = self.engine, self.state
-        engine.outcomes.readback.wait()
         sets = {} if val is None else named_sets(val)
         given = {"val": list(sets) or "missing", "resume": "given" if resume else "missing", **vars(self.limits)}
         engine.world.agree("the arguments of fit", given | {"the step to start from": state.global_step})
+        engine.synchronize()
         resumed = resume is not None and snapshot.resume_from(self.trainer, resume, engine)
         if resume is not None and not resumed and not state.global_step:
             self.hooks.tell("on_run_changed", "restart")
@@ -91,6 +87,7 @@ class Loop:
             self.hooks.tell("on_run_changed", "weights")
         if not state.global_step:
             engine.weights.note_frozen(engine.weights.params)
+            state.running_values.remember_initial(engine)
         engine.weights.swap_back()
         state.restore_randomness(engine.device)
         if self.limits.epochs is None and self.limits.max_steps is None:
@@ -142,13 +139,11 @@ class Loop:
     # Epochs and steps.
 
     def _train_to_the_end(self) -> None:
-        first_step = self.state.global_step
         while True:
             try:
                 while self._goes_on() and self._epoch():
                     self._end_epoch()
-                self.engine.guard.finish(max(self.state.global_step - first_step, 0))
-                self.engine.optimizer_modes.eval()
+                self.stepper.finish()
                 self._last_row()
                 self._stop_if_asked()
                 return
@@ -178,12 +173,11 @@ class Loop:
             return False
         with self.engine.mover.pinning_ahead(self.feed.loader):
             self._open()
-        self.engine.runner.start_epoch()
         position = self.state.position
         while True:
             if position.taken and not self._at_end():
                 if self._validation_due():
-                    self._add_row(validate=True)
+                    self._announce(self._add_row(validate=True))
                 self._stop_if_asked()
                 if self._done():
                     return False
@@ -220,7 +214,7 @@ class Loop:
             numbers, stops = zip(*self.engine.world.exchange([number, bool(self.state.should_stop)]), strict=True)
             number, self.state.should_stop = max(numbers), any(stops)
         if number:
-            self.engine.guard.synchronize()
+            self.engine.synchronize()
             raise self.interrupts.exception(int(number))
 
     # Rows of the history.
@@ -230,40 +224,45 @@ class Loop:
         return every is not None and step % every == 0 and self.state.validated_at < step
 
     def _measure(self, validate: bool) -> dict[str, float]:
-        self.engine.guard.synchronize()
+        self.engine.synchronize()
         if validate and self.validation:
             self.engine.optimizer_modes.eval(exact=False)
         row = self.stepper.counters() | self.state.averages.over_ranks(self.engine.world).means("train/")
         return row | self.validation.measure() if validate and self.validation else row
 
-    def _add_row(self, validate: bool, ends_epoch: bool = False) -> dict[str, float]:
+    def _add_row(self, validate: bool) -> dict[str, float]:
         state, row = self.state, self._measure(validate)
         state.history.append(row)
         state.averages = Averages()
         if validate and self.validation:
             state.validated_at, state.val_generators = state.global_step, self.validation.generators()
             self.engine.schedules.after_validation(row)
-        if ends_epoch:
-            self._count_epoch()
-        if validate and self.validation:
-            self.validation.announce(row)
         return row
+
+    def _announce(self, row: dict[str, float]) -> None:
+        """Call `on_validation_end` with the scored weights in the model, and then go back to training's."""
+        try:
+            if self.validation:
+                self.hooks.finish("on_validation_end", row)
+        finally:
+            self.engine.weights.swap_back()
 
     def _end_epoch(self) -> None:
         state = self.state
         validate = self.validation is not None and (self.limits.val_every is None or self._validation_due())
-        if state.has_row and not validate:
-            row = state.history[-1]
-            self._count_epoch()
-        else:
-            row = self._add_row(validate, ends_epoch=True)
-        self.hooks.emit("on_epoch_end", row)
-        self.hooks.refresh()
-
-    def _count_epoch(self) -> None:
+        row = state.history[-1] if state.has_row and not validate else self._add_row(validate)
         self.engine.schedules.after_epoch()
-        self.state.epoch += 1
-        self.state.position = Position(starts=self.state.position.starts)
+        state.epoch += 1
+        state.position = Position()
+        try:
+            if validate:
+                self._announce(row)
+        except Exception:
+            if self.hooks.failed_on_any_rank():  # the epoch has ended all the same
+                self.hooks.finish("on_epoch_end", row)
+            raise
+        self.hooks.finish("on_epoch_end", row)
+        self.hooks.refresh()
 
     def _last_row(self) -> None:
         """End on a row with validation, leaving no trace by which a longer run would differ."""
@@ -281,5 +280,5 @@ class Loop:
         else:
             state.history.append(row)
             state.provisional = True
-        if validate and self.validation:
-            self.validation.announce(row)
+        if validate:
+            self._announce(row)

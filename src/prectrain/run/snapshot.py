@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from prectrain.base.errors import PrectrainError, notice
 from prectrain.base.tensors import copied, is_finite
 from prectrain.checkpoint import file, storage
-from prectrain.checkpoint.matching import matched
+from prectrain.checkpoint.matching import base_checksums, matched
 from prectrain.precision.policy import PrecisionPolicy
 from prectrain.run.callback import Callback, Stage, by_key
 from prectrain.run.state import RunState
@@ -20,15 +20,22 @@ from prectrain.step.engine import Engine
 
 def take(engine: Engine, run: RunState, callbacks: Iterable[Callback], trainable_only: bool = False) -> dict[str, Any]:
     """Return the state, which shares memory with the run: write it, or keep `copied(state)`."""
+    state = engine.state_dict(trainable_only)
     return {
-        **engine.state_dict(trainable_only),
+        **state,
+        "left_out_checksums": base_checksums(engine.weights, state["left_out"]),
         "callbacks": {key: callback.state_dict() for key, callback in by_key(callbacks).items()},
+        "running_values": run.running_values.state_dict(engine),
         **run.state_dict(engine.world, engine.device),
     }
 
 
 def restore(state: Mapping[str, Any], engine: Engine, run: RunState, callbacks: Iterable[Callback]) -> None:
+    if not run.global_step:
+        run.running_values.remember_initial(engine)
     engine.load_state_dict(state)
+    if "running_values" in state:
+        run.running_values.load_state_dict(state["running_values"], engine)
     run.load_state_dict(state, engine.world)
     for key, callback in by_key(callbacks).items():
         if key in state["callbacks"]:
@@ -53,6 +60,8 @@ def save(
                 f"{name!r} is not finite, so nothing was written to {path}, and any checkpoint there is intact."
             )
         storage.write(state, path, engine.strategy, sharded)
+    for saver in _savers(callbacks):
+        saver.saved_to(path)
 
 
 def _not_finite(engine: Engine) -> str | None:
@@ -74,6 +83,8 @@ def load(
         engine.weights.load_state_dict(state)
         notice(f"only weights were loaded from {path}, and they now follow {policy.name}. Nothing else was restored.")
         return
+    if strict and "running_values" in state:
+        run.running_values.check(state["running_values"], engine, path)
     was = PrecisionPolicy(**state["policy"])
     if (was.name, was.layers, was.update, state["device"]) != (
         policy.name,

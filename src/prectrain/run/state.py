@@ -13,6 +13,7 @@ from prectrain.parallel.world import World
 from prectrain.run.averages import Averages
 from prectrain.run.feed import Feed
 from prectrain.run.position import Fingerprint, Position
+from prectrain.run.running_values import RunningValues
 from prectrain.run.scoring import Metrics
 
 
@@ -31,6 +32,7 @@ class RunState:
     random: dict[str, Any] | None = None  # from a checkpoint, until training goes on
     val_generators: list[Tensor] | None = None  # the validation loaders' own, after their last pass
     val_data: dict[str, Fingerprint] = field(default_factory=dict)  # by validation set
+    running_values: RunningValues = field(default_factory=RunningValues)
 
     # These are not saved.
     total_steps: int | None = None

@@ -1,13 +1,17 @@
 """What a run needs of the Trainer: the public names that subclasses override."""
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from prectrain.base.errors import PrectrainError
+from prectrain.base.tensors import count_examples
+from prectrain.passes.outcome import MicroBatch, Step
+from prectrain.step.denominators import CountRules, Denominators, has_one_label_per_example
 from prectrain.step.engine import Engine
+from prectrain.step.objective import loss_terms
 
 
 class Steps(Protocol):
@@ -38,24 +42,83 @@ class Weight(NamedTuple):
 
 
 class Weigher:
-    def __init__(self, steps: Steps, engine: Engine) -> None:
-        self.steps, self.engine = steps, engine
-        self._knows_loss = is_default(steps, "batch_weight") and is_default(steps, "compute_loss")
+    """Gives each batch the weight with which accumulation and averages equal one large batch.
 
-    def weigh(self, batch: Any) -> Weight:
+    Attributes:
+        measures: whether the loss is the user's own, so that only running it shows what it is a mean over.
+    """
+
+    def __init__(self, steps: Steps, engine: Engine, training: bool = True) -> None:
+        self.steps, self.engine, self.training = steps, engine, training
+        self._has_own_weight = not is_default(steps, "batch_weight")
+        self._has_own_loss = not is_default(steps, "compute_loss")
+        self._has_own_step = not is_default(steps, "train_step" if training else "eval_step")
+
+    @property
+    def measures(self) -> bool:
+        weighting = self.engine.weighting
+        is_own = self._has_own_loss or not weighting.is_known
+        return is_own and not self._has_own_weight and (not self.training or len(self.engine.optimizers) == 1)
+
+    def weigh(self, batch: object) -> Weight:
+        """Return a batch's weight as far as that is known without running it."""
         engine, examples = self.engine, float(self.steps.batch_weight(batch))
         if not 0 <= examples < math.inf:
             raise PrectrainError(f"batch_weight must return a finite number of at least 0, but returned {examples}.")
-        if not self._knows_loss:
+        if self._has_own_weight or self._has_own_loss:
             return Weight(examples, examples)
         if engine.weighting.is_sum:
             return Weight(examples, examples, True)
         # Labels that are on the device already are not waited for where only a training log would gain by it.
-        may_wait = engine.settings.accumulate > 1 or engine.world.size > 1 or not torch.is_grad_enabled()
+        may_wait = engine.settings.accumulate > 1 or engine.world.size > 1 or not self.training
         terms = engine.weighting.terms(batch, may_wait)
         return Weight(examples, examples if terms is None else float(terms))
 
+    def loss_weight(self, batch: object, rules: CountRules) -> float | None:
+        """Return the loss weight of a batch, or of a part of one, without running it. A summed loss has none."""
+        if (learned := rules.guess(batch)) is not None:
+            return learned
+        weight = self.weigh(batch)
+        return None if weight.is_sum else weight.loss
 
-def own_loop_weight(steps: Steps, engine: Engine, batch: Any) -> float | None:
-    weight = Weigher(steps, engine).weigh(batch)
-    return None if weight.is_sum else weight.loss
+    def weigh_step(self, batches: Sequence[object]) -> list[Weight]:
+        """Return the weights of a training step's batches. Call this on every rank."""
+        weights, engine = list(map(self.weigh, batches)), self.engine
+        if (engine.settings.accumulate == 1 and engine.world.size == 1) or not self.measures:
+            return weights
+        rules, world, counts = engine.weighting.learned, engine.world, []
+        if not rules.has_begun and all(map(has_one_label_per_example, batches)):
+            counts = [weight.loss for weight in weights]
+        while True:
+            while len(counts) < len(batches) and (count := rules.known(batches[len(counts)])) is not None:
+                counts.append(count)
+            waiting = batches[len(counts) :]
+            needs = [flag for (flag,) in world.exchange([bool(waiting)])]
+            if not any(needs):
+                return [Weight(weight.examples, count) for weight, count in zip(weights, counts, strict=True)]
+            # The user's code may hold collectives, so a rank with nothing to measure runs another's batch.
+            lent = None if all(needs) else world.broadcast(waiting[0] if waiting else None, needs.index(True))
+            measured = self._measure(waiting[0] if waiting else lent)
+            if waiting:
+                counts.append(rules.learn(waiting[0], measured))
+
+    def _measure(self, batch: object) -> Tensor | float | None:
+        """Return what the loss of `batch` is a mean over, from a trial."""
+        engine, watch = self.engine, Denominators(count_examples(batch))
+        if self._has_own_step:
+            step = Step(self.steps.train_step, [MicroBatch(batch)])
+            (result,) = engine.trial(step, engine.plan, around=watch, keep=lambda _, grad: grad.sum()).results
+            return watch.of(result.get("loss", result) if isinstance(result, Mapping) else result)
+        found = []
+
+        def watched(batch: object) -> None:
+            with watch:
+                found.append(watch.of(loss_terms(self.steps.compute_loss(batch))[0]))
+
+        # With gradients, as in training: the loss may take one itself, or be another without them.
+        engine.trial(Step(watched, [MicroBatch(batch)]), engine.plan)
+        return found[0]
+
+
+def own_loop_weight(steps: Steps, engine: Engine, batch: object) -> float | None:
+    return Weigher(steps, engine).loss_weight(batch, engine.weighting.learned)

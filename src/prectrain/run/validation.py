@@ -9,16 +9,13 @@ import torch
 
 from prectrain.base.errors import PrectrainError
 from prectrain.base.randomness import preserved_randomness, random_state, set_random_state
-from prectrain.run.callback import Stage
 from prectrain.run.evaluation import NO_BATCH, evaluate, try_batches
 from prectrain.run.feed import Feed, check_batches
-from prectrain.run.hooks import Hooks
+from prectrain.run.hooks import Hooks, RolledBack
 from prectrain.run.position import Fingerprint
 from prectrain.run.scoring import Metrics
 from prectrain.run.steps import is_default
 from prectrain.step.engine import Engine
-
-_OUTER, _INNER = (Stage.SAVE, Stage.AVERAGE), (Stage.USER, Stage.MONITOR)
 
 
 def named_sets(val: Any) -> dict[str, Any]:
@@ -42,14 +39,9 @@ class Validation:
             feed.continues = resumed or (before is not None and before.is_over(feed.source))
         self.state.val_feeds = self.feeds
         self._other_data = False
-        self._scored: dict[str, Any] = {}  # weights that a callback has put in the model by itself
 
     def restore(self) -> None:
         """Bring the loaders to where an uninterrupted run would have them."""
-        for feed in self.feeds.values():
-            if feed.persistent and self.state.validated_at:
-                with preserved_randomness(self.engine.device):  # only the first pass draws a seed for the workers
-                    iter(feed)
         self._set_generators(self.state.val_generators or [])
 
     def try_out(self) -> None:
@@ -64,7 +56,6 @@ class Validation:
             if isinstance(feed.source, Sized) and not feed.stateful:
                 with preserved_randomness(engine.device):
                     try_batches(steps, engine, self.metrics, islice(self._until_stopped(feed), 1))
-                feed.end_workers()
         self._set_generators(generators)
         engine.runner.check_next()
 
@@ -78,22 +69,20 @@ class Validation:
 
     def measure(self) -> dict[str, float]:
         """Return the values for a row. Whatever weights were validated stay in the model until `announce`."""
-        device, weights = self.engine.device, self.engine.weights
+        device = self.engine.device
         before = random_state(device), self.generators()
-        self.hooks.emit("on_validation_start", stages=_OUTER)
-        watched = any(each._runs_at == Stage.USER for each in self.hooks.listeners("on_validation_start"))
-        checksums = weights.checksums() if watched else []
-        self.hooks.emit("on_validation_start", stages=_INNER)
-        if watched and weights.changed_since(checksums) and not weights.set_aside:
-            frozen = weights.frozen()
-            self._scored = weights.copies(name for name in weights.params if name not in frozen)
         row: dict[str, float] = {}
         try:
+            self.hooks.emit("on_validation_start")
             for prefix, feed in self.feeds.items():
                 first = partial(self._recognise, prefix, feed)
                 values = evaluate(self.hooks.trainer, self.engine, self.metrics, self._until_stopped(feed), first)
                 row |= {prefix + name: value for name, value in values.items()}
-        except (KeyboardInterrupt, SystemExit):
+        except RolledBack:
+            raise
+        except BaseException as error:
+            # What prectrain refuses, such as an output that is not finite, is no reason to replace last.pt.
+            self.hooks.failed_between_steps |= not isinstance(error, PrectrainError)
             set_random_state(before[0], device)
             self._set_generators(before[1])
             raise
@@ -104,8 +93,7 @@ class Validation:
         return row if "val/" in self.feeds or not losses else {"val/loss": sum(losses) / len(losses)} | row
 
     def _until_stopped(self, feed: Feed) -> Iterator[Any]:
-        """Only the callback that changed the weights can undo that, so then a signal has to wait for the end."""
-        batches, failed = _lazily(feed), False
+        batches, failed = _lazily(feed, self.state.validated_at), False
         while True:
             try:
                 ahead = [next(batches)]
@@ -117,8 +105,8 @@ class Validation:
             numbers, failures, more = zip(
                 *feed.world.exchange([self.interrupts.number, failed, len(ahead)]), strict=True
             )
-            if any(failures) or (any(numbers) and any(more) and not self._scored):
-                raise self.interrupts.exception(int(max(numbers)), resumable=not self._scored)
+            if any(failures) or (any(numbers) and any(more)):
+                raise self.interrupts.exception(int(max(numbers)))
             if not any(more):
                 return
             yield ahead[0] if ahead else NO_BATCH
@@ -130,15 +118,7 @@ class Validation:
         self._other_data |= was is not None and (was.size, was.digest) != (now.size, now.digest)
         self.state.val_data[prefix], feed.continues = now, True
 
-    def announce(self, row: Mapping[str, float]) -> None:
-        """Call `on_validation_end` with the scored weights in the model, and then go back to training's."""
-        self.hooks.emit("on_validation_end", row, stages=_INNER)
-        scored, self._scored = self._scored, {}
-        if scored:
-            self.engine.weights.swap_in(scored)
-        self.hooks.emit("on_validation_end", row, stages=_OUTER)
-        self.engine.weights.swap_back()
 
-
-def _lazily(feed: Feed) -> Iterator[Any]:
+def _lazily(feed: Feed, number: int) -> Iterator[Any]:
+    feed.number = number
     yield from feed

@@ -61,8 +61,8 @@ class Windows:
             self.interrupts.put_off(error)  # a signal to the whole job kills the loader's workers too
             batches, stopped_by = [], self.interrupts.number
         count, examples, total, counted = len(batches), 0, 0.0, []
-        for batch in batches:
-            weight, own_examples = self.weigher.weigh(batch), count_examples(batch)
+        for batch, weight in zip(batches, self.weigher.weigh_step(batches), strict=True):
+            own_examples = count_examples(batch)
             examples, total = examples + own_examples, total + weight.loss
             if weight.loss:  # a batch that counts for nothing, as with every label masked, would have a NaN mean
                 counted.append((batch, weight, own_examples))

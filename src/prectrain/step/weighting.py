@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from prectrain.step.denominators import IGNORED, CountRules
 from prectrain.step.layout import LABELS, Layout
 from prectrain.step.objective import is_stock_loss
 
-_IGNORED = -100  # torch's and Hugging Face's default
 _FEW = 1024  # labels, which Python counts in less time than NumPy takes to start
 _BY_CLASS = ("CrossEntropyLoss", "NLLLoss", "cross_entropy", "nll_loss")
 _BY_ELEMENT = (
@@ -26,7 +26,12 @@ _BY_ELEMENT = (
 
 
 class Weighting:
-    """Reads the options of `loss_fn` at each use, as the user may change them."""
+    """Reads the options of `loss_fn` at each use, as the user may change them.
+
+    Attributes:
+        is_known: whether the loss is one whose denominator `terms` can tell.
+        learned: how to count for any other loss in training.
+    """
 
     def __init__(self, model: nn.Module, loss_fn: Any, layout: Layout) -> None:
         self.layout, self.loss_fn = layout, loss_fn
@@ -45,6 +50,8 @@ class Weighting:
         generates = self._is_hugging_face and getattr(model, "can_generate", bool)()
         self._skips_first = generates and not getattr(config, "is_encoder_decoder", False)  # nothing predicts it
         self._class_weights: tuple[Tensor, int, Any] | None = None
+        self.is_known = self._is_hugging_face or (loss_fn is not None and is_stock_loss(loss_fn))
+        self.learned = CountRules()
 
     @property
     def is_sum(self) -> bool:
@@ -53,7 +60,7 @@ class Weighting:
     def terms(self, batch: Any, may_wait: bool) -> float | None:
         """Return what the loss of `batch` is a mean over, or None if that is its examples or is not known."""
         if self._is_hugging_face and isinstance(batch, Mapping) and isinstance(labels := batch.get(LABELS), Tensor):
-            return self._count(labels[..., 1:] if self._skips_first else labels, _IGNORED, None, may_wait)
+            return self._count(labels[..., 1:] if self._skips_first else labels, IGNORED, None, may_wait)
         targets = self.layout.targets(batch, placed=False) if self._name else ()
         if len(targets) != 1 or not isinstance(target := targets[0], Tensor):
             return None
@@ -62,7 +69,7 @@ class Weighting:
         weights = (
             self.loss_fn._buffers["weight"] if isinstance(self.loss_fn, nn.Module) else self._options.get("weight")
         )
-        return self._count(target, self._options.get("ignore_index", _IGNORED), weights, may_wait)
+        return self._count(target, self._options.get("ignore_index", IGNORED), weights, may_wait)
 
     def _count(self, labels: Tensor, ignored: int, weights: Tensor | None, may_wait: bool) -> float | None:
         if labels.is_floating_point():
