@@ -24,7 +24,7 @@ from prectrain.passes.outcome import Step
 from prectrain.precision.policy import HALF, PrecisionPolicy
 
 _MOST_BLOCKS = 16  # of `autocast` that are recorded for one step
-_NOT_AGAIN = "Its batch was finite when run again, after a repair or with other random numbers."
+_NO_MEMORY = "audit: a check ran out of memory, so the next ones take fewer rows of the batch where it can be cut."
 
 
 class Auditor:
@@ -114,7 +114,9 @@ class Auditor:
         faults = check.faults(plan, ours=check.fit_memory(plan))
         if check.error and is_out_of_memory(check.error):
             history.stride = 2 * max(history.stride, 1)
-            self._once("audit: a check ran out of memory, so the next ones take fewer rows of the batch.")
+            if _NO_MEMORY not in self._said:
+                self._said.add(_NO_MEMORY)
+                notice(_NO_MEMORY)
         if not faults:  # if the step raises an error, it is about to do so again
             return False
         search = Search(plan, faults, check.called, lambda other: check.faults(other, CLEAR))
@@ -139,11 +141,6 @@ class Auditor:
             raise PrectrainError("\n".join([*map(str, found), "To go on regardless, set audit=warn."]))
         for each in news if self.engine.world.is_main else ():
             notice(f"audit: {each}")
-
-    def _once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            notice(message)
 
     # update=nearest, whose loss no gradient shows. It is the user's own choice, so it is never undone.
 
@@ -210,14 +207,16 @@ class Auditor:
         return found.text if found else advice(self.engine.plan)
 
     def warn_once(self, what: str, step: Step | None, world: World | None = None) -> None:
-        """Say `what` with its cause, once for each cause. That is looked for at the 1st, 4th, 16th, ... call."""
+        """Say `what` with its cause, which is looked for at the 1st, 4th, 16th, ... call."""
         self._warnings += 1
         if self._warnings in (4**n for n in range(12)):
-            found = self.cause(step, world)
-            cause = found.text if found else _NOT_AGAIN if step else advice(self.engine.plan)
-            if cause not in self._said:
-                self._said.add(cause)
-                notice(f"{what}. {cause}")
+            self.say_once(what, self.cause(step, world))
+
+    def say_once(self, what: str, cause: Explanation | None) -> None:
+        text = cause.text if cause else f"It was finite when run again, or could not be. {advice(self.engine.plan)}"
+        if text not in self._said:
+            self._said.add(text)
+            notice(f"{what}. {text}")
 
     # Checkpoints.
 

@@ -149,9 +149,10 @@ class Check:
         shadow = self.shadow(plan, margin, layers={part.layer for part in suspect if part.kind == "gradient"})
         damages = [damage for damage in shadow.flow.damages if damage.counts and suspect]
         if floors := [damage for damage in shadow.flow.damages if damage.is_floor]:
-            fall, excess = (self.history.loss or 0.0) - exact.size(LOSS), errors.get(LOSS, 0.0)
-            is_in_the_way = max(_OFF * exact.size(LOSS), _FALL * fall) * margin < excess < fall
-            damages += floors if is_in_the_way else []
+            loss, first = exact.size(LOSS), self.history.loss or 0.0
+            has_fallen = first - loss > max(0.4 * first, 2 * noise.get(LOSS, 0.0))
+            if has_fallen and errors.get(LOSS, 0.0) > max(_OFF * loss, _FALL * (first - loss)) * margin:
+                damages += floors
             off &= lost
         if shadow.flow.amplifies:
             off &= lost | {LOSS}
@@ -235,7 +236,7 @@ class Check:
     def _noise(self, part: Part) -> float:
         """Return how far apart two batches of this size put a part. Unless that can be measured, take its size."""
         if len(self._halves) < 2:
-            return self.exact.size(part) if self.exact and self.step.training else 0.0
+            return self.exact.size(part) if self.exact and part.kind in ("gradient", "buffers") else 0.0
         return self._halves[0].distance(self._halves[1], part) / math.sqrt(2)
 
     def _read(self, plan: Plan, peak: bool = False) -> Reading | None:

@@ -112,7 +112,7 @@ def one_per_line(faults: Iterable[Fault]) -> list[Fault]:
     """One line of code is one fault, however many layers or ranks run it."""
     by_line: dict[tuple[object, ...], Fault] = {}
     for fault in faults:
-        first = by_line.setdefault(key := fault.origin[:3], fault)
+        first = by_line.setdefault(key := (fault.origin.file, fault.origin.line), fault)
         by_line[key] = first._replace(suspects=tuple(dict.fromkeys(first.suspects + fault.suspects)))
     return list(by_line.values())
 

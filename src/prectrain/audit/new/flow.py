@@ -184,7 +184,7 @@ class Flow:
         """Compare the indices or the mask that an operation gave with those that fp32 gives."""
         share = float((real != exact).float().mean())
         if share > self.jump:
-            sources = [each.value for each in operands if each.value]
+            sources = [each.value for each in operands if each.value and each.value.error]
             value = Value(site, real.dtype, error=share, source=max(sources, key=lambda v: v.error, default=None))
             # Near ties fall either way in any model. Whole numbers, such as ids, must come back as they went in.
             self._add(Damage("choice", value, counts=site.op == "cast" and not operands[0].exact.frac().any()))
@@ -200,7 +200,7 @@ class Flow:
         if damage.kind != "rounding" or value.error == math.inf:
             damage.counts = True
         elif 0 < grain <= _COARSE:
-            damage.is_floor = is_loss or site.op in ("sub", "add", "log_softmax")
+            damage.is_floor = is_loss or (site.op in ("sub", "add", "log_softmax") and not site.backward)
         else:  # gradients cancel in the backward pass of any model, as before a norm or a softmax
             damage.counts |= is_loss or not site.backward
 
