@@ -1,4 +1,5 @@
 import copy
+import warnings
 
 import numpy as np
 import pytest
@@ -208,3 +209,86 @@ def test_inputs_and_targets_are_not_rounded_on_arrival(policy):
     x, y = torch.rand(4, 6) + 600, torch.rand(4, 1) + 1000
     trainer_for(model, policy, lambda out, y: (seen.extend([y, out]), out.mean())[1]).fit([(x, y)])
     assert torch.equal(seen[0], x) and torch.equal(seen[1], y) and seen[2].dtype == torch.float32
+
+
+@torch.library.custom_op("test_repairs::count", mutates_args=["total"])
+def count(x: torch.Tensor, total: torch.Tensor) -> None:
+    total.add_(torch.dot(x, total * 0 + 1))
+
+
+def fake_quantise(x):
+    with warnings.catch_warnings(action="ignore"):
+        quantiser = torch.ao.quantization.FusedMovingAvgObsFakeQuantize()
+    quantiser(x)
+    return torch.stack([quantiser.zero_point[0], quantiser.scale[0], quantiser.activation_post_process.max_val])
+
+
+def with_state(dtype, write):
+    return lambda x: written(torch.ones(4, dtype=dtype if x.dtype != torch.float32 else None), lambda s: write(x, s))
+
+
+WRITES_STATE = {
+    "fake quantiser": fake_quantise,
+    "batch_norm": with_state(torch.float64, lambda x, s: F.batch_norm(x, s, s.clone(), training=True, momentum=1)),
+    "instance_norm": with_state(torch.float16, lambda x, s: F.instance_norm(x[None], s, s.clone(), momentum=1)),
+    "custom operator": with_state(torch.float64, lambda x, s: count(x[0], s)),
+    "foreach": with_state(torch.float16, lambda x, s: torch._foreach_lerp_([s], [x[0]], 0.5)),
+    "out= of two": with_state(torch.float16, lambda x, s: torch.max(x, 0, out=(s, INDEX.clone()))),
+}
+
+
+@pytest.mark.parametrize("name", WRITES_STATE)
+def test_a_repair_keeps_what_the_operator_writes(name):
+    x = torch.randn(4, 4).bfloat16()
+    expected = WRITES_STATE[name](x.float())
+    with Trainer(nn.Identity(), precision="bf16-amp", device="cpu").autocast():
+        result = WRITES_STATE[name](x)
+    torch.testing.assert_close(result.float(), expected, rtol=2e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("slope_of", [lambda y, x: torch.autograd.grad(y, x)[0], lambda y, x: y.backward() or x.grad])
+def test_an_inner_backward_pass_follows_the_layer_overrides(slope_of):
+    model, x = Net(lambda m, x: m.body(x), body=nn.Linear(6, 1)), torch.randn(4, 6, requires_grad=True)
+    with Trainer(model, precision=PrecisionPolicy("fp16-amp", layers={"body": "fp32"}), device="cpu").autocast():
+        slope = slope_of(model(x).sum() * 1e-10, x)
+    assert relative_error(slope, 1e-10 * model.body.weight.expand(4, 6)) < 1e-6
+
+
+# Whether a call is tried again goes by the words of torch's error.
+STOCK_ERRORS = {
+    "same dtype": lambda: MIXING @ MIXING.double(),
+    "Input type": lambda: F.conv1d(GRID.byte(), MIXING[..., None], MIXING[0]),
+    "mixed dtype": lambda: F.layer_norm(MIXING.double(), (4,), MIXING[0]),
+    "scalar types: Long, Int": lambda: F.embedding(INDEX.short(), MIXING),
+    "used as indices": lambda: MIXING[INDEX.short()],
+    "boolean masks": lambda: MIXING.masked_fill(MASK.byte(), 0),
+    "dtypes match": lambda: MIXING.clone().index_put_((INDEX,), MIXING.half()),
+    "not implemented for": lambda: torch.pdist(MIXING.half()),
+    "Unsupported dtype": lambda: torch.fft.rfft(MIXING.bfloat16()),
+    "only supported for": lambda: torch.view_as_complex(MIXING.bfloat16().view(8, 2)),
+    "unsupported ScalarType": lambda: MIXING.bfloat16().numpy(),
+    "could not infer output dtype": lambda: MASK.mean(),
+    "device": lambda: MIXING + MIXING.to("meta"),
+}
+
+
+@pytest.mark.parametrize("words", STOCK_ERRORS)
+def test_each_kind_of_error_that_torch_really_raises_is_repaired(words):
+    with pytest.raises((RuntimeError, TypeError, IndexError), match=words):
+        STOCK_ERRORS[words]()
+    trainer = Trainer(nn.Identity(), device="cpu")
+    with trainer.autocast():
+        STOCK_ERRORS[words]()
+    assert len(trainer.repairs) == 1
+
+
+def test_torchs_own_complaint_about_an_integer_mask_is_recognised():
+    with pytest.raises(PrectrainError) as raised, Trainer(nn.Identity(), device="cpu").autocast():
+        attend(MIXING[None], MASK[:1].long())
+    assert isinstance(raised.value.__cause__, AssertionError)
+
+
+@pytest.mark.gpu("mps")
+def test_the_real_complaint_of_mps_about_float64_is_recognised():
+    with Trainer(nn.Identity(), device="mps").autocast():
+        assert MIXING.to("mps").double().dtype == torch.float32

@@ -1,11 +1,14 @@
 """A momentum teacher in half precision follows its student, however the update is spelt and wherever it runs."""
 
 import copy
+import gc
+import io
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from toys import Net, assert_same, classes, mlp, trainer_for
 
 from prectrain import Callback, PrecisionPolicy, PrectrainError
@@ -47,6 +50,7 @@ UPDATES = {
     "copy_": each(lambda slow, fast: slow.copy_(slow * (1 - RATE) + fast * RATE)),
     "[...] =": each(lambda slow, fast: slow.__setitem__(..., torch.lerp(slow, fast, RATE))),
     "a view": each(lambda slow, fast: slow.view(-1).sub_(RATE * (slow - fast).view(-1))),
+    ".float()": each(lambda slow, fast: slow.data.float().lerp_(fast.float(), RATE)),
     "out=": each(lambda slow, fast: torch.lerp(slow, fast, RATE, out=slow)),
     "state_dict": by_state_dict,
     "foreach": by_foreach,
@@ -58,11 +62,12 @@ UPDATES = {
 class Run:
     """Trains a student, and keeps beside its teacher what the teacher should be, in float64."""
 
-    def __init__(self, update, where, precision="bf16-pure", callbacks=(), **options):
+    def __init__(self, update, where, precision="bf16-pure", callbacks=(), requires_grad=False, **options):
         torch.manual_seed(0)
-        self.student, self.teacher = nn.Linear(6, 3), nn.Linear(6, 3).bfloat16().float().requires_grad_(False)
+        self.student, self.teacher = nn.Linear(6, 3), nn.Linear(6, 3).bfloat16().float()
+        self.teacher.requires_grad_(requires_grad)
         self.update, self.where = torch.no_grad()(update), where
-        self.start = self.teacher.weight.double()
+        self.start = self.teacher.weight.detach().double()
         self.exact = self.start.clone()
         parts = {} if where == "frozen=" else {"teacher": self.teacher}
         self.model = Net(self.forward, student=self.student, **parts)
@@ -75,7 +80,7 @@ class Run:
     def forward(self, _, x):
         if self.where == "forward":
             self.follow()
-        return self.student(x) + 0.1 * self.teacher(x)
+        return self.student(x) + 0.1 * self.teacher(x).detach()
 
     def follow(self):
         self.update(self.teacher, self.student)
@@ -94,7 +99,7 @@ class Run:
         return self
 
     def share_missed(self):
-        return float((self.teacher.weight - self.exact).norm() / (self.exact - self.start).norm())
+        return float((self.teacher.weight.detach() - self.exact).norm() / (self.exact - self.start).norm())
 
 
 @pytest.mark.parametrize("where", ["forward", "callback"])
@@ -113,6 +118,9 @@ def test_each_spelling_follows_the_student(name, where):
     [
         ("frozen=", {}),
         ("own loop", {}),
+        ("forward", {"requires_grad": True}),
+        ("callback", {"requires_grad": True}),
+        ("own loop", {"requires_grad": True}),
         ("callback", {"precision": "fp16-pure"}),
         ("forward", {"compile": {"backend": "aot_eager"}}),
         ("callback", {"compile": {"backend": "aot_eager"}}),
@@ -132,7 +140,7 @@ def test_none_loses_the_updates_and_strict_raises():
     assert Run(UPDATES[".data"], "callback", fixed).train().share_missed() < 0.01
 
 
-def test_a_weight_that_backward_still_needs_waits_for_the_next_pass():
+def test_a_weight_that_backward_still_needs():
     def forward(m, x):
         out = m.codes(m.first(x))
         m.codes.weight.data.mul_(1 - RATE)
@@ -164,3 +172,67 @@ def test_reading_saving_and_loading_frozen_weights_widens_nothing(tmp_path):
     trainer.load(tmp_path / "last.pt")
     trainer.fit(classes())
     assert {param.dtype for param in model.parameters()} == {torch.bfloat16} and not trainer.repairs
+
+
+@pytest.mark.parametrize("where", ["forward", "callback"])
+def test_torchs_averaged_model_moves_as_in_fp32(where):
+    def moved(policy):
+        torch.manual_seed(0)
+        student = nn.Linear(6, 3)
+        teacher, start = AveragedModel(student, multi_avg_fn=get_ema_multi_avg_fn(0.998)), student.weight.clone()
+        model, callback = Net(lambda m, x: m.student(x), student=student, teacher=teacher), Callback()
+        if where == "forward":
+            model.register_forward_pre_hook(lambda m, _: m.teacher.update_parameters(m.student))
+        else:
+            callback.on_step_end = lambda *_: teacher.update_parameters(student)
+        trainer = trainer_for(model, policy, callbacks=[callback])
+        trainer.fit(classes() * 25)
+        return trainer.weights()["teacher.module.weight"] - start.detach()
+
+    exact = moved("fp32")
+    assert (moved("bf16-pure") - exact).norm() < 0.05 * exact.norm()
+
+
+def test_views_that_the_code_has_kept_still_reach_the_teacher():
+    views = []
+
+    def update(teacher, student):
+        views[:] = views or teacher.state_dict().values()
+        for slow, fast in zip(views, student.parameters(), strict=True):
+            slow.mul_(1 - RATE).add_(fast, alpha=RATE)
+
+    for where in ("forward", "callback"):
+        views.clear()
+        assert Run(update, where).train().share_missed() < 0.04
+
+
+@pytest.mark.parametrize("compile", [False, {"backend": "eager"}])
+@pytest.mark.parametrize("upcast", [lambda w: w.data.float(), lambda w: w.detach().to(torch.float32)[:]])
+def test_a_trained_weight_that_is_clamped_through_float_is_clamped_and_stays_in_half(upcast, compile):
+    def forward(m, x):
+        upcast(m.body.weight).clamp_(-0.125, 0.125)
+        return m.body(x)
+
+    model = Net(forward, body=nn.Linear(6, 3))
+    trainer_for(model, "bf16-pure", compile=compile).fit(classes() * 5)
+    assert model.body.weight.dtype == torch.bfloat16 and model.body.weight.abs().max() < 0.14
+
+
+def test_float_is_a_copy_of_a_weight_that_the_user_gave_in_half():
+    model = Net(lambda m, x: m.head(x @ m.base.float().mul_(2)), head=mlp())
+    model.base = nn.Parameter(torch.eye(6).bfloat16(), requires_grad=False)
+    trainer_for(model, "bf16-pure").fit(classes())
+    assert torch.equal(model.base, torch.eye(6).bfloat16())
+
+
+def test_an_own_loops_teacher_is_copied_and_saved_as_plain_tensors_and_is_plain_once_the_trainer_is_gone():
+    run = Run(UPDATES["lerp_"], "own loop").train(8)
+    teacher, file = run.teacher, io.BytesIO()
+    torch.save([teacher.state_dict(), teacher.weight], file)
+    file.seek(0)
+    state, weight = torch.load(file, weights_only=True)
+    assert type(state["bias"]) is type(copy.deepcopy(teacher.state_dict())["bias"]) is torch.Tensor
+    assert type(weight) is type(copy.deepcopy(teacher).weight) is nn.Parameter and torch.equal(weight, teacher.weight)
+    del run
+    gc.collect()
+    assert type(teacher.weight) is nn.Parameter
