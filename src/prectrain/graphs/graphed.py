@@ -1,31 +1,39 @@
 """Deciding for each training pass whether it is replayed, recorded, traced or simply run."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import io
+import pickle
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from prectrain.base.errors import PrectrainError, notice
 from prectrain.base.tensors import map_tensors, named_tensors
+from prectrain.base.torch_internals import dispatch_mode_count, no_torch_function
 from prectrain.graphs.cuda import CudaGraphs
-from prectrain.graphs.passes import Context, Pass, Trace, TracedPass, detached
-from prectrain.graphs.recording import RecordedPass, Recording
-from prectrain.graphs.staleness import Staleness
+from prectrain.graphs.guards import Guards
+from prectrain.graphs.passes import Context, Pass, Trace, TracedPass, detached, tensors_in
+from prectrain.graphs.recording import RecordedPass, Recording, RerunPass
 from prectrain.graphs.trace import Uncapturable, difference
-from prectrain.graphs.watch import containers_of
 from prectrain.optim.weights import Weights
+from prectrain.parallel.world import World
 from prectrain.passes.compiler import Compiler
-from prectrain.passes.context import Scope
+from prectrain.passes.context import PrecisionContext
+from prectrain.passes.outcome import Method, MicroBatch, Outcome, Step, Trial
 from prectrain.passes.runner import Runner
+from prectrain.passes.verification import MOST_TRIES, Undecided, disagreement
 
 MOST_GRAPHS = 4  # each keeps a set of gradients
-_MOST_SHAPES = 64  # that are counted, to find those that recur
+RETRACE_INTERVAL = 1000  # replays. It is for what no guard sees, such as the state of a C extension.
+_RECENT = 64  # passes, within which a kind of batch has to recur
 _MOST_FAILURES = 2  # one may come from a table that is made on first use
-_MOST_SHORT_LIVES, _SHORT_LIFE = 8, 20  # recordings in a row, and the replays that repay one
+_MOST_IDLE_CHANGES = 3  # in a row, with no replay between them
+_MOST_SHORT_LIVES, _SHORT_LIFE = 8, 20  # changes in a row, and the replays that repay the tracing of one
 _NO_PASS = Pass()
 
 
@@ -34,14 +42,20 @@ class _Slot:
     """What is known of the passes over one kind of batch."""
 
     trace: Trace | None = None
+    guards: Guards | None = None
     agrees: bool = False  # whether two passes in a row gave that trace
-    doubts: int = 0  # as `Staleness` had counted them by then
-    failures: int = 0
+    is_warm: bool = False  # whether its compiled code, if it has any, has run
     recording: Recording | None = None
+    is_verified: bool = False
+    failures: int = 0
+    undecided: int = 0
+    traced_at: int = 0  # in replays
+    idle_changes: int = 0
+    short_lives: int = 0
 
 
 class GraphedRunner(Runner):
-    """Replays training passes, once two eager ones have done exactly the same.
+    """Replays a training pass once two eager ones have done exactly the same, and for as long as its guards hold.
 
     Attributes:
         replays: the number of passes that were replayed.
@@ -49,145 +63,179 @@ class GraphedRunner(Runner):
     """
 
     def __init__(
-        self, scope: Scope, compiler: Compiler | None, backend: CudaGraphs, weights: Weights, required: bool
+        self,
+        scope: PrecisionContext,
+        compiler: Compiler | None,
+        backend: CudaGraphs,
+        weights: Weights,
+        trial: Trial,
+        required: bool,
     ) -> None:
         """If graphs are `required`, a step that cannot be recorded is an error."""
         super().__init__(scope, compiler)
-        self.backend, self.weights, self.required = backend, weights, required
+        self.backend, self.weights, self.trial, self.required = backend, weights, trial, required
         self.replays = 0
         self.reason: str | None = None
-        self._slots: dict[Any, _Slot] = {}
-        self._seen: dict[Any, tuple[int, int]] = {}
-        self._staleness = Staleness(scope, weights)
+        self._slots: dict[Hashable, _Slot] = {}
+        self._recent: deque[Hashable] = deque(maxlen=_RECENT)  # the kinds of batch that had no slot
         self._pass = _NO_PASS
         self._said: set[str] = set()
-        self._short_lives = self._replays_at_drop = 0
 
-    def train(self, method: Callable[[Any], Any], batch: Any, last: bool, logged: dict[str, Any]) -> Any:
+    def train(self, method: Method, batch: Any, last: bool, logged: dict[str, Any]) -> Any:
         if self.reason and self.required:
             raise PrectrainError(refusal(self.reason))
         if self.reason or self._pass is not _NO_PASS:
-            return self.run(method, batch)
-        self._staleness.count_pass()
+            return super().train(method, batch, last, logged)
         inputs, slot = self._slot_for(method, batch, last)
         if slot is None or self._needs_python():
-            return detached(self.run(method, batch), logged)
-        if slot.recording:
-            self.scope.rulebook.start_pass(training=True)
-        self._staleness.look(method)
-        if slot.recording is None and slot.agrees and slot.doubts == self._staleness.doubts:
-            if not self._record(slot, method, batch, logged):
-                return detached(self.run(method, batch), logged)
-        elif slot.recording is None or self._staleness.is_due(last):
-            return self._trace(slot, method, batch, last, logged)
-        assert slot.recording
+            return detached(super().train(method, batch, last, logged), logged)
+        change = slot.guards and slot.guards.changed()
+        if change or not slot.agrees or self.replays - slot.traced_at >= RETRACE_INTERVAL:
+            return self._trace(slot, change, method, batch, last, logged)
+        if not slot.is_verified and not (
+            self._record(slot, method, batch, logged) and self._verify(slot, method, batch)
+        ):
+            return detached(super().train(method, batch, last, logged), logged)
         self.replays += 1
-        self._staleness.count_replay()
+        self.scope.start_pass(training=True)
+        result = self._replay(slot, inputs, logged)
+        self.scope.end_pass()
+        return result
+
+    def _replay(self, slot: _Slot, inputs: list[Tensor], logged: dict[str, Any]) -> Any:
+        assert slot.recording
         self._pass = slot.recording
         try:
-            result = slot.recording.replay(inputs, logged)
+            return slot.recording.replay(inputs, logged)
         finally:
             self._pass = _NO_PASS
-        self.scope.rulebook.frozen.end_pass()
-        return result
 
     def _needs_python(self) -> bool:
-        is_watched = torch.is_anomaly_enabled() or torch._C._len_torch_dispatch_stack()  # as by a FLOP counter
-        return bool(is_watched or self.eagerly or not self.is_fast(training=True))
+        is_watched = torch.is_anomaly_enabled() or dispatch_mode_count()  # as by a FLOP counter
+        return bool(is_watched or self.eagerly or self.holds_compiler or not self.is_fast(training=True))
 
-    def _slot_for(self, method: Any, batch: Any, last: bool) -> tuple[list[Tensor], _Slot | None]:
+    def _slot_for(self, method: Method, batch: Any, last: bool) -> tuple[list[Tensor], _Slot | None]:
         """Return the batch's tensors, and a slot if batches like it recur and there is room."""
-        named, others = dict(named_tensors(batch)), list[Any]()
-        map_tensors(lambda tensor: tensor, batch, lambda leaf: others.append(leaf) or leaf)  # type: ignore[func-returns-value]
-        if obstacle := _batch_obstacle(named, others, self.backend.device):
-            self._give_up(obstacle)
+        if self.scope.plan.savings:
+            self._slots.clear()
+            self._notice(fallback("it has to save memory, and a graph would need more"))
             return [], None
-        layouts = [(name, tensor.shape, tensor.stride(), tensor.dtype) for name, tensor in named.items()]
-        # What `step` returns depends on `last`, and the code after it may too.
-        key = (method, last, type(batch), *layouts, *others)
+        try:
+            inputs, signature = _signature(batch, self.backend.device)
+        except Uncapturable as obstacle:
+            self._give_up(str(obstacle))
+            return [], None
+        key = method, last, signature  # what `step` returns depends on `last`, and the code after it may too
         if key not in self._slots and len(self._slots) < MOST_GRAPHS:
-            count, doubts = self._seen.get(key, (0, None))
-            self._seen[key] = count + 1, self._staleness.doubts
-            # An epoch's last batch does not count as recurring. A compiler has to have met the shape.
-            if doubts == self._staleness.doubts and (count >= 3 or not self._is_compiled()):
+            if key in self._recent:
                 self._slots[key] = _Slot()
-            elif len(self._seen) > _MOST_SHAPES:
-                self._seen.clear()
+            elif len(self._recent) == _RECENT and not self._slots:
                 self._notice(
-                    "batches differ in their shapes or in values that are not tensors, so most steps run without a "
-                    "CUDA graph. Pad them to a few sizes, and leave out names and the like."
+                    "batches differ in their shapes or in values that are not on the device, so the steps run without "
+                    "a CUDA graph. Pad them to a few sizes, and leave out names and the like."
                 )
-        return list(named.values()), self._slots.get(key)
+        self._recent.append(key)
+        return inputs, self._slots.get(key)
 
-    def _is_compiled(self) -> bool:
-        modules = (module for root in self.scope.plan.roots.values() for module in root.modules())
-        return self.compiler is not None or any(
-            module._compiled_call_impl or "_orig_mod" in module._modules for module in modules
-        )
+    # From an eager pass to a replay: trace, record, verify.
 
-    # Eager passes that are traced: to warm up, and later to compare.
-
-    def _trace(self, slot: _Slot, method: Any, batch: Any, last: bool, logged: dict[str, Any]) -> Any:
-        traced = TracedPass(self._context(method, logged), may_skip=last and self.scope.plan.loss_scaling)
-        with self._during(traced), torch.compiler.set_stance("force_eager") if self._is_compiled() else nullcontext():
+    def _trace(
+        self, slot: _Slot, change: str | None, method: Method, batch: Any, last: bool, logged: dict[str, Any]
+    ) -> Any:
+        """Run an eager pass, and compare it with the one before. `change` names a guard that has failed."""
+        traced = TracedPass(self._context(logged), slot.guards, may_skip=last and self.scope.plan.loss_scaling)
+        with self._during(traced):
             result = traced.run(self._policy(method), method, map_tensors(Tensor.clone, batch))
-        trace, before = traced.trace, slot.trace
-        obstacle = trace.obstacle or self._counter_read(trace)
-        changed = before and not obstacle and difference(before.ops, trace.ops)
-        if slot.recording and (obstacle or changed):
-            self._drop_stale(self._staleness.cause or obstacle or str(changed))
-        elif slot.recording:
-            self._staleness.confirm(last)
-        elif obstacle:
+        guards = Guards(traced.reads, method)
+        guards.add("a repair", partial(getattr, self.scope, "revision"))
+        obstacle = traced.tracer.obstacle or guards.obstacle
+        differs = slot.trace and difference(slot.trace.tracer.ops, traced.tracer.ops)
+        was_replayed = slot.is_verified
+        if slot.recording and (obstacle or differs):
+            self._drop_graphs()
+        if obstacle:
+            slot.trace, slot.guards, slot.agrees = None, guards, False
             self._fail(slot, obstacle)
-        else:
-            expected = slot.doubts != self._staleness.doubts
-            slot.trace, slot.agrees, slot.doubts = trace, bool(before and not changed), self._staleness.doubts
-            if changed and not expected:
-                self._fail(slot, f"it differs from step to step: {changed}")
-        self._staleness.reads_epoch |= "epoch" in trace.reads
+            return result
+        slot.agrees, slot.trace, slot.guards = bool(slot.trace and not differs), traced.trace, guards
+        slot.is_warm = not traced.trace.compiled
+        life, slot.traced_at = self.replays - slot.traced_at, self.replays
+        if change:
+            self._count_change(slot, change, life)
+            if differs and was_replayed and not self.reason:
+                self._notice(f"{change} has changed, so the step's CUDA graph is recorded anew: {differs}.", change)
+        elif differs and was_replayed:
+            self._give_up(f"it has changed unseen, which up to {life} replays may have missed: {differs}")
+        elif differs:
+            self._fail(slot, f"it differs from step to step: {differs}")
         return result
 
-    def _counter_read(self, trace: Trace) -> str | None:
-        """Code that runs every n-th step would show in no trace, or only by chance."""
-        for name in sorted(trace.reads.keys() & {"global_step", "examples_seen"}):
-            found = f"the code at {trace.reads[name]} reads self.{name}"
-            if not self.required:
-                return found
-            self._notice(f"{found}, but a CUDA graph repeats what that code did when it was recorded.")
-        return None
+    def _count_change(self, slot: _Slot, change: str, life: int) -> None:
+        slot.idle_changes = 1 if life else slot.idle_changes + 1
+        slot.short_lives = slot.short_lives + 1 if life < _SHORT_LIFE else 0
+        if slot.idle_changes >= _MOST_IDLE_CHANGES:
+            self._give_up(f"{change} changes at every step")
+        elif slot.short_lives >= _MOST_SHORT_LIVES and not self.required:
+            self._give_up(f"{change} changes too often to repay a recording")
 
-    def _record(self, slot: _Slot, method: Any, batch: Any, logged: dict[str, Any]) -> bool:
+    def _record(self, slot: _Slot, method: Method, batch: Any, logged: dict[str, Any]) -> bool:
+        """Return whether the slot has a recording now."""
         assert slot.trace
+        if slot.recording or not slot.is_warm:
+            slot.is_warm = True  # by the eager pass that follows
+            return slot.recording is not None
         if not self.required and not self.backend.has_room():
             self._give_up("the device has too little memory to spare for a graph's pool")
             return False
-        recorded = RecordedPass(self._context(method, logged), slot.trace, self._is_compiled())
+        recorded = RecordedPass(self._context(logged), slot.trace)
         try:
             with self._during(recorded):
                 slot.recording = recorded.run(self._policy(method), method, map_tensors(Tensor.clone, batch))
         except Exception as error:  # if the fault is the step's own, the eager pass raises it again
             said = str(error).partition("\n")[0]
             self._drop_graphs()
+            slot.agrees = False
             self._fail(slot, said if isinstance(error, Uncapturable) else f"the capture failed ({said})")
             return False
         slot.failures = 0
-        if sum(each.recording is not None for each in self._slots.values()) == 1:
-            self._staleness.start()
         return True
 
-    def _policy(self, method: Any) -> AbstractContextManager[None]:
+    def _verify(self, slot: _Slot, method: Method, batch: Any) -> bool:
+        """Return whether a replay gives the loss, the gradients and the buffers of an eager pass."""
+        trace, plan = slot.trace, self.scope.plan
+        assert trace
+        if self.trial is None:
+            slot.is_verified = True
+            return True
+
+        def replay(batch: Any) -> Any:
+            with no_torch_function():  # a trial has the policy on, and the recording has it inside
+                return self._replay(slot, tensors_in(batch), {})
+
+        def run(method: Method, **options: Any) -> Outcome:
+            with _restoring(trace.tracer.written), self._during(RerunPass(trace)):
+                return self.trial(step._replace(method=method), plan, compiled=True, **options)
+
+        step = Step(method, [MicroBatch(batch)], moved=True)
+        try:
+            fault = disagreement(partial(run, replay), partial(run, method), step, plan, self.trial, World(), True)
+        except Undecided as why:
+            slot.undecided += 1
+            if slot.undecided >= MOST_TRIES:
+                self._give_up(f"a replay could not be compared with an eager pass, since {why}")
+            return False
+        if fault:
+            self._give_up(f"on this device its replay {fault}")
+        slot.is_verified, slot.undecided = not fault, 0
+        return slot.is_verified
+
+    def _policy(self, method: Method) -> AbstractContextManager[None]:
         return super().forward(getattr(method, "__self__", None))
 
-    def _context(self, method: Any, logged: dict[str, Any]) -> Context:
-        optimizers = self.weights.optimizers
-        held = (param for each in optimizers for group in each.param_groups for param in group["params"])
+    def _context(self, logged: dict[str, Any]) -> Context:
+        held = (param for each in self.weights.optimizers for group in each.param_groups for param in group["params"])
         params = list(dict.fromkeys((*self.weights.params.values(), *held)))
-
-        def containers() -> dict[str, Any]:
-            return containers_of(method, self.scope.plan.roots) | _hyperparameters(optimizers)
-
-        return Context(self.backend, params, containers, logged, super().backward)
+        return Context(self.backend, params, logged, super().backward)
 
     @contextmanager
     def _during(self, current: Pass) -> Iterator[None]:
@@ -202,18 +250,7 @@ class GraphedRunner(Runner):
     def _drop_graphs(self) -> None:
         """All go together: destroying one frees the cuBLAS workspace of its stream, which the others use."""
         for slot in self._slots.values():
-            slot.recording, slot.trace, slot.agrees = None, None, False
-
-    def _drop_stale(self, cause: str) -> None:
-        self._drop_graphs()
-        is_short = self.replays - self._replays_at_drop < _SHORT_LIFE
-        self._short_lives, self._replays_at_drop = (self._short_lives + 1) * is_short, self.replays
-        if self._short_lives >= _MOST_SHORT_LIVES and not self.required:
-            self._give_up(f"it changes too often to repay a recording: {cause}")
-            return
-        late = self._staleness.unchecked
-        stale = f" Up to {late} replays before this may have missed that." if late else ""
-        self._notice(f"the step has changed, so its CUDA graph is recorded anew: {cause}.{stale}", cause)
+            slot.recording, slot.is_verified = None, False
 
     def _fail(self, slot: _Slot, reason: str) -> None:
         slot.failures += 1
@@ -227,15 +264,15 @@ class GraphedRunner(Runner):
             notice(fallback(reason))
 
     def _notice(self, message: str, about: str | None = None) -> None:
-        if (topic := (about or message).partition(" got ")[0]) not in self._said:
+        if (topic := about or message) not in self._said:
             self._said.add(topic)
             notice(message)
 
     # What the rest of the run tells a runner.
 
-    def forward(self, trainer: object = None) -> AbstractContextManager[None]:
+    def forward(self, trainer: object = None, batch: object = None) -> AbstractContextManager[None]:
         self._pass.note_pass()
-        return super().forward(trainer)
+        return super().forward(trainer, batch)
 
     def around_backward(self, call: Callable[[Tensor], None], loss: Tensor) -> None:
         self._pass.around_backward(call, loss)
@@ -246,15 +283,10 @@ class GraphedRunner(Runner):
     def backward(self, loss: Tensor, gradient: Tensor, inputs: Sequence[Tensor] | None, retain: bool = False) -> None:
         self._pass.backward(super().backward, loss, gradient, inputs, retain)
 
-    def note_read(self, name: str) -> None:
-        if not torch.compiler.is_compiling():
-            self._pass.note_read(name)
-
-    def start_epoch(self) -> None:
-        self._staleness.start_epoch()
-
     def settings_changed(self) -> None:
-        self._staleness.doubt()
+        super().settings_changed()
+        if self.scope.plan.savings:
+            self._slots.clear()  # which frees their pool
 
 
 def refusal(reason: str) -> str:
@@ -268,21 +300,60 @@ def fallback(reason: str) -> str:
     return f"the training step runs without a CUDA graph: {reason}."
 
 
-def _batch_obstacle(tensors: Mapping[str, Tensor], others: list[Any], device: torch.device) -> str | None:
-    for name, tensor in tensors.items():
-        if tensor.device != device:
-            return f"{name} is on {tensor.device}"
-        if tensor.requires_grad or tensor.layout != torch.strided or tensor.is_nested:
-            return f"{name} is sparse, is nested or needs a gradient"
-    for leaf in others:
+@contextmanager
+def _restoring(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """A trial cannot see what a replay writes."""
+    saved = [tensor.clone() for tensor in tensors]
+    try:
+        yield
+    finally:
+        for tensor, values in zip(tensors, saved, strict=True):
+            tensor.copy_(values)
+
+
+def _signature(batch: object, device: torch.device) -> tuple[list[Tensor], Hashable]:
+    """Return the tensors that are copied into a graph, and all else about the batch, which a graph takes as fixed."""
+
+    def check(leaf: object) -> object:
         if leaf is not None and not isinstance(leaf, int | float | str):
-            return f"the batch holds a {type(leaf).__name__}, which cannot be copied into a graph"
-    return None
+            raise Uncapturable(f"the batch holds a {type(leaf).__name__}, which cannot be copied into a graph")
+        return leaf
+
+    map_tensors(lambda tensor: tensor, batch, check)
+    named = dict(named_tensors(batch))
+    for name, tensor in named.items():
+        if tensor.device != device:
+            raise Uncapturable(f"{name} is on {tensor.device}")
+        if tensor.requires_grad or tensor.layout != torch.strided or tensor.is_nested:
+            raise Uncapturable(f"{name} is sparse, is nested or needs a gradient")
+    inputs = list(named.values())
+    return inputs, _Signature(inputs).of(batch)
 
 
-def _hyperparameters(optimizers: Sequence[Optimizer]) -> dict[str, Any]:
-    return {
-        f"{type(optimizer).__name__}.param_groups[{index}]" + " " * number: group
-        for number, optimizer in enumerate(optimizers)
-        for index, group in enumerate(optimizer.param_groups)
-    }
+class _Signature(pickle.Pickler):
+    """Pickling reaches what a walk over the containers does not, such as the lengths in a PackedSequence."""
+
+    def __init__(self, inputs: list[Tensor]) -> None:
+        self.file, self.inputs, self.parts = io.BytesIO(), set(map(id, inputs)), list[object]()
+        super().__init__(self.file)
+        self.fast = True  # or equal strings would give other bytes if they are not the same object
+
+    def of(self, batch: object) -> Hashable:
+        try:
+            self.dump(batch)
+        except (pickle.PicklingError, TypeError, ValueError) as error:
+            raise Uncapturable(f"the batch cannot be compared with the one before ({error})") from error
+        return self.file.getvalue(), *self.parts
+
+    def persistent_id(self, value: object) -> int | None:
+        if id(value) in self.inputs and isinstance(value, Tensor):
+            self.parts.append((value.shape, value.stride(), value.dtype))
+        elif isinstance(value, Tensor) and not value.is_cpu:
+            raise Uncapturable("the batch holds a tensor outside its items and fields")
+        elif isinstance(value, Tensor):
+            self.parts.append((value.shape, value.dtype, *value.flatten().tolist()))
+        elif callable(value) and isinstance(value, Hashable):  # a local class could not be pickled
+            self.parts.append(value)
+        else:
+            return None
+        return 0

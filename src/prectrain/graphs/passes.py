@@ -15,11 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prectrain.base.modules import Patch, patched
+from prectrain.base.errors import user_line
+from prectrain.base.modules import patched
 from prectrain.base.tensors import map_tensors, named_tensors
 from prectrain.graphs.cuda import CudaGraphs
-from prectrain.graphs.trace import WAITS, Op, Tracer
-from prectrain.graphs.watch import Watch
+from prectrain.graphs.guards import Guards, Reads
+from prectrain.graphs.trace import WAITS, Tracer
 
 Grads = dict[Tensor, Tensor]
 Backward = Callable[[Tensor, Tensor, Sequence[Tensor] | None, bool], None]  # as `Runner.backward`
@@ -30,7 +31,6 @@ class Context(NamedTuple):
 
     backend: CudaGraphs
     params: list[Tensor]
-    containers: Callable[[], dict[str, Any]]  # of the Python state that the user's code must leave alone
     logged: dict[str, Any]
     backward: Backward
 
@@ -39,13 +39,11 @@ class Context(NamedTuple):
 class Trace:
     """What an eager pass did."""
 
-    ops: list[Op] = field(default_factory=list)
-    held: dict[int, Any] = field(default_factory=dict)
-    obstacle: str | None = None
+    tracer: Tracer
     busy: list[bool] = field(default_factory=list)  # whether each segment has work for the device
     backwards: list[tuple[Sequence[Tensor] | None, bool]] = field(default_factory=list)  # inputs, retain
     stepped: list[Any] = field(default_factory=list)  # what each `step` returned
-    reads: dict[str, str] = field(default_factory=dict)  # the line that reads each of the Trainer's counters
+    compiled: bool = False  # whether it would have run compiled code
 
 
 class Pass:
@@ -60,9 +58,6 @@ class Pass:
     def backward(self, run: Backward, *arguments: Any) -> None:
         run(*arguments)
 
-    def note_read(self, name: str) -> None:
-        pass
-
     def note_pass(self) -> None:
         """Another pass starts inside this one."""
 
@@ -70,10 +65,11 @@ class Pass:
 class TracedPass(Pass):
     """An eager pass that is watched, to learn whether and how it can be recorded."""
 
-    def __init__(self, context: Context, may_skip: bool) -> None:
-        """`may_skip`: whether loss scaling decides what `step` returns."""
-        self.context, self.may_skip, self.trace = context, may_skip, Trace()
+    def __init__(self, context: Context, guards: Guards | None, may_skip: bool) -> None:
+        """`guards` are on what the pass before read. `may_skip`: whether loss scaling decides what `step` returns."""
+        self.context, self.guards, self.may_skip = context, guards, may_skip
         self.tracer = Tracer(context.backend.device, context.backend.on_side_stream, strict=False)
+        self.trace, self.reads = Trace(self.tracer), Reads(self.tracer, context.backend.__module__)
         self._segment = ExitStack()
         self._in_backward = False
         self._hosted: set[str] = set()  # the names that callbacks have logged
@@ -82,7 +78,7 @@ class TracedPass(Pass):
     def run(self, policy: AbstractContextManager[None], method: Callable[[Any], Any], batch: Any) -> Any:
         tracer, trace, logged = self.tracer, self.trace, self.context.logged
         tracer.mark(tensors_in(batch), "input")
-        with self.context.backend.side_stream():
+        with self.context.backend.side_stream(), torch.compiler.set_stance("force_eager"):
             with policy, tracer, self._segment:
                 self._segment.enter_context(self._watched_segment())
                 result = method(batch)
@@ -93,7 +89,7 @@ class TracedPass(Pass):
             gc.collect()
         if origin := tracer.survivor(tensors_in(outputs)):
             tracer.refuse(f"a tensor from {origin.where} is kept after the step, which a replay would not do")
-        trace.ops, trace.held, trace.obstacle = tracer.ops, tracer.held, tracer.obstacle
+        trace.compiled = self.reads.compiled
         return result
 
     @contextmanager
@@ -104,40 +100,27 @@ class TracedPass(Pass):
         with self._watched():
             yield
         if any(param.grad is not grad for param, grad in zip(params, grads, strict=True)):
-            tracer.refuse(f"the code up to {tracer.where()} sets .grad, which a replay would not do")
+            tracer.refuse(f"the code up to {user_line()} sets .grad, which a replay would not do")
         if tracer.busy and self._decided_at:
             tracer.refuse(f"step at {self._decided_at} waits to learn whether it is skipped, and more follows")
         self.trace.busy.append(tracer.busy)
 
     @contextmanager
     def _watched(self) -> Iterator[None]:
-        tracer, watch, drawn = self.tracer, Watch(self.context.containers()), _host_randomness()
+        tracer, guards, drawn = self.tracer, self.guards, _host_randomness()
+        before = guards and guards.values()
+        # Libraries such as transformers leave out their host syncs during a capture. That path is the one to warm up.
+        capturing = patched([(torch.cuda, "is_current_stream_capturing", lambda: True)])
 
         def on_sync() -> None:
-            tracer.refuse(f"the code at {tracer.where()} {WAITS}")
+            tracer.refuse(f"the code at {user_line()} {WAITS}")
 
-        with self.context.backend.reporting_syncs(on_sync), patched(self._spies()), tracing(tracer):
+        with self.context.backend.reporting_syncs(on_sync), capturing, tracing(tracer), self.reads.watching():
             yield
-        if change := watch.change():
-            tracer.refuse(f"the code up to {tracer.where()} changes {change.name}, which a replay would not do")
+        if change := guards and guards.changed(before):
+            tracer.refuse(f"the code up to {user_line()} changes {change}, which a replay would not do")
         if _host_randomness() != drawn:
-            tracer.refuse(f"the code up to {tracer.where()} draws from Python's or NumPy's random numbers")
-
-    def _spies(self) -> list[Patch]:
-        def refusing(owner: Any, name: str) -> Patch:
-            function = getattr(owner, name)
-
-            def spy(*args: Any, **kwargs: Any) -> Any:
-                hint = "" if "seed" in name else ", as checkpoint does unless preserve_rng_state=False"
-                self.tracer.refuse(f"the code at {self.tracer.where()} calls {name}{hint}")
-                return function(*args, **kwargs)
-
-            return owner, name, spy
-
-        calls = ("get_rng_state", "manual_seed")
-        # Libraries such as transformers leave out their host syncs during a capture. That path is the one to warm up.
-        capturing = (torch.cuda, "is_current_stream_capturing", lambda: True)
-        return [capturing, *(refusing(owner, name) for owner in (torch, torch.cuda) for name in calls)]
+            tracer.refuse(f"the code up to {user_line()} draws from Python's or NumPy's random numbers")
 
     @contextmanager
     def _on_host(self, name: str, arguments: Any) -> Iterator[None]:
@@ -165,7 +148,7 @@ class TracedPass(Pass):
             if isinstance(result, Tensor):
                 self.tracer.mark([result], "input")
             elif self.may_skip:
-                self._decided_at = self.tracer.where()
+                self._decided_at = user_line()
         return result
 
     def backward(self, run: Backward, *arguments: Any) -> None:
@@ -175,18 +158,14 @@ class TracedPass(Pass):
         _, seed, inputs, retain = arguments
         self.trace.backwards.append((inputs, retain))
         self.tracer.mark([seed], "input")
-        with in_backward(self.tracer), fresh_gradients(self.context.params) as grads, self._watched():
+        with on_this_thread(), fresh_gradients(self.context.params) as grads, self._watched():
             run(*arguments)
         self.tracer.mark(grads.values(), "gradient")
         add_gradients(grads)
 
-    def note_read(self, name: str) -> None:
-        if not self.tracer.paused:
-            self.trace.reads.setdefault(name, self.tracer.where())
-
     def note_pass(self) -> None:
         if self.tracer.paused:
-            self.tracer.refuse(f"step at {self.tracer.where()} runs the model again, as a closure does")
+            self.tracer.refuse(f"step at {user_line()} runs the model again, as a closure does")
 
 
 def _host_randomness() -> Any:
@@ -206,14 +185,9 @@ def tracing(tracer: Tracer) -> Iterator[None]:
         tracer.paused = True
 
 
-@contextmanager
-def in_backward(tracer: Tracer) -> Iterator[None]:
-    """On a GPU the backward pass has a thread of its own, with none of the user's lines on its stack."""
-    tracer.place = f"{tracer.where()} (in the backward pass)"
-    try:
-        yield
-    finally:
-        tracer.place = None
+def on_this_thread() -> AbstractContextManager[None]:
+    """On a GPU the backward pass has a thread of its own, where the user's lines could be neither watched nor named."""
+    return torch.autograd.set_multithreading_enabled(False)
 
 
 @contextmanager

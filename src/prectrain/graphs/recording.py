@@ -53,9 +53,9 @@ class Recording(Pass):
 class RecordedPass(Pass):
     """Makes a Recording. Nothing runs and nothing changes meanwhile, so after a failure the pass can run eagerly."""
 
-    def __init__(self, context: Context, trace: Trace, compiled: bool) -> None:
+    def __init__(self, context: Context, trace: Trace) -> None:
         """Compiled kernels are hidden from a tracer, so only an uncompiled capture is compared with `trace`."""
-        self.context, self.trace, self.compiled = context, trace, compiled
+        self.context, self.trace, self.compiled = context, trace, trace.compiled
         self.tracer = Tracer(context.backend.device, context.backend.on_side_stream, strict=True)
         self._busy, self._backwards, self._stepped = (iter(trace.busy), iter(trace.backwards), iter(trace.stepped))
         self._segment = ExitStack()
@@ -80,7 +80,7 @@ class RecordedPass(Pass):
         finally:
             logged.clear()
         passes.note_outputs(tracer, recording.result, recording.logged)
-        if not self.compiled and (changed := difference(self.trace.ops, tracer.ops)):
+        if not self.compiled and (changed := difference(self.trace.tracer.ops, tracer.ops)):
             raise Uncapturable(f"it differs from step to step: {changed}")
         return recording
 
@@ -105,7 +105,7 @@ class RecordedPass(Pass):
             seed = torch.ones_like(loss)
             self.tracer.mark([seed], "input")
             with (
-                passes.in_backward(self.tracer),
+                passes.on_this_thread(),
                 passes.fresh_gradients(context.params) as grads,
                 context.backend.capture() as graph,
                 passes.tracing(self.tracer),
@@ -123,6 +123,17 @@ class RecordedPass(Pass):
                 call = partial(_step_into, result, call)
             self.recording.actions.append(call)
         return result
+
+
+class RerunPass(Pass):
+    """An eager pass in a trial, where no optimizer steps. It takes the branches after `step` that a replay takes."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._stepped = iter(trace.stepped)
+
+    def around_step(self, call: Callable[[], Any]) -> Any:
+        result, traced = call(), _as_traced(self._stepped)
+        return torch.full_like(traced, result) if isinstance(traced, Tensor) else traced
 
 
 def _step_into(flag: Tensor, step: Callable[[], Any]) -> None:

@@ -1,5 +1,8 @@
 """Choosing the runner for `compile` and `cuda_graph`."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 
 from prectrain.base.errors import PrectrainError, notice
@@ -7,7 +10,7 @@ from prectrain.graphs.cuda import BACKENDS
 from prectrain.graphs.graphed import GraphedRunner, fallback, refusal
 from prectrain.optim.weights import Weights
 from prectrain.passes.compiler import Compiler
-from prectrain.passes.context import Scope
+from prectrain.passes.context import PrecisionContext
 from prectrain.passes.runner import Runner
 from prectrain.passes.settings import Settings
 
@@ -21,9 +24,9 @@ def check_graphs(settings: Settings, device: torch.device) -> None:
         )
 
 
-def runner_for(settings: Settings, scope: Scope, weights: Weights) -> Runner:
+def runner_for(settings: Settings, scope: PrecisionContext, weights: Weights, trial: Any = None) -> Runner:
     options, device, required = settings.compile, scope.plan.device, settings.cuda_graph is True
-    compiler = Compiler(scope, {} if options is True else options) if options else None
+    compiler = Compiler(scope, options if isinstance(options, Mapping) else {}, options != "auto") if options else None
     if not settings.cuda_graph or device.type not in BACKENDS or not weights.optimizers:
         return Runner(scope, compiler)
     if obstacle := _obstacle(weights, compiler, required):
@@ -34,7 +37,7 @@ def runner_for(settings: Settings, scope: Scope, weights: Weights) -> Runner:
         return Runner(scope, compiler)
     # A replay fires no autograd hook, and the ranks must exchange alike whether each replays or not.
     weights.strategy.overlap = False
-    return GraphedRunner(scope, compiler, BACKENDS[device.type](device), weights, required)
+    return GraphedRunner(scope, compiler, BACKENDS[device.type](device), weights, trial, required)
 
 
 def _obstacle(weights: Weights, compiler: Compiler | None, required: bool) -> str | None:

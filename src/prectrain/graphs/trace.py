@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode  # private in name only: torch documents it
 from torch.utils._pytree import tree_leaves
 
 from prectrain.base.errors import user_line
+from prectrain.base.torch_internals import no_torch_function, written_arguments
 
 aten = torch.ops.aten
 WAITS = "makes the host wait for the device"
@@ -71,10 +72,11 @@ class Tracer(TorchDispatchMode):
 
     Attributes:
         paused: whether operations are those of the host's part of a step, which is never recorded.
-        place: stands for the user's line while there is none.
+        in_operator: whether one of torch's own operators is running.
         busy: whether there has been more than views since this was last cleared.
         expects_work: whether there may be more than views. A segment without work is not captured.
         held: the memory from before the pass that it uses. While this is kept, a graph cannot read freed memory.
+        written: the tensors from before the pass that it changes.
     """
 
     supports_higher_order_operators = True
@@ -86,16 +88,14 @@ class Tracer(TorchDispatchMode):
         self.ops: list[Op] = []
         self.obstacle: str | None = None
         self.paused, self.busy, self.expects_work = True, False, True
-        self.place: str | None = None
-        self.held: dict[int, Any] = {}
+        self.in_operator = False
+        self.held: dict[int, UntypedStorage] = {}
+        self.written: list[Tensor] = []
         self._origins: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()  # by storage
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # or a function that the user has compiled would be recorded uncompiled
-
-    def where(self) -> str:
-        return self.place or user_line()
 
     def refuse(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
@@ -109,7 +109,7 @@ class Tracer(TorchDispatchMode):
 
     def note(self, name: str, arguments: Any, where: str | None = None) -> None:
         """Add an operation, or anything else that two passes must have in common."""
-        where = where or self.where()
+        where = where or user_line()
         described = [self._describe(each, name, where) for each in _leaves(arguments)]
         self.ops.append(Op(name, tuple(described), where))
 
@@ -121,13 +121,17 @@ class Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.paused or self.obstacle or func.namespace == "profiler":
-            return func(*args, **kwargs)
-        with torch._C.DisableTorchFunction():  # in a backward pass, the policy's mode is still on here
-            return self._traced(func, args, kwargs)
+        self.in_operator = func.namespace in ("aten", "prim")
+        try:
+            if self.paused or self.obstacle or func.namespace == "profiler":
+                return func(*args, **kwargs)
+            with no_torch_function():  # in a backward pass, the policy's mode is still on here
+                return self._traced(func, args, kwargs)
+        finally:
+            self.in_operator = False
 
     def _traced(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        leaves, name, where = _leaves((args, kwargs)), func.__name__.partition(".")[0], self.where()
+        leaves, name, where = _leaves((args, kwargs)), func.__name__.partition(".")[0], user_line()
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         target = kwargs.get("device")
         on_device = any(not tensor.is_cpu for tensor in tensors) or bool(target and target.type != "cpu")
@@ -137,7 +141,9 @@ class Tracer(TorchDispatchMode):
         if on_device and not func.is_view:  # a view shows in the strides of what uses it
             self.note(name, leaves, where)
             self.busy = True
+            self.written += [each.detach() for each in _written(func, args, kwargs) if self._is_old(each)]
         given = {id(tensor.untyped_storage()) for tensor in tensors if func is not aten.lift_fresh.default}
+        given |= {id(leaf) for leaf in leaves if isinstance(leaf, UntypedStorage)}
         result = func(*args, **kwargs)
         for index, part in enumerate(_leaves(result)):
             if isinstance(part, Tensor) and not _is_plain(part):
@@ -158,8 +164,7 @@ class Tracer(TorchDispatchMode):
         if not on_device:
             if torch.Tag.nondeterministic_seeded in func.tags:
                 return "draws random numbers on the CPU"
-            is_old = func._schema.is_mutable and tensors and tensors[0].untyped_storage() not in self._origins
-            return "changes a tensor on the CPU" if is_old else None
+            return "changes a tensor on the CPU" if any(map(self._is_old, _written(func, args, kwargs))) else None
         if _waits(func, args, kwargs):
             return WAITS
         if func is aten.lift_fresh.default and args[0].numel():
@@ -174,26 +179,43 @@ class Tracer(TorchDispatchMode):
             return "runs only in some steps"
         return None if self.on_stream() else "runs on another stream"
 
+    def _is_old(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() not in self._origins
+
     def _is_from_device(self, tensor: Tensor) -> bool:
         """Attention returns its dropout seed on the CPU in an eager pass, and on the device in a capture."""
         origin = self._origins.get(tensor.untyped_storage())
         return origin is not None and origin.kind == "device"
 
     def _describe(self, value: Any, name: str, where: str) -> TensorRef | str:
-        if not isinstance(value, Tensor) or not _is_plain(value):
+        if isinstance(value, UntypedStorage):  # from cuDNN's RNNs. Its repr would read it byte by byte.
+            return TensorRef(self._source(value, torch.uint8), (value.nbytes(),), (1,), 0)
+        if not isinstance(value, Tensor):
             return repr(value)
+        if not _is_plain(value):
+            return "a sparse or nested tensor"
         if not value.numel():
             return f"an empty tensor of shape {tuple(value.shape)}"
         if value.is_cpu and not self._is_from_device(value):
             return repr(value.tolist())
-        storage = value.untyped_storage()
-        source: Any = self._origins.get(storage)
-        if source is None:
-            self.held[id(storage)] = storage
-            source = id(storage), value.dtype
-        elif source.kind == "gradient":
+        source = self._source(value.untyped_storage(), value.dtype)
+        if isinstance(source, Origin) and source.kind == "gradient":
             self.refuse(f"{name} at {where} uses a gradient, which clip_norm or on_before_step can do instead")
         return TensorRef(source, tuple(value.shape), value.stride(), int(value.storage_offset()))
+
+    def _source(self, storage: UntypedStorage, dtype: torch.dtype) -> object:
+        if origin := self._origins.get(storage):
+            return origin
+        self.held[id(storage)] = storage
+        return id(storage), dtype
+
+
+def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors whose values an operation changes."""
+    if torch.Tag.inplace_view in func.tags:
+        return []
+    written = _leaves([args[at] if at < len(args) else kwargs.get(name) for at, name in written_arguments(func)])
+    return [leaf for leaf in written if isinstance(leaf, Tensor)]
 
 
 def _leaves(value: Any) -> list[Any]:

@@ -10,23 +10,27 @@ from torch import nn
 
 from prectrain.base.errors import PrectrainError, did_you_mean, notice
 from prectrain.base.modules import Patch, entry_modules
-from prectrain.passes.context import Scope
-from prectrain.rules.compiling import compiled, prepare_tracer
+from prectrain.passes.context import PrecisionContext
+from prectrain.rules.compiling import compiled
 
 
 class Compiler:
     """Compiles `compute_loss` as a whole, and each outermost module for the calls from elsewhere.
 
     With the loss in the model's graph, the cast of the output to fp32 is fused into it, so logits are never copied.
+
+    Attributes:
+        by_block: whether the memory savings compile each block themselves, so that nothing is put in place.
     """
 
-    def __init__(self, scope: Scope, options: Mapping[str, Any]) -> None:
+    def __init__(self, scope: PrecisionContext, options: Mapping[str, Any], required: bool = True) -> None:
+        """If it is `required`, compiled code that fails or differs from the eager code is an error."""
         known = set(inspect.signature(torch.compile).parameters) - {"model"}
         for key in set(options) - known:
             raise PrectrainError(f"torch.compile has no option {key!r}.{did_you_mean(key, known)}")
-        self.scope, self.options = scope, options
-        prepare_tracer(scope.rulebook)
-        scope.rulebook.bounds.records = True  # a compiled kernel aborts on a bad id on the CPU too
+        self.scope, self.options, self.required = scope, options, required
+        scope.prepare_compiler()
+        self.by_block = False
         self._modules: list[Patch] = []
         self._loss: Callable[..., Any] | None = None
 
@@ -36,16 +40,22 @@ class Compiler:
         by_mode = self.options.get("mode") in ("reduce-overhead", "max-autotune")
         return bool(by_option or by_mode or self.options.get("backend") == "cudagraphs")
 
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function` is a plain Python function, which is compiled with the repairs found so far."""
+        assigns = any(repair.op == "indexed assignment" for repair in self.scope.report.repairs)
+        return compiled(function, self.options, assigns)
+
     def patches(self, trainer: object) -> list[Patch]:
         """Return what puts the compiled functions in place for one pass."""
+        if self.by_block:
+            return []
         if not self._modules:
-            assigns = any(repair.op == "indexed assignment" for repair in self.scope.report.repairs)
             self._modules = [
                 # The private attribute that Module.compile sets for good.
-                (module, "_compiled_call_impl", compiled(_call_of(module), self.options, assigns))
+                (module, "_compiled_call_impl", self.compile(_call_of(module)))
                 for module in entry_modules(self.scope.plan.roots.values())
             ]
-            self._loss = compiled(_call, self.options, assigns)
+            self._loss = self.compile(_call)
         if self._loss is None or (compute_loss := getattr(trainer, "compute_loss", None)) is None:
             return self._modules
         return [*self._modules, (trainer, "compute_loss", partial(self._compute_loss, compute_loss))]

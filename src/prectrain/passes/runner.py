@@ -9,7 +9,7 @@ from torch import Tensor
 
 from prectrain.base.errors import PrectrainError
 from prectrain.passes.compiler import Compiler
-from prectrain.passes.context import Scope
+from prectrain.passes.context import PrecisionContext
 
 
 class Runner:
@@ -20,11 +20,14 @@ class Runner:
 
     Attributes:
         eagerly: whether passes are to be neither compiled nor replayed for now, as something is watching them.
+        unverified: the fast paths that `verification.verify` has still to compare, with the steps that it has tried.
+        holds_compiler: whether training passes are not to be compiled until then.
     """
 
-    def __init__(self, scope: Scope, compiler: Compiler | None = None) -> None:
+    def __init__(self, scope: PrecisionContext, compiler: Compiler | None = None) -> None:
         self.scope, self.compiler = scope, compiler
-        self.eagerly = False
+        self.eagerly = self.holds_compiler = False
+        self.unverified = {name: 0 for name, is_on in (("fp8", scope.plan.fp8_layers), ("compile", compiler)) if is_on}
         self._checked: set[bool] = set()  # the grad modes that have had their checked pass
 
     def run(self, method: Callable[[Any], Any], batch: Any) -> Any:
@@ -34,16 +37,21 @@ class Runner:
 
     def train(self, method: Callable[[Any], Any], batch: Any, last: bool, logged: dict[str, Any]) -> Any:
         """Run a training pass, which logs to `logged`, and may be the `last` of its accumulation window."""
-        return self.run(method, batch)
+        with self.forward(getattr(method, "__self__", None), batch):
+            return method(batch)
 
-    def forward(self, trainer: object = None) -> AbstractContextManager[None]:
-        """Return a context that runs its block under the policy."""
+    def forward(self, trainer: object = None, batch: object = None) -> AbstractContextManager[None]:
+        """Return a context that runs its block under the policy. `batch` is that of an eager `train_step`."""
         training, self.scope.report.audited = torch.is_grad_enabled(), self.eagerly
         if not self.is_fast(training):
             return self.scope.forward(True) if self.scope.depth else self._checked_pass(training)
-        if self.compiler is None or self.eagerly:
-            return self.scope.forward(False)
+        if self.compiler is None or not self.may_compile(training):
+            return self.scope.forward(False, (), batch)
         return self.scope.forward(False, self.compiler.patches(trainer))
+
+    def may_compile(self, training: bool) -> bool:
+        is_held = self.eagerly or (training and self.holds_compiler)
+        return self.compiler is not None and not is_held and self.is_fast(training)
 
     def is_fast(self, training: bool) -> bool:
         return training in self._checked and not self.scope.needs_eager(training)
@@ -57,6 +65,10 @@ class Runner:
     def check_next(self) -> None:
         """Have the next pass be a checked one, which hooks can see into."""
         self._checked.clear()
+        self.scope.invalidate()
+
+    def settings_changed(self) -> None:
+        self.scope.invalidate()
 
     def backward(self, loss: Tensor, gradient: Tensor, inputs: Sequence[Tensor] | None, retain: bool = False) -> None:
         try:
@@ -82,7 +94,4 @@ class Runner:
         """Some code has read one of the Trainer's counters."""
 
     def start_epoch(self) -> None:
-        pass
-
-    def settings_changed(self) -> None:
         pass
