@@ -11,13 +11,13 @@ defaults:
   - callbacks: default
   - recipe: null
 
-task: train       # train, evaluate, predict, export, diagnose or tune
+task: train       # train, evaluate, predict, generate, export, diagnose or tune
 device: auto      # cuda, then mps, then cpu
 seed: 0
 epochs: null
 max_steps: null
 val_every: null   # in steps; by default after each epoch
-resume: null      # a checkpoint, or auto
+resume: null      # a run folder, a checkpoint, or auto
 checkpoint: null  # another name for resume
 
 sweep:
@@ -25,6 +25,12 @@ sweep:
   mode: auto      # min or max, where neither the metric nor its name says
 predict:
   keep: outputs   # or decisions: only the class or token that each output picks
+generate:         # any other key goes to transformers' generate
+  prompt: null
+  path: null      # a file of prompts
+  max_new_tokens: 128
+export:
+  format: auto    # or one or a list of safetensors, pt2, onnx, pretrained, adapter, merged
 diagnose:
   limit: 8        # batches to replay
 tune:

@@ -1,10 +1,13 @@
+import zipfile
+from functools import partial
+
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
-from toys import POLICIES, Net, run_python
+from toys import POLICIES, Net, classes, mlp, run_python, trainer_for
 
-from prectrain import PrecisionPolicy, PrectrainError, Trainer
+from prectrain import Callback, PrecisionPolicy, PrectrainError, Trainer
 from prectrain.export import export
 
 RUNNER = """
@@ -56,3 +59,58 @@ def test_a_language_model_with_its_labels_runs_at_other_sizes(tmp_path):
     for other in (batch(1, 6), batch(3, 11)):
         ours, expected = program(**other), trainer.model.eval()(**other)
         torch.testing.assert_close((ours["loss"], ours["logits"]), (expected.loss, expected.logits))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16-amp"])
+def test_onnx_agrees_with_predict_and_no_file_holds_the_batch_or_our_paths(tmp_path, precision):
+    import onnxruntime
+
+    trainer, private = trainer_for(mlp(), precision), torch.randn(8, 6)
+    program, folder = export(trainer, (private, None), tmp_path, ["pt2", "onnx"])
+    with zipfile.ZipFile(program) as archive:
+        contents = [*map(archive.read, archive.namelist()), (folder / "model.onnx").read_bytes()]
+    for secret in (private[0].numpy().tobytes(), torch.__path__[0].encode()):
+        assert not any(secret in content for content in contents)
+    [found] = onnxruntime.InferenceSession(folder / "model.onnx").run(None, {"args_0": private[:3].numpy()})
+    [expected] = trainer.predict([private[:3]])
+    torch.testing.assert_close(torch.from_numpy(found), expected, rtol=0, atol=1e-6 if precision == "fp32" else 2e-3)
+    with pytest.raises(PrectrainError, match="lacks the bf16"):
+        export(trainer_for(mlp(), "bf16-amp"), private, tmp_path, "onnx")
+
+
+def test_a_schedule_free_optimizers_evaluation_weights_are_written_during_training(tmp_path):
+    from schedulefree import AdamWScheduleFree
+
+    class Exporting(Callback):
+        def on_step_end(self, trainer, logs):
+            export(trainer, None, tmp_path, "safetensors")
+
+    optimizer, model = partial(AdamWScheduleFree, lr=0.1), mlp()
+    plain = mlp()
+    plain.load_state_dict(model.state_dict())
+    trainer_for(model, optimizer=optimizer, callbacks=[Exporting()]).fit(classes())
+    reference = optimizer(plain.parameters())
+    reference.train()
+    for x, y in classes():
+        reference.zero_grad()
+        nn.functional.cross_entropy(plain(x), y).backward()
+        reference.step()
+    reference.eval()
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), dict(plain.state_dict()))
+    assert [path.name for path in tmp_path.iterdir()] == ["model.safetensors"]  # it replaced its own
+
+
+@pytest.mark.parametrize("options", [{}, {"use_dora": True, "modules_to_save": ["norm"]}])
+def test_a_merged_model_keeps_what_a_bf16_adapter_learnt(tmp_path, options):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    base = LlamaForCausalLM(LlamaConfig(vocab_size=32, tie_word_embeddings=True, **sizes))
+    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **options))
+    trainer, ids = Trainer(model, precision="bf16-pure", device="cpu"), torch.randint(32, (2, 6))
+    [before] = trainer.predict([{"input_ids": ids}])
+    merged = AutoModelForCausalLM.from_pretrained(export(trainer, None, tmp_path, "merged")[0])
+    assert trainer.predict([{"input_ids": ids}])[0].logits.equal(before.logits)
+    torch.testing.assert_close(merged(ids).logits, before.logits, rtol=0, atol=0.01)
+    torch.testing.assert_close(merged(ids).logits, model.float().eval()(ids).logits)

@@ -1,48 +1,165 @@
 """Writing a model, under its Trainer's policy, for use without prectrain."""
 
+import copy
 import inspect
 import os
-from collections.abc import Collection, Mapping
+import tempfile
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import torch
-from safetensors.torch import save
+from safetensors.torch import save_file
 from torch import Tensor, nn
+from torch.export import ExportedProgram
 
-from prectrain.base.errors import PrectrainError
-from prectrain.base.files import atomic_write
+from prectrain.base.errors import PrectrainError, one_of
+from prectrain.base.extras import import_extra
+from prectrain.base.files import move_aside
 from prectrain.base.modules import patched
 from prectrain.base.tensors import count_examples, map_tensors, widen
+from prectrain.precision.policy import PrecisionPolicy
 from prectrain.run.evaluation import eval_mode
-from prectrain.step.drift import check_placed
 from prectrain.trainer import Trainer, engine_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 __all__ = ["export"]
 
+FILES = {  # by format
+    "safetensors": "model.safetensors",
+    "pt2": "model.pt2",
+    "onnx": "onnx",  # a folder, since weights past 2 GB lie in a file beside model.onnx
+    "pretrained": "pretrained",
+    "adapter": "pretrained",
+    "merged": "merged",
+}
+TRACED = ("pt2", "onnx")  # the formats that need a batch
+_SPELLINGS = {"torch.export": "pt2", "torch_export": "pt2"}
+_written: WeakKeyDictionary[Trainer, set[Path]] = WeakKeyDictionary()
 
-def export(trainer: Trainer, batch: Any, folder: str | os.PathLike[str]) -> tuple[Path, Path]:
-    """Write model.safetensors and model.pt2 into `folder`, and return their paths.
 
-    The program takes what the model's forward takes for `batch`, at any batch size, and returns fp32. Token ids
-    and masks may have any length that the model allows.
+def export(
+    trainer: Trainer,
+    batch: object,
+    folder: str | os.PathLike[str],
+    formats: str | Iterable[str] = ("safetensors", "pt2"),
+    tokenizer: "PreTrainedTokenizerBase | None" = None,
+) -> tuple[Path, ...]:
+    """Write the model into `folder` in each of `formats`, and return the paths in that order.
+
+    A Trainer replaces its own earlier export, and moves any other aside. If one format fails, none is written.
+
+    Args:
+        batch: an example to trace pt2 and onnx with. None of its values is stored. The program takes what the
+            model's forward takes for it, at any batch size, and returns fp32. Token ids and masks may have any
+            length that the model allows.
+        formats: safetensors, pt2 (torch.export), onnx, pretrained (a Hugging Face model), and for a peft model
+            adapter or merged.
+        tokenizer: saved into the folder of each format that has one.
     """
-    engine = engine_of(trainer)
-    check_placed(engine, trainer.device)
-    if engine.strategy.shards:
+    chosen = checked_formats(formats, trainer.model)
+    if "onnx" in chosen and not runs_in_onnx(trainer.policy):
+        raise PrectrainError(
+            f"ONNX Runtime lacks the bf16 and fp8 kernels for {trainer.policy!r}. Load the checkpoint into a "
+            "Trainer with an fp32 or fp16 policy, and export that one."
+        )
+    if engine_of(trainer).strategy.shards:
         raise PrectrainError("A sharded model cannot be exported. Save a checkpoint, and export from one process.")
-    weights, program = Path(folder, "model.safetensors"), Path(folder, "model.pt2")
-    with eval_mode(engine):
-        exported = _trace(trainer, batch)
-    # Cloned, because safetensors refuses tensors that share memory, as tied weights do.
-    state = {key: value for key, value in trainer.model.state_dict().items() if isinstance(value, Tensor)}
-    tensors = {key: value.cpu().clone(memory_format=torch.contiguous_format) for key, value in state.items()}
-    with atomic_write(weights) as file:
-        file.write(save(tensors, metadata={"format": "pt", "precision": trainer.policy.name}))
-    with atomic_write(program) as file:
-        torch.export.save(exported, file)
-    return weights, program
+    folder = Path(folder).expanduser()
+    paths = tuple(folder / FILES[name] for name in chosen)
+    folder.mkdir(parents=True, exist_ok=True)
+    # In evaluation mode throughout, since a schedule-free optimizer trains other weights than it evaluates.
+    with eval_mode(engine_of(trainer)), tempfile.TemporaryDirectory(".partial", ".export.", folder) as scratch:
+        _write(trainer, batch, Path(scratch), chosen, tokenizer)
+        _publish(Path(scratch), list(dict.fromkeys(paths)), _written.setdefault(trainer, set()))
+    return paths
+
+
+def checked_formats(formats: str | Iterable[str], model: nn.Module) -> list[str]:
+    """Return `formats` by their names in `FILES`, if `model` can be written in each."""
+    words = list(formats) if isinstance(formats, Iterable) and not isinstance(formats, str) else [formats]
+    chosen = [one_of("export format", _SPELLINGS.get(str(word), word), FILES) for word in words]
+    needs = {"pretrained": "save_pretrained", "adapter": "peft_config", "merged": "peft_config"}
+    possible = [name for name in FILES if name not in needs or hasattr(model, needs[name])]
+    if not chosen or not set(chosen) <= set(possible):
+        raise PrectrainError(
+            f"{type(model).__name__} cannot be exported as {chosen}. Choose from {', '.join(possible)}."
+        )
+    return chosen
+
+
+def runs_in_onnx(policy: PrecisionPolicy) -> bool:
+    return all(name.startswith(("fp32", "fp16")) for name in (policy.name, *policy.layers.values()))
+
+
+def _write(
+    trainer: Trainer, batch: object, folder: Path, formats: Collection[str], tokenizer: "PreTrainedTokenizerBase | None"
+) -> None:
+    if any(name in TRACED for name in formats):
+        program = _trace(trainer, batch)
+    for name in formats:
+        path = folder / FILES[name]
+        if name == "safetensors":
+            save_file(_weights(trainer.model), path, {"format": "pt", "precision": trainer.policy.name})
+        elif name == "pt2":
+            torch.export.save(program, path)
+        elif name == "onnx":
+            _write_onnx(program, path)
+        else:
+            model: Any = _merged(trainer.model) if name == "merged" else trainer.model
+            model.save_pretrained(path)
+        if tokenizer is not None and path.is_dir():
+            tokenizer.save_pretrained(path)
+
+
+def _publish(scratch: Path, paths: list[Path], own: set[Path]) -> None:
+    """Move the finished files from `scratch` to `paths`. `own` are those that this Trainer wrote before."""
+    move_aside([path for path in paths if path.absolute() not in own], f"{scratch.parent} held an earlier export")
+    for path in paths:
+        if path.is_dir():
+            path.rename(scratch / f"{path.name}.old")
+        (scratch / path.name).replace(path)
+        own.add(path.absolute())
+
+
+def _weights(model: nn.Module) -> dict[str, Tensor]:
+    """Copies, because safetensors refuses tensors that share memory, as tied weights do."""
+    state = {key: value for key, value in model.state_dict().items() if isinstance(value, Tensor)}
+    return {key: value.to("cpu", memory_format=torch.contiguous_format, copy=True) for key, value in state.items()}
+
+
+def _merged(model: Any) -> nn.Module:
+    """Return a new base model with a peft model's adapter added in. It is fp32: bf16 would round small updates away."""
+    base, config = model.get_base_model(), copy.deepcopy(model.active_peft_config)
+    if config.is_prompt_learning or not hasattr(base, "save_pretrained"):
+        raise PrectrainError("Only an adapter that changes a Hugging Face model's weights can be merged into it.")
+    config.init_lora_weights = False  # some ways to initialise, such as PiSSA, rewrite the base's weights
+    with torch.device("meta"):
+        empty = type(base)(copy.deepcopy(base.config))
+        adapted = import_extra("peft", "text").get_peft_model(empty, config, model.active_adapter)
+    state = model.state_dict(keep_vars=True)
+    upcast = {value: widen(value.detach().to("cpu", copy=True)) for value in set(state.values())}  # ties stay tied
+    adapted.load_state_dict({key: upcast[state[key]] for key in adapted.state_dict()}, assign=True)
+    merged = adapted.merge_and_unload()
+    if base.can_generate():
+        merged.generation_config = copy.deepcopy(base.generation_config)
+    return merged
+
+
+def _write_onnx(program: ExportedProgram, folder: Path) -> None:
+    import_extra("onnxscript", "onnx")
+    try:
+        converted = torch.onnx.export(program, verbose=False)
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise PrectrainError(f"The model cannot be written as ONNX: {cause}\nExport it as pt2 instead.") from error
+    assert converted is not None
+    folder.mkdir()
+    converted.save(folder / "model.onnx")
 
 
 class _UnderPolicy(nn.Module):
@@ -56,35 +173,38 @@ class _UnderPolicy(nn.Module):
             [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
         )
 
-    def _call(self, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, *args: object, **kwargs: object) -> object:
         with self.scope.forward(checked=True):
             output = self.model(*args, **kwargs)
         return _plain(map_tensors(widen, output))
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """Only built-in containers: a process that loads the program may not know the user's classes."""
     if isinstance(value, Mapping):
         return {key: _plain(part) for key, part in value.items() if isinstance(part, Tensor | Mapping | tuple | list)}
     return tuple(map(_plain, value)) if isinstance(value, tuple | list) else value
 
 
-def _model_arguments(trainer: Trainer, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _model_arguments(trainer: Trainer, batch: object) -> tuple[tuple[object, ...], dict[str, object]]:
     """Run the batch once, which also makes any repair, and see what `forward` passes to the model."""
     calls, forward = [], trainer.model.forward
 
-    def recording(*args: Any, **kwargs: Any) -> Any:
+    def recording(*args: object, **kwargs: object) -> object:
         calls.append((args, kwargs))
         return forward(*args, **kwargs)
 
-    engine_of(trainer).runner.check_next()
+    with patched([(trainer.model, "forward", recording)]):
+        trainer.predict([batch])
+    if calls:
+        return calls[0]
     moved = trainer.to_device(batch)
-    with patched([(trainer.model, "forward", recording)]), trainer.autocast():
-        trainer.forward(moved)
-    return calls[0] if calls else ((moved[0] if isinstance(moved, tuple | list) else moved,), {})
+    return (moved[0] if isinstance(moved, tuple | list) else moved,), {}
 
 
-def _trace(trainer: Trainer, batch: Any) -> torch.export.ExportedProgram:
+def _trace(trainer: Trainer, batch: object) -> ExportedProgram:
+    if batch is None:
+        raise PrectrainError("pt2 and onnx are traced on an example, but the batch is None. Pass one.")
     size = count_examples(batch)
     shapes = torch.export.ShapesCollection()
 
@@ -100,7 +220,7 @@ def _trace(trainer: Trainer, batch: Any) -> torch.export.ExportedProgram:
     try:
         module = _UnderPolicy(trainer, len(args), kwargs)
         traced = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
-        return traced.run_decompositions({})  # turns autocast blocks into explicit casts
+        program = traced.run_decompositions({})  # turns autocast blocks into explicit casts
     except PrectrainError:
         raise
     except Exception as error:
@@ -109,3 +229,9 @@ def _trace(trainer: Trainer, batch: Any) -> torch.export.ExportedProgram:
         raise PrectrainError(
             f"torch.export cannot trace {type(trainer.model).__name__} with a dynamic batch size: {cause}{advice}"
         ) from error
+    # A saved program holds its example, whose shapes compilers need, and the paths and lines of the user's source.
+    program.example_inputs = map_tensors(torch.zeros_like, (args, kwargs))
+    for part in program.graph_module.modules():
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)
+    return program

@@ -1,5 +1,6 @@
 """A user's module, which the tests copy into the working folder."""
 
+import logging
 import os
 import signal
 
@@ -38,6 +39,29 @@ def named():
     """Batches that are mappings, and two validation sets."""
     train, val = ([{"x": x, "y": y} for x, y in split] for split in datasets().values())
     return {"train": DataLoader(train, 16), "val": {"near": Subset(val, range(8)), "far": Subset(val, range(8, 32))}}
+
+
+def with_classes(classes):
+    splits = datasets()
+    splits["train"].classes = classes
+    return splits
+
+
+def private(login, urls, fails=False):
+    assert login["token"] in urls[0] and "$" not in urls[0]
+    logging.getLogger("store").warning("opening %s", urls[0])
+    if fails:
+        raise OSError(f"no access with {login['token']}")
+    return loaders()
+
+
+def tokens():
+    ids = torch.randint(32, (2, 6))
+    return {"train": [{"input_ids": ids, "labels": ids}]}
+
+
+def lazy():
+    return nn.Sequential(nn.LazyLinear(3))
 
 
 def broken():

@@ -259,3 +259,16 @@ def test_hydras_flags_work_and_the_process_is_left_as_it_was(cli):
     assert "--multirun" in cli("--hydra-help").output
     assert "recipe/tiny" in cli("recipe=tiny --info defaults").output
     assert before == (sys.argv, dict(os.environ, CALL=""), logging.root.handlers, logging.root.level)
+
+
+@pytest.mark.parametrize("command", ["recipe=tiny 'callbacks=[ema, Early-Stopping]'", "recipe=both"])
+def test_callbacks_can_be_combined(cli, project, command):
+    (project / "recipes" / "both.yaml").write_text("defaults: [tiny]\ncallbacks: [ema, early_stopping]")
+    assert cli(command).config["callbacks"].keys() >= {"ema", "early_stopping", "checkpoint"}
+
+
+def test_a_sweep_over_lists_of_callbacks(cli):
+    sweep = cli("-m recipe=tiny 'callbacks=[ema,early_stopping],[],ema'")
+    written = [yaml.safe_load(path.read_text())["callbacks"] for path in sorted(sweep.folder.glob("*/config.yaml"))]
+    assert [sum(map(bool, each.values())) for each in written] == [6, 0, 5]
+    assert "Did you mean 'ema'" in cli("recipe=tiny callbacks=[emma,wandb]").output

@@ -1,4 +1,4 @@
-"""`resume=auto` still finds the run folders of prectrain 0.1.0."""
+"""The run folders of prectrain 0.1.0 are still found and opened."""
 
 import shutil
 
@@ -32,5 +32,10 @@ def test_a_run_folder_is_continued(cli, project, weights):
     shutil.copytree(ROOT / "tests" / "fixtures" / "run-0.1.0", project / "out" / "old")
     resumed = cli("recipe=tiny precision=bf16-pure resume=auto epochs=2")
     assert resumed.summary["resumed_from"] == str(project / "out" / "old" / "checkpoints" / "last.pt")
+    by_name = cli("recipe=tiny precision=bf16-pure resume=out/old epochs=2")
+    by_folder = cli("resume=out/old epochs=2")
+    assert by_folder.summary["identity"] == resumed.summary["identity"]
+    for other in (by_name, by_folder):
+        torch.testing.assert_close(weights(other.folder), weights(resumed.folder), rtol=0, atol=0)
     whole = cli("recipe=tiny precision=bf16-pure epochs=2")
     torch.testing.assert_close(weights(resumed.folder), weights(whole.folder), rtol=0, atol=0.01)

@@ -11,6 +11,7 @@ from prectrain.base.errors import PrectrainError, did_you_mean
 from prectrain.cli.catalog import SECTIONS, Catalog
 
 LAYERS, PARAM_GROUPS = "precision.layers", "trainer.param_groups"  # their keys are patterns
+OPTIONS = ("sweep", "predict", "generate", "export", "diagnose", "tune", "profile")  # of a sweep, and of those tasks
 # A backslash that escapes nothing in Hydra's grammar, or the first one of C:\(old).
 _WINDOWS_PATH = re.compile(r"(?<!\\)\\(?![\\()\[\]{}:=, \t$])|^[A-Za-z]:\\(?!\\)")
 
@@ -27,6 +28,11 @@ def tidy(argument: str, catalog: Catalog) -> str:
     if not equals:
         hint = did_you_mean(f"recipe={key}", (f"recipe={name}" for name in catalog.files["recipe"]))
         raise PrectrainError(f"Arguments take the form key=value, but got {argument!r}.{hint}")
+    if key == "generate.prompt":
+        return f"++{key}={_text(value)}"
+    if key == "callbacks" and "[" in value:  # a list, or a sweep over lists
+        lists = (re.findall(r"[^][,'\"\s]+", each) for each in re.findall(r"\[.*?\]|[^][,\s]+", value))
+        return f"{key}={','.join(catalog.combine(key, words) for words in lists)}"
     is_ours = key in ("recipe", *SECTIONS)
     is_users = typed_key.startswith("+") and key in catalog.files and "/" not in key + value and value != "null"
     if (is_ours or is_users) and not re.match(r"[{\[]|\w+\(.*\)$", value):
@@ -36,7 +42,7 @@ def tidy(argument: str, catalog: Catalog) -> str:
         return _layers(key.removeprefix(LAYERS)[1:], value)
     if f"{key}.".startswith(f"{PARAM_GROUPS}."):
         return _param_groups(key.removeprefix(PARAM_GROUPS)[1:], value)
-    if (key.partition(".")[0] in SECTIONS and ("." in key or value.startswith("{"))) or (
+    if (key.partition(".")[0] in (*SECTIONS, *OPTIONS) and ("." in key or value.startswith("{"))) or (
         typed_key.startswith("+") and key.partition("@")[0] not in catalog.files
     ):
         # A section takes whatever its target does, and a job checks that, so no one needs Hydra's plus.
@@ -46,6 +52,13 @@ def tidy(argument: str, catalog: Catalog) -> str:
 
 def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
+
+
+def _text(value: str) -> str:
+    """Take prose as it is, with its commas, brackets and dollar signs, unless it is quoted for Hydra already."""
+    if re.fullmatch(r"""('[^']*'|"[^"]*")(,('[^']*'|"[^"]*"))*|\$\{oc\.env:\w+\}""", value):
+        return value
+    return quoted(re.sub(r"(\\*)\$\{", r"\1\1\\${", value))
 
 
 def _value(value: str) -> str:

@@ -2,7 +2,8 @@
 
 import inspect
 import random
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
+from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,13 @@ from torch.utils.data import Dataset, IterableDataset
 
 from prectrain import Callback, PrecisionPolicy, Trainer
 from prectrain.base.errors import PrectrainError, did_you_mean, notice
-from prectrain.cli.targets import build, locate, missing, require, takes
-from prectrain.data.batches import Batches
+from prectrain.cli.config import Settings
+from prectrain.cli.targets import build, locate, missing, parameters, require, takes
+from prectrain.data.batches import Batches, attribute
 from prectrain.optim.warmup import TOTAL_KEYWORDS
 
 Data = dict[str, Any]  # by split: batches, or for val also batches by name
+Fitted = dict[str, Any]  # what the training data decided, such as the classes. Checkpoints keep it
 
 _SPLITS = ("train", "val", "predict")
 _OWN_KEYS = {"loss_fn": "loss"} | {
@@ -23,7 +26,7 @@ _OWN_KEYS = {"loss_fn": "loss"} | {
 }
 
 
-def drop_leftovers(settings: dict[str, Any], typed: Collection[str]) -> None:
+def drop_leftovers(settings: Settings, typed: Collection[str]) -> None:
     """Where the command line changed a section's target, remove the recipe's keys that it cannot take."""
     for key in ("model", "data", "loss", "optimizer", "scheduler"):
         if key in typed or f"{key}._target_" in typed:
@@ -42,31 +45,15 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def assemble(settings: Mapping[str, Any], extra_callbacks: Iterable[Callback] = ()) -> tuple[Trainer, Data]:
-    if "auto" not in (settings["model"].get("classes"), settings["model"].get("num_classes")):
-        return make_trainer(settings, extra_callbacks), make_data(settings)
-    data = make_data(settings)
-    return make_trainer(settings, extra_callbacks, class_names(data)), data
-
-
-def class_names(data: Data) -> list[str] | None:
-    """Return the `classes` of the training batches or their dataset, as torchvision's datasets have them."""
-    owners = [each for split in data.values() for each in (split, getattr(split, "dataset", None))]
-    names = (getattr(owner, "classes", None) for owner in owners)
-    return next((list(map(str, each)) for each in names if isinstance(each, list | tuple) and each), None)
-
-
-def make_trainer(
-    settings: Mapping[str, Any], extra_callbacks: Iterable[Callback] = (), classes: Sequence[str] | None = None
-) -> Trainer:
+def make_trainer(settings: Settings, extra_callbacks: Iterable[Callback], fitted: Fitted) -> Trainer:
     """Return a Trainer whose initial weights only the seed and the model decide."""
     seed_everything(settings["seed"])
-    model = build(_with_classes(_section(settings, "model", required=True) or {}, classes), "model")
+    model = build(_filled(_section(settings, "model", required=True) or {}, fitted), "model")
     if not isinstance(model, torch.nn.Module):
         raise PrectrainError(f"model._target_ must give a torch.nn.Module, but gave {type(model).__name__}.")
     node = dict(_section(settings, "trainer", required=True) or {})
-    for key in node.keys() & _OWN_KEYS:
-        raise PrectrainError(f"trainer.{key} is set at the top level, as {_OWN_KEYS[key]}=...")
+    if misplaced := min(node.keys() & _OWN_KEYS, default=None):
+        raise PrectrainError(f"trainer.{misplaced} is set at the top level, as {_OWN_KEYS[misplaced]}=...")
     metrics = node.pop("metrics", None) or {}
     if not isinstance(metrics, Mapping):
         raise PrectrainError(f"trainer.metrics must map names to functions, but is {metrics!r}.")
@@ -91,17 +78,25 @@ def make_trainer(
     return trainer
 
 
-def make_data(settings: Mapping[str, Any]) -> Data:
-    """Return the batches by split. A bare Dataset is batched by `data.batch_size`."""
+def make_data(settings: Settings, saved: Fitted) -> Data:
+    """Return the batches by split. A bare Dataset is batched by `data.batch_size`.
+
+    A target that names `fitted` among its parameters is given what the checkpoint `saved`, so that it numbers the
+    classes as training did. With `predict_only` too, it can label new rows without the training data.
+    """
     # Not the model's seed, or random data would repeat the numbers of the initial weights.
     seed_everything(settings["seed"] ^ 2**31)
     node = dict(_section(settings, "data", required=True) or {})
     path = node["_target_"]
     batch_size = node.get("batch_size")
-    is_passed = takes(locate(path, "data._target_"), "batch_size")
+    target = locate(path, "data._target_")
+    is_passed = takes(target, "batch_size")
     if not is_passed:
         node.pop("batch_size", None)
-    splits = build(node, "data")
+    offered = {"fitted": saved} if saved else {}
+    if saved and settings["task"] == "predict" and node.get("predict"):
+        offered["predict_only"] = True
+    splits = build(node, "data", **{key: value for key, value in offered.items() if key in parameters(target)})
     if not isinstance(splits, Mapping) or all(splits.get(name) is None for name in _SPLITS):
         found = f"the keys {list(splits)}" if isinstance(splits, Mapping) else f"a {type(splits).__name__}"
         raise PrectrainError(f"{path} must return {{'train': ..., 'val': ...}}, but returned {found}.")
@@ -110,7 +105,7 @@ def make_data(settings: Mapping[str, Any]) -> Data:
     data = {name: splits[name] for name in _SPLITS if splits.get(name) is not None}
     bare: list[Dataset[Any]] = []
 
-    def batched(split: Any, shuffle: bool) -> Any:
+    def batched(split: object, shuffle: bool) -> object:
         if isinstance(split, Mapping):
             return {name: batched(each, shuffle) for name, each in split.items()}
         if not isinstance(split, Dataset) or isinstance(split, IterableDataset):
@@ -121,19 +116,54 @@ def make_data(settings: Mapping[str, Any]) -> Data:
     data = {name: batched(split, name == "train") for name, split in data.items()}
     if batch_size is not None and not is_passed and not bare:
         notice(f"data.batch_size={batch_size} is left out: {path} does not take it.")
+    if settings["task"] not in ("predict", "export", "generate"):  # which use no labels
+        check_classes(data, saved)
     return data
 
 
-def _with_classes(model: Mapping[str, Any], classes: Sequence[str] | None) -> dict[str, Any]:
-    """Fill in `classes: auto` and `num_classes: auto`."""
-    known = {"classes": list(classes or ()), "num_classes": len(classes or ())}
-    asked = {key: value for key, value in known.items() if model.get(key) == "auto"}
-    if asked and not classes:
-        raise PrectrainError(f"model.{min(asked)} is auto, but the data does not name its classes. Set it.")
-    return {**model, **asked}
+def check_classes(data: Data, saved: Fitted) -> None:
+    found, learnt = fitted_of(data).get("classes"), saved.get("classes")
+    if found and learnt and list(found) != list(learnt[: len(found)]):
+        raise PrectrainError(
+            f"The data's classes are {shorten(str(found), 200)}, but the checkpoint learnt "
+            f"{shorten(str(learnt), 200)}. Give the data those classes, in that order. To train these weights on "
+            "others, export them as safetensors, and resume from that file."
+        )
 
 
-def _section(settings: Mapping[str, Any], key: str, required: bool = False) -> Mapping[str, Any] | None:
+def fitted_of(data: Data) -> Fitted:
+    """Return what the data decided: our splits' `fitted`, or `classes` as torchvision's datasets have them."""
+    for batches in (each for split in data.values() for each in named_sets(split).values()):
+        if isinstance(fitted := attribute(batches, "fitted"), dict) and fitted:
+            return fitted
+        if isinstance(classes := attribute(batches, "classes"), list | tuple) and classes:
+            return {"classes": list(map(str, classes))}
+    return {}
+
+
+def split(data: Data, *names: str) -> Iterable[object]:
+    """Return the first of the splits `names` that the data has. Of several named sets, the first."""
+    for name in names:
+        if name in data:
+            return next(iter(named_sets(data[name]).values()))
+    raise PrectrainError(f"data._target_ returned no {names[0]!r} batches, and this task needs them.")
+
+
+def named_sets(split: Iterable[object]) -> Mapping[str, Iterable[object]]:
+    """Return a split's sets by name. One that has no name is under ""."""
+    return split if isinstance(split, Mapping) else {"": split}
+
+
+def _filled(model: Settings, fitted: Fitted) -> Settings:
+    """Fill in `num_classes: auto`, and each other `auto` that the data decided, such as `classes`."""
+    known = fitted | ({"num_classes": len(fitted["classes"])} if fitted.get("classes") else {})
+    filled = {key: known.get(key, value) if value == "auto" else value for key, value in model.items()}
+    if unknown := [key for key in ("classes", "num_classes") if filled.get(key) == "auto"]:
+        raise PrectrainError(f"model.{unknown[0]} is auto, but the data does not name its classes. Set it.")
+    return filled
+
+
+def _section(settings: Settings, key: str, required: bool = False) -> Settings | None:
     section = settings[key]
     if section.get("_target_") is not None:
         return section
@@ -144,7 +174,7 @@ def _section(settings: Mapping[str, Any], key: str, required: bool = False) -> M
     return None
 
 
-def _callable(node: Any, key: str) -> Any:
+def _callable(node: object, key: str) -> Callable[..., object]:
     """Return a loss or a metric: a function that wants tensors is used as it is, and any other is called."""
     if not isinstance(node, Mapping):
         node = {"_target_": node}
@@ -155,7 +185,7 @@ def _callable(node: Any, key: str) -> Any:
     return build({"_partial_": wants_tensors, **node}, key)
 
 
-def _factory(node: Mapping[str, Any] | None, key: str) -> Any:
+def _factory(node: Settings | None, key: str) -> Callable[..., object] | None:
     if node is None:
         return None
     factory = build({**node, "_partial_": True}, key)
@@ -163,7 +193,7 @@ def _factory(node: Mapping[str, Any] | None, key: str) -> Any:
     return factory
 
 
-def _optimizer(settings: Mapping[str, Any]) -> Any:
+def _optimizer(settings: Settings) -> object:
     """Return one factory, or one for each submodule that has a section inside `optimizer`."""
     section = settings["optimizer"]
     parts = {name: node for name, node in section.items() if isinstance(node, Mapping) and "_target_" in node}
@@ -173,7 +203,7 @@ def _optimizer(settings: Mapping[str, Any]) -> Any:
     return {name: _factory({**shared, **node}, f"optimizer.{name}") for name, node in parts.items()}
 
 
-def _callbacks(section: Mapping[str, Any]) -> list[Callback]:
+def _callbacks(section: Settings) -> list[Callback]:
     nodes = {name: node for name, node in section.items() if node not in (None, False)}
     for name, node in nodes.items():
         if not isinstance(node, Mapping) or "_target_" not in node:

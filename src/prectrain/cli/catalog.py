@@ -7,7 +7,6 @@ A file is opened only once something names it, so the others cannot slow or brea
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from prectrain.precision.policy import canonical_name
 _PACKAGE = Path(__file__).resolve().parents[1]
 ROOT = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1]  # a wheel, or a checkout
 SECTIONS = ("precision", "model", "data", "loss", "optimizer", "scheduler", "trainer", "callbacks")
+RESUMED = "+resumed"  # in the name of a recipe that is a run folder's config
 _SUFFIXES = (".yaml", ".yml")
 
 
@@ -66,6 +66,21 @@ class Catalog:
         self._store(group, name)
         return name
 
+    def combine(self, group: str, words: Sequence[object], base: Path = Path()) -> str:
+        """Return the name of an option that is all of `words` together, as in callbacks=[ema,wandb]."""
+        names = list(dict.fromkeys(self.choose(group, word, base) for word in words or ["none"]))
+        if len(names) > 1:
+            ConfigStore.instance().store("+".join(names), {"defaults": names}, group)
+        return "+".join(names)
+
+    def add_run(self, name: str, settings: dict[str, Any]) -> str:
+        """Offer a run's whole settings as a recipe, which inherits nothing inside a section. Return its name."""
+        name = re.sub(r"\W", "_", name, flags=re.ASCII) + f"{RESUMED}{len(self._stored)}"
+        defaults = [*map(_eraser, SECTIONS), "_self_"]
+        ConfigStore.instance().store(name, settings | {"defaults": defaults}, "recipe", "_global_")
+        self._stored.add(("recipe", name))
+        return name
+
     def store_root(self, overrides: Sequence[str], chosen: Sequence[str]) -> None:
         """Hand Hydra the root config and what `overrides` name. `chosen` are the command line's groups."""
         root = read_yaml(ROOT / "configs" / "config.yaml").settings
@@ -82,8 +97,11 @@ class Catalog:
         words, is_wildcard = set(re.split(r"""[\s,()\[\]'"]+""", value)), "glob(" in value or "${" in value
         for name, file in list(self.files.get(group, {}).items()):
             if (is_wildcard or {name, file.name} & words) and file not in self._reading:
-                with suppress(*[PrectrainError] * is_wildcard):  # which skips the broken files
+                try:
                     self._store(group, name)
+                except PrectrainError:
+                    if not is_wildcard:  # which skips the broken files
+                        raise
 
     def _store(self, group: str, name: str) -> None:
         if (group, name) in self._stored:
@@ -126,6 +144,8 @@ class Catalog:
                 parent = str(word).removeprefix("/").removeprefix("recipe/")
                 is_file = (base / str(word)).is_file()
                 entries.append("/recipe/" + self.choose("recipe", word if is_file else parent, base))
+            elif group == "callbacks" and isinstance(word, list):
+                choices["override /callbacks"] = self.combine(group, word, base)
             elif group in SECTIONS:
                 choices[f"override /{group}"] = self.choose(group, word, base)
             elif group not in self.files and not re.match(r"hydra/|optional |.*@", group):
@@ -139,6 +159,8 @@ class Catalog:
             body = recipe.get(group)
             if isinstance(body, str | int):
                 choices[f"override /{group}"] = self.choose(group, recipe.pop(group), base)
+            elif isinstance(body, list) and group == "callbacks":
+                choices["override /callbacks"] = self.combine(group, recipe.pop(group), base)
             elif isinstance(body, dict) and group == "precision" and "name" in body:
                 choices["override /precision"] = self.choose(group, body.pop("name"), base)
             elif isinstance(body, dict) and "_target_" in body and group != "trainer":

@@ -1,7 +1,11 @@
-"""Turns a composed config into checked, plain values."""
+"""A job's settings: checked and plain to run with, and as they were written for every record."""
 
+import hashlib
+import json
+import logging
+import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from hydra.core.override_parser.types import Override
@@ -10,14 +14,13 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from prectrain import PrecisionPolicy
 from prectrain.base.errors import PrectrainError, did_you_mean, one_of, whole_number
-from prectrain.cli.arguments import LAYERS, PARAM_GROUPS, decode, typed_keys
+from prectrain.cli.arguments import LAYERS, OPTIONS, PARAM_GROUPS, decode, typed_keys
 from prectrain.cli.catalog import SECTIONS
 
-TASK_NAMES = ("train", "evaluate", "predict", "export", "diagnose", "tune")
-KEYS = (
-    *("task", "device", "seed", "epochs", "max_steps", "val_every", "resume", "checkpoint", *SECTIONS),
-    *("sweep", "predict", "diagnose", "tune"),  # the options of a sweep, and of those tasks
-)
+Settings = dict[str, Any]
+
+TASK_NAMES = ("train", "evaluate", "predict", "generate", "export", "diagnose", "tune")
+KEYS = ("task", "device", "seed", "epochs", "max_steps", "val_every", "resume", "checkpoint", *SECTIONS, *OPTIONS)
 _POLICY_KEYS = tuple(PrecisionPolicy().to_dict())
 _NESTED_KEYS = (
     *(f"precision.{key}" for key in _POLICY_KEYS),
@@ -25,10 +28,17 @@ _NESTED_KEYS = (
         f"trainer.{key}"
         for key in ("accumulate", "clip_norm", "compile", "cuda_graph", "strategy", "rank_data", "metrics")
     ),
-    *(f"trainer.{key}" for key in ("param_groups", "inputs", "targets")),
+    *(f"trainer.{key}" for key in ("memory", "param_groups", "inputs", "targets")),
     *("optimizer.lr", "optimizer.weight_decay", "data.batch_size", "data.root", "data.path"),
-    *("tune.goal", "tune.budget", "sweep.metric", "sweep.mode"),
+    *("tune.goal", "tune.budget", "sweep.metric", "sweep.mode", "generate.prompt", "export.format"),
 )
+_FREE_TO_CHANGE = re.compile(
+    rf"(task|device|epochs|max_steps|val_every|resume|(callbacks|{'|'.join(OPTIONS)})(\..*)?"
+    r"|trainer\.(compile|cuda_graph|strategy|memory)|precision\.audit)$"
+)
+# Digests in existing run folders cover these keys of the policy. Any other counts only once it is changed.
+_FIRST_POLICY_KEYS = ("name", "layers", "update", "repair", "emulate", "fp32_ops", "tf32")
+_SHORTEST_SECRET = 6  # a shorter value, such as "1" or "root", is part of too many other words
 
 
 def unknown_key(key: str) -> PrectrainError:
@@ -40,7 +50,12 @@ def unknown_key(key: str) -> PrectrainError:
     return PrectrainError(f"Unknown key {key!r}.{hint} The keys are {', '.join(KEYS)}.")
 
 
-def resolve(config: DictConfig) -> dict[str, Any]:
+def resolved(text: str) -> str:
+    """Return `text` with the values of its `${oc.env:...}`."""
+    return str(_resolve(OmegaConf.create({"resume": text}))["resume"])
+
+
+def _resolve(config: DictConfig) -> Settings:
     try:
         return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
     except MissingMandatoryValue as error:
@@ -49,9 +64,14 @@ def resolve(config: DictConfig) -> dict[str, Any]:
         raise PrectrainError(f"Could not resolve {error.full_key}: {str(error).splitlines()[0]}.") from None
 
 
-def check(config: DictConfig, overrides: Sequence[Override]) -> dict[str, Any]:
-    """Return the settings, with every top-level key present and in its one spelling."""
-    settings: dict[str, Any] = dict.fromkeys(KEYS) | resolve(config)
+def check(config: DictConfig, overrides: Sequence[Override], is_resumed: bool = False) -> Settings:
+    """Return the settings, with every top-level key present and in its one spelling.
+
+    `is_resumed` says that they come from a run folder, whose run has most likely reached its `max_steps`.
+    """
+    if str(OmegaConf.select(config, "task", throw_on_resolution_failure=False)).lower() not in ("train", "none"):
+        config.callbacks = None  # only training calls them, so no other task needs a tracker or its password
+    settings = dict.fromkeys(KEYS) | _resolve(config)
     variables = re.findall(r"\$\{\.*(\w+)", OmegaConf.to_yaml(config))
     for key in settings:
         if key not in (*KEYS, *variables):
@@ -69,6 +89,8 @@ def check(config: DictConfig, overrides: Sequence[Override]) -> dict[str, Any]:
     typed = typed_keys(overrides)
     if "max_steps" in typed and "epochs" not in typed and settings["max_steps"]:
         settings["epochs"] = None  # or the recipe's epochs could end the run before the steps asked for
+    if is_resumed and "epochs" in typed and "max_steps" not in typed and settings["epochs"]:
+        settings["max_steps"] = None
     settings["resume"] = _checkpoint(settings["resume"], settings.pop("checkpoint"))
     for key in (LAYERS, PARAM_GROUPS):
         section, _, name = key.partition(".")
@@ -84,7 +106,7 @@ def _checkpoint(resume: object, checkpoint: object) -> str | None:
         raise PrectrainError("resume and checkpoint are two names for one setting. Give only one.")
     value = resume or checkpoint
     if value is True:
-        raise PrectrainError("resume takes a checkpoint's path, or auto. Did you mean resume=auto?")
+        raise PrectrainError("resume takes a run folder, a checkpoint or auto. Did you mean resume=auto?")
     return "auto" if str(value).lower() == "auto" else str(value) if value else None
 
 
@@ -109,23 +131,73 @@ def _policy(values: dict[str, Any]) -> PrecisionPolicy:
     return PrecisionPolicy(**values)
 
 
-def comparable(settings: Mapping[str, Any], config: DictConfig) -> dict[str, Any]:
-    """Return the settings by dotted key, for telling whether two runs are alike.
+def as_written(settings: Settings, config: DictConfig) -> Settings:
+    """Return the settings with each `${...}` unresolved, so that no record holds a value from the environment."""
+    written: Any = OmegaConf.to_container(config)
+    return _unresolved(settings, written | {"resume": written.get("resume") or written.get("checkpoint")})
+
+
+def _unresolved(value: Any, written: object) -> Any:
+    if isinstance(value, dict) and isinstance(written, dict):
+        parts = {decode(str(key)): part for key, part in written.items()}
+        return {key: _unresolved(part, parts.get(str(key))) for key, part in value.items()}
+    return written if value is not None and "${" in str(written) else value
+
+
+class Secrets(logging.Filter):
+    """The values that a config takes from the environment, to be kept out of messages and paths."""
+
+    def __init__(self, config: DictConfig) -> None:
+        super().__init__()
+        names = re.findall(r"oc\.env:[\s'\"]*(\w+)", str(OmegaConf.to_container(config)))
+        self._names = {os.environ[name]: name for name in names if len(os.environ.get(name, "")) >= _SHORTEST_SECRET}
+
+    def hide(self, text: object) -> str:
+        if not self._names:
+            return str(text)
+        longest_first = "|".join(map(re.escape, sorted(self._names, key=len, reverse=True)))
+        return re.sub(longest_first, lambda match: f"${{oc.env:{self._names[match[0]]}}}", str(text))
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if self._names:
+            record.msg, record.args = self.hide(record.getMessage()), ()
+        return True
+
+
+def comparable(settings: Settings, config: DictConfig) -> Settings:
+    """Return the settings by dotted key, for telling whether two runs are alike. It is for digests only.
 
     One that refers to another, or to the run's folder, stays as written: `data.seed: ${seed}` is no
     second difference between two seeds.
     """
-    written = dict(_flatten(OmegaConf.to_container(config)))  # type: ignore[arg-type]
+    written = dict(flatten(OmegaConf.to_container(config)))  # type: ignore[arg-type]
     return {
         key: written[key] if re.search(r"\$\{(?!oc\.env)", str(written.get(key))) else value
-        for key, value in _flatten(settings)
+        for key, value in flatten(settings)
     }
 
 
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def identity(flat_settings: Settings, swept: Collection[str] = ()) -> str:
+    """Return a digest of the settings that shape the weights.
+
+    `swept` are the arguments that set this job apart from the others of its sweep. They always count.
+    """
+    later = PrecisionPolicy().to_dict().items()
+    unchanged = [(f"precision.{key}", value) for key, value in later if key not in _FIRST_POLICY_KEYS]
+    shaping = {
+        key: value
+        for key, value in flat_settings.items()
+        if not _FREE_TO_CHANGE.match(key) and (key, value) not in unchanged
+    }
+    arguments = (argument.lstrip("+") for argument in swept)
+    apart = sorted(argument for argument in arguments if _FREE_TO_CHANGE.match(argument.partition("=")[0]))
+    return hashlib.sha256(json.dumps([shaping, apart], sort_keys=True, default=str).encode()).hexdigest()
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield each value under its dotted key, as the command line spells it."""
     for key, value in values.items():
         if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
+            yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

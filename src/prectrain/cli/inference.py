@@ -1,40 +1,46 @@
-"""The tasks that run a trained model over data: evaluate and predict."""
+"""The tasks that put a trained model to use: evaluate, predict, generate and export."""
 
-import csv
-import io
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from prectrain import PrecisionPolicy, Trainer
-from prectrain.base.errors import PrectrainError, one_of
+from prectrain import export as exporting
+from prectrain.base.errors import PrectrainError, notice, one_of, whole_number
 from prectrain.base.files import atomic_write
+from prectrain.base.modules import patched
 from prectrain.base.tensors import count_examples, named_tensors
 from prectrain.callbacks.progress import format_row
-from prectrain.cli.assemble import class_names, make_trainer
-from prectrain.cli.job import Job, findings_of, named_sets, split
-from prectrain.cli.meter import peak_memory
+from prectrain.cli.assemble import Data, named_sets, split
+from prectrain.cli.job import Job
+from prectrain.cli.meter import precision_record
+from prectrain.cli.predictions import input_rows, predicted_rows, write_table
+from prectrain.data.batches import attribute
+from prectrain.data.chat import read_prompts
+from prectrain.data.text import load_tokenizer
 from prectrain.models.metrics import decisions
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")  # transformers ignores these without do_sample
 
 
 def evaluate(job: Job) -> None:
-    checkpoint = job.checkpoint()
-    trainer, data = job.start()
-    split(data, "val")
+    trainer = job.start_trained()
+    split(job.data, "val")
     sets = {  # each is read twice
         name: list(batches) if isinstance(batches, Iterator) else batches
-        for name, batches in named_sets(data["val"]).items()
+        for name, batches in named_sets(job.data["val"]).items()
     }
-    in_fp32 = job.settings | {"precision": PrecisionPolicy().to_dict(), "callbacks": {}}
-    reference = make_trainer(in_fp32, classes=class_names(data))
-    trainer.load(checkpoint)
-    reference.load(checkpoint)
+    reference = _in_fp32(job)
     everything = (batch for batches in sets.values() for batch in batches)
     examples, comparison = _compare(trainer, reference, everything)  # also the warm-up for the timing
     started = time.perf_counter()
@@ -48,9 +54,7 @@ def evaluate(job: Job) -> None:
         "metrics": {f"val/{name}": value for name, value in scores.items()},
         **comparison,
         "throughput": throughput,
-        "peak_memory": peak_memory(trainer.device),
-        "repairs": [asdict(repair) for repair in trainer.repairs],
-        "findings": findings_of(trainer),
+        **precision_record(trainer),
     }
     job.note_directions(trainer)
     job.show("scores", format_row(scores))
@@ -60,7 +64,13 @@ def evaluate(job: Job) -> None:
     job.show("throughput", f"{throughput:,.0f} examples/s")
 
 
-def _compare(trainer: Trainer, reference: Trainer, batches: Iterable[Any]) -> tuple[int, dict[str, float]]:
+def _in_fp32(job: Job) -> Trainer:
+    trainer = job.make_trainer(job.settings | {"precision": PrecisionPolicy().to_dict()})
+    trainer.load(str(job.checkpoint))
+    return trainer
+
+
+def _compare(trainer: Trainer, reference: Trainer, batches: Iterable[object]) -> tuple[int, dict[str, float]]:
     """Count the examples, and compare the first floating-point output with fp32's, a batch at a time."""
     examples, same, decided, error, norm = 0, 0, 0, 0.0, 0.0
     for batch in batches:
@@ -75,34 +85,35 @@ def _compare(trainer: Trainer, reference: Trainer, batches: Iterable[Any]) -> tu
     return examples, {"agreement": same / decided, "output_error": (error / (norm or 1)) ** 0.5}
 
 
-def _first_output(outputs: Any) -> Any:
+def _first_output(outputs: object) -> Tensor | None:
     return next((each for _, each in named_tensors(outputs) if each.is_floating_point() and each.ndim), None)
 
 
 def predict(job: Job) -> None:
     keep = one_of("predict.keep", job.options("predict", "keep").get("keep", "outputs"), ("outputs", "decisions"))
-    checkpoint = job.checkpoint()
-    trainer, data = job.start()
-    source = "predict" if "predict" in data else "val"
-    split(data, "predict", "val")
-    trainer.load(checkpoint)
-    files = []
-    for name, batches in named_sets(data[source]).items():
-        stem = f"predictions-{name}" if name else "predictions"
-        outputs, scores = _outputs(trainer, batches, keep)
-        if job.is_main:
-            files.append(job.folder / f"{stem}.pt")
-            with atomic_write(files[-1]) as file:
-                torch.save(outputs, file)
-        if isinstance(scores, Tensor):
-            files.append(job.folder / f"{stem}.csv")
-            job.write(files[-1].name, _as_csv(scores, _items(batches), class_names(data)))
-    job.summary |= {"predicted": source, "files": list(map(str, files))}
+    trainer = job.start_trained()
+    source = "predict" if "predict" in job.data else "val"
+    split(job.data, "predict", "val")
+    by_loss = "multi_label" if isinstance(trainer.loss_fn, nn.BCEWithLogitsLoss) else "classification"
+    classes, problem = job.fitted.get("classes"), job.fitted.get("problem", by_loss)
+    sets = {name: (each, *_outputs(trainer, each, keep)) for name, each in named_sets(job.data[source]).items()}
+    job.summary["predicted"] = source
     job.show("predicted", f"the {source} batches")
-    job.show("wrote", ", ".join(job.summary["files"]))
+    if not job.is_main:
+        return
+    job.make_room(*(f"predictions*.{suffix}" for suffix in ("pt", "csv", "jsonl")))
+    files = []
+    for name, (batches, outputs, scores) in sets.items():
+        stem = f"predictions-{name}" if name else "predictions"
+        files.append(job.folder / f"{stem}.pt")
+        with atomic_write(files[-1]) as file:
+            torch.save(outputs, file)
+        if isinstance(scores, Tensor):
+            files += write_table(job, stem, input_rows(batches, len(scores)), predicted_rows(scores, classes, problem))
+    job.note_files(*files)
 
 
-def _outputs(trainer: Trainer, batches: Iterable[Any], keep: str) -> tuple[Any, Any]:
+def _outputs(trainer: Trainer, batches: Iterable[object], keep: str) -> tuple[object, object]:
     """Return the outputs to save, and the first one if it is a row of numbers for each example."""
     parts: dict[str, list[Tensor]] = defaultdict(list)
     rows = []
@@ -126,21 +137,140 @@ def _join(tensors: list[Tensor]) -> Tensor | list[Tensor]:
     return torch.cat(tensors) if len({tensor.shape[1:] for tensor in tensors}) == 1 else tensors
 
 
-def _items(batches: Any) -> Sequence[str] | None:
-    items = getattr(batches, "items", None) or getattr(getattr(batches, "dataset", None), "items", None)
-    return items if isinstance(items, list) and all(isinstance(item, str) for item in items) else None
+def generate(job: Job) -> None:
+    options = job.options("generate", "prompt", "path", "encoding", "batch_size", "...")
+    prompt, path, encoding = (options.pop(key, None) for key in ("prompt", "path", "encoding"))
+    size = whole_number("generate.batch_size", options.pop("batch_size", 8))
+    if (prompt is None) == (path is None):
+        raise PrectrainError("task=generate needs either generate.prompt=TEXT or generate.path=FILE.")
+    trainer = job.start_trained(with_data=False)
+    model: Any = trainer.model
+    if not hasattr(model, "generate"):
+        raise PrectrainError(
+            f"task=generate calls a Hugging Face model's generate, which {type(model).__name__} does not have. "
+            "For its outputs, use task=predict."
+        )
+    chat = job.saved.get("chat", False)
+    prompts = read_prompts(_tokenizer_name(job, model), prompt, path, chat, encoding or "utf-8-sig")
+    tokenizer = prompts.tokenizer
+    defaults = {"use_cache": True, "pad_token_id": tokenizer.pad_token_id}
+    defaults |= {"do_sample": True} if any(options.get(key) for key in _SAMPLING) else {}
+    continue_batch = partial(_continued, model, defaults | options)
+    rows, texts = [], []
+    with patched([(trainer, "forward", continue_batch)]):  # so that it runs as a prediction does, under the policy
+        for at in range(0, len(prompts.rows), size):
+            ids = {"input_ids": prompts.input_ids[at : at + size]}
+            batch = tokenizer.pad(ids, padding_side="left", return_attention_mask=True, return_tensors="pt")
+            [tokens] = trainer.predict([dict(batch)])
+            texts += tokenizer.batch_decode(tokens, skip_special_tokens=True)
+            copies = len(tokens) // len(ids["input_ids"])  # num_return_sequences
+            rows += [row for row in prompts.rows[at : at + size] for _ in range(copies)]
+    if prompt is not None and job.is_main:
+        print("", *texts, "", sep="\n")
+    job.make_room("generations.csv", "generations.jsonl")
+    job.note_files(*write_table(job, "generations", rows, [{"generation": text} for text in texts]))
 
 
-def _as_csv(scores: Tensor, items: Sequence[str] | None, classes: Sequence[str] | None) -> str:
-    """Return a row for each example: its class if the data names one for each score, or else the scores."""
-    names = items if items and len(items) == len(scores) else range(len(scores))
-    if classes and len(classes) == scores.shape[1] > 1:
-        best = scores.softmax(1).max(1)
-        header = ["class", "probability"]
-        rows = [[classes[at], f"{p:.6g}"] for p, at in zip(best.values.tolist(), best.indices.tolist(), strict=True)]
+def _continued(model: Any, options: Mapping[str, object], batch: Mapping[str, Tensor]) -> Tensor:
+    """Return the new tokens alone."""
+    try:
+        tokens = model.generate(**batch, **{**options, "return_dict_in_generate": False})
+    except ValueError as error:
+        raise PrectrainError(f"transformers refused the settings under generate: {error}") from error
+    return tokens if model.config.is_encoder_decoder else tokens[:, batch["input_ids"].shape[1] :]
+
+
+def _tokenizer_name(job: Job, model: nn.Module) -> str:
+    name = job.settings["data"].get("tokenizer")
+    if not isinstance(name, str):
+        name = getattr(getattr(model, "config", None), "name_or_path", None)
+    if not name:
+        raise PrectrainError("The model names no tokenizer. Add data.tokenizer=NAME, a model's name or folder.")
+    return name
+
+
+def export(job: Job) -> None:
+    asked = job.options("export", "format").get("format", "auto")
+    trainer = job.start_trained(with_data=False)
+    is_pretrained = hasattr(trainer.model, "save_pretrained")
+    usual = ["pretrained"] if is_pretrained else ["safetensors", "pt2"]
+    formats = exporting.checked_formats(usual if asked in (None, "auto") else asked, trainer.model)
+    is_traced = any(name in exporting.TRACED for name in formats)
+    names_tokenizer = str(job.settings["data"].get("_target_")).startswith("prectrain.")
+    data, problem = _data_if_there(job) if is_traced or (is_pretrained and not names_tokenizer) else ({}, None)
+    batch = _example(job, data, problem) if is_traced else None
+    tokenizer = _tokenizer(job, trainer.model, data) if is_pretrained else None
+    if not job.is_main:
+        return
+    apart = ["onnx"] if "onnx" in formats and not exporting.runs_in_onnx(trainer.policy) else []
+    files = []
+    if rest := [name for name in formats if name not in apart]:
+        files += exporting.export(trainer, batch, job.folder, rest, tokenizer)
+    if apart:
+        notice("ONNX Runtime lacks most bf16 and fp8 kernels, so the ONNX model is written in fp32.")
+        files += exporting.export(_in_fp32(job), batch, job.folder, apart, tokenizer)
+    job.note_files(*dict.fromkeys(files))
+
+
+def _data_if_there(job: Job) -> tuple[Data, Exception | None]:
+    """Return the data, or why it cannot be read. An export can do without it."""
+    try:
+        return job.data, None
+    except (PrectrainError, OSError) as error:
+        return {}, error
+
+
+def _tokenizer(job: Job, model: nn.Module, data: Data) -> "PreTrainedTokenizerBase | None":
+    """Return the data's own tokenizer, which may have more tokens, or else the one that the model came with."""
+    for batches in data.values():
+        if hasattr(found := attribute(batches, "tokenizer"), "save_pretrained"):
+            return found
+    if getattr(model, "main_input_name", "input_ids") != "input_ids":
+        return None
+    try:
+        return load_tokenizer(_tokenizer_name(job, model), chat=job.saved.get("chat", False))
+    except (PrectrainError, ValueError) as error:
+        notice(f"the export has no tokenizer. {error}")
+        return None
+
+
+def _example(job: Job, data: Data, problem: Exception | None) -> object:
+    """Return a batch to trace: the data's first, or else a made-up one of the shapes that training saw."""
+    if problem is None:
+        batch = next(iter(split(data, "val", "train", "predict")), None)
+    elif shapes := job.training_summary.get("batch"):
+        notice(f"the model is traced on a made-up batch, as the data could not be read: {problem}")
+        batch = _made_up(shapes)
     else:
-        header = [f"output_{index}" for index in range(scores.shape[1])]
-        rows = [[f"{value:.9g}" for value in row] for row in scores.tolist()]
-    text = io.StringIO()
-    csv.writer(text).writerows([["item", *header], *([name, *row] for name, row in zip(names, rows, strict=True))])
-    return text.getvalue()
+        raise problem
+    if batch is None:
+        raise PrectrainError("task=export traces the model on one batch, but the data has none.")
+    if isinstance(batch, Mapping) and "input_ids" in batch:  # or the program would ask for labels too
+        return {key: value for key, value in batch.items() if key != "labels"}
+    return batch
+
+
+def batch_shapes(data: Data) -> object:
+    """Return a batch with each tensor as text, such as "float32 64 3 32 32", or None if that cannot describe it."""
+
+    def described(value: object) -> object:
+        if isinstance(value, Tensor | np.ndarray):
+            return " ".join(map(str, [value.dtype, *value.shape])).removeprefix("torch.")
+        if isinstance(value, Mapping):
+            return {str(key): described(part) for key, part in value.items()}
+        return [described(part) for part in value] if type(value) in (list, tuple) else None  # type: ignore[attr-defined]
+
+    batches = split(data, "val", "train")
+    return None if isinstance(batches, Iterator) else described(next(iter(batches), None))
+
+
+def _made_up(shapes: object) -> object:
+    if isinstance(shapes, dict):
+        return {key: _made_up(part) for key, part in shapes.items()}
+    if isinstance(shapes, list):
+        return [_made_up(part) for part in shapes]
+    if not isinstance(shapes, str):
+        return None
+    dtype, *sizes = shapes.split()
+    made = torch.ones(list(map(int, sizes)), dtype=getattr(torch, dtype))
+    return made.uniform_() if made.is_floating_point() else made

@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -51,9 +52,19 @@ class Throughput(Callback):
         return self._since - before
 
 
+def precision_record(trainer: Trainer) -> dict[str, object]:
+    """What the policy cost and needed in this job."""
+    return {
+        "peak_memory": peak_memory(trainer.device),
+        "repairs": [asdict(repair) for repair in trainer.repairs],
+        "findings": [finding.to_dict() for finding in trainer.findings],
+    }
+
+
 def state_memory(trainer: Trainer) -> int:
     """Bytes of weights, gradients and optimizer state."""
-    weights = sum(param.nbytes * (1 + param.requires_grad) for param in trainer.model.parameters())
+    sized = [param for param in trainer.model.parameters() if not torch.nn.parameter.is_lazy(param)]
+    weights = sum(param.nbytes * (1 + param.requires_grad) for param in sized)
     states = [
         *engine_of(trainer).weights.extra.values(),
         *(list(each.state.values()) for each in trainer.optimizers.values()),

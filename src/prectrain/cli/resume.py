@@ -1,50 +1,19 @@
-"""Where a training job starts: afresh, from a named checkpoint, or with `resume=auto` from its own.
-
-Each checkpoint folder is marked with a digest of the settings that shape the weights.
-"""
+"""Where a training job starts: afresh, from a named checkpoint, or with `resume=auto` from its own."""
 
 import glob
-import hashlib
-import json
 import re
 import shutil
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from prectrain import PrecisionPolicy, Trainer
+from prectrain import Trainer
 from prectrain.base.errors import PrectrainError, notice
 from prectrain.base.files import atomic_write
 from prectrain.callbacks import Checkpoint, JsonLines, TensorBoard
-from prectrain.checkpoint.file import UnreadableFile
-from prectrain.checkpoint.folders import shard_folders
-from prectrain.checkpoint.storage import check
+from prectrain.callbacks.checkpoint import Metadata
+from prectrain.checkpoint import shard_folders
+from prectrain.cli.assemble import check_classes
+from prectrain.cli.folders import MARK, newest_whole, read_mark
 from prectrain.cli.job import Job
-
-_MARK = "settings.sha256"
-_FREE_TO_CHANGE = re.compile(
-    r"(task|device|epochs|max_steps|val_every|resume|(callbacks|sweep|predict|diagnose|tune)\..*"
-    r"|trainer\.(compile|cuda_graph|strategy)|precision\.audit)$"
-)
-# Digests in existing run folders cover these keys of the policy. Any other counts only once it is changed.
-_FIRST_POLICY_KEYS = ("name", "layers", "update", "repair", "emulate", "fp32_ops", "tf32")
-
-
-def identity(flat_settings: Mapping[str, Any], swept: Sequence[str]) -> str:
-    """`swept` are the arguments that set this job apart from the others of its sweep. They always count."""
-    later = PrecisionPolicy().to_dict().items()
-    unchanged = [(f"precision.{key}", value) for key, value in later if key not in _FIRST_POLICY_KEYS]
-    shaping = {
-        key: value
-        for key, value in flat_settings.items()
-        if not _FREE_TO_CHANGE.match(key) and (key, value) not in unchanged
-    }
-    apart = sorted(each.lstrip("+") for each in swept if _FREE_TO_CHANGE.match(_key(each)) or _key(each) == "callbacks")
-    return hashlib.sha256(json.dumps([shaping, apart], sort_keys=True, default=str).encode()).hexdigest()
-
-
-def _key(argument: str) -> str:
-    return argument.lstrip("+").partition("=")[0]
 
 
 def sibling_pattern(template: str, launched_from: Path) -> str:
@@ -57,14 +26,16 @@ def sibling_pattern(template: str, launched_from: Path) -> str:
 def starting_point(job: Job, trainer: Trainer) -> str | None:
     """Make the checkpoint folder and the logs this job's own, and return the checkpoint to resume from."""
     folder = next((each.folder.absolute() for each in trainer.callbacks if isinstance(each, Checkpoint)), None)
-    start = _own_checkpoint(job, folder) or _named_checkpoint(job)
+    start = _own_checkpoint(job, folder) or job.checkpoint
+    if start:
+        check_classes(job.data, Metadata.read(start))
     is_in_place = bool(start and folder and start.parent.resolve() == folder.resolve())
     if folder:
         if not is_in_place:
             _move_checkpoints_aside(job, folder)
-        with atomic_write(folder / _MARK) as file:
+        with atomic_write(folder / MARK) as file:
             file.write(job.identity.encode())
-        if start and not is_in_place and job.settings["resume"] == "auto":
+        if start and not is_in_place and read_mark(start.parent) == job.identity:
             _copy_best(start.parent, folder)
     if not is_in_place:
         logs = [each.path for each in trainer.callbacks if isinstance(each, JsonLines)]
@@ -78,14 +49,6 @@ def starting_point(job: Job, trainer: Trainer) -> str | None:
     return str(start) if start else None
 
 
-def _named_checkpoint(job: Job) -> Path | None:
-    if (wanted := job.settings["resume"]) in (None, "auto"):
-        return None
-    if not Path(wanted).exists():
-        raise PrectrainError(f"There is no checkpoint {wanted}. Runs write theirs to checkpoints/last.pt.")
-    return Path(wanted)
-
-
 def _own_checkpoint(job: Job, folder: Path | None) -> Path | None:
     """Return the newest whole checkpoint marked as this job's, if the job is to continue one."""
     is_auto, is_requeued = job.settings["resume"] == "auto", "queue_id" in job.summary
@@ -97,36 +60,17 @@ def _own_checkpoint(job: Job, folder: Path | None) -> Path | None:
     if is_auto and folder.is_relative_to(job.folder):
         patterns.append(f"{job.siblings}/{glob.escape(str(folder.relative_to(job.folder)))}")
     folders = {Path(path) for pattern in patterns for path in glob.glob(pattern + "*")}
-    own = [each for each in {*folders, *[folder] * is_requeued} if _read_mark(each) == job.identity]
-    return _newest_whole(sorted(own, key=lambda each: each != folder))
-
-
-def _newest_whole(folders: Sequence[Path]) -> Path | None:
-    written: dict[Path, int] = {}
-    for folder in folders:
-        times = {path: path.stat().st_mtime_ns for path in Checkpoint(folder).saved()}
-        # last.pt is its folder's newest, even if copying the folder has changed the times.
-        written |= {path: max(times.values()) if path.stem == "last" else times[path] for path in times}
-    paths = sorted(written, key=lambda path: -written[path])
-    for path in paths:
-        try:
-            check(path)
-        except UnreadableFile:
-            if path == paths[-1]:  # starting afresh would hide that a run's work is lost
-                raise
-            notice(f"{path} is damaged, so an earlier checkpoint is tried.")
-        else:
-            return path
-    return None
+    own = [each for each in {*folders, *[folder] * is_requeued} if read_mark(each) == job.identity]
+    return newest_whole(sorted(own, key=lambda each: each != folder))
 
 
 def _move_checkpoints_aside(job: Job, folder: Path) -> None:
     """Only the checkpoints move, with their mark: the folder may hold other things, or be the run folder."""
     if checkpoints := list(folder.glob("*.pt")):
-        whose = "an earlier run" if _read_mark(folder) == job.identity else "other settings"
+        whose = "an earlier run" if read_mark(folder) == job.identity else "other settings"
         aside = job.earlier.new_name(folder)
         aside.mkdir()
-        for path in [*folder.glob(_MARK), *checkpoints, *folder.glob("*.shards-*")]:
+        for path in [*folder.glob(MARK), *checkpoints, *folder.glob("*.shards-*")]:
             path.rename(aside / path.name)
         notice(f"The checkpoints in {folder} are from {whose}, so they were moved to {aside}.")
 
@@ -139,7 +83,3 @@ def _copy_best(source: Path, folder: Path) -> None:
         with (source / "best.pt").open("rb") as original, atomic_write(folder / "best.pt") as copy:
             shutil.copyfileobj(original, copy)
         shutil.copystat(source / "best.pt", folder / "best.pt")  # or it would pass for the newest checkpoint
-
-
-def _read_mark(folder: Path) -> str | None:
-    return (folder / _MARK).read_text() if (folder / _MARK).is_file() else None

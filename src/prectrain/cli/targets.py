@@ -4,9 +4,9 @@ Hydra's `instantiate` wraps every failure alike. Here a mistake in the settings 
 nearest spelling, and a failure inside the user's code stays the exception that it was.
 """
 
-import importlib
 import inspect
 import pkgutil
+import pydoc
 import re
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
@@ -23,22 +23,25 @@ def locate(path: object, key: str) -> Callable[..., Any]:
     parts = str(path).split(".")
     if not all(map(str.isidentifier, parts)):
         raise PrectrainError(f"{key} is {path!r}, but must be a dotted name, such as my_module.MyClass.")
-    found: Any = None
-    for count, part in enumerate(parts, 1):
-        name = ".".join(parts[:count])
-        try:
-            found = getattr(found, part) if count > 1 and hasattr(found, part) else importlib.import_module(name)
-        except ModuleNotFoundError as error:
-            if error.name != name and not name.startswith(f"{error.name}."):
-                raise  # the module is there, and one of its own imports is not
-            known = dir(found) if count > 1 else [module.name for module in pkgutil.iter_modules()]
-            hint = did_you_mean(part, known)
-            where = f"{name.rpartition('.')[0]} has no" if count > 1 else "Python finds no module"
-            advice = "" if count > 1 else " Run from the folder that holds it, or set PYTHONPATH."
-            raise PrectrainError(f"{key} is {path}, but {where} {part!r}.{hint}{advice}") from None
+    try:
+        found = pydoc.locate(str(path))
+    except pydoc.ErrorDuringImport as error:
+        raise error.value from None  # type: ignore[misc]  # the module is there, and fails by itself
+    if found is None:
+        raise PrectrainError(f"{key} is {path}, but {_first_missing(parts)}")
     if not callable(found):
         raise PrectrainError(f"{key} is {path}, which is no function or class.")
     return found
+
+
+def _first_missing(parts: list[str]) -> str:
+    *outer, last = parts
+    if not outer:
+        hint = did_you_mean(last, (module.name for module in pkgutil.iter_modules()))
+        return f"Python finds no module {last!r}.{hint} Run from the folder that holds it, or set PYTHONPATH."
+    if (parent := pydoc.locate(".".join(outer))) is None:
+        return _first_missing(outer)
+    return f"{'.'.join(outer)} has no {last!r}.{did_you_mean(last, dir(parent))}"
 
 
 def parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:

@@ -1,66 +1,92 @@
-"""What `task=` chooses from. Each task adds its findings to the job's summary."""
+"""What `task=` chooses from. Each task adds its results to the job's summary."""
 
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
-from itertools import islice
-from typing import Any, cast
 
-from prectrain.base.errors import PrectrainError
-from prectrain.cli import advice, inference, resume
-from prectrain.cli.job import Job, findings_of, split
-from prectrain.cli.meter import Throughput, peak_memory, state_memory
-from prectrain.export import export as export_model
+import prectrain
+from prectrain import Trainer
+from prectrain.cli import inference, resume
+from prectrain.cli.assemble import split
+from prectrain.cli.job import Job
+from prectrain.cli.meter import Throughput, precision_record, state_memory
 
 
 def train(job: Job) -> None:
     throughput = Throughput()
-    trainer, data = job.start(throughput, job.goal)
-    batches = split(data, "train")
+    trainer = job.start(throughput, job.goal)
+    batches = split(job.data, "train")
     limits = {key: job.settings[key] for key in ("epochs", "max_steps", "val_every") if job.settings[key]}
     start = job.world.broadcast(resume.starting_point(job, trainer) if job.is_main else None)
     if job.settings["resume"] or start:
         job.show("resume", start or "no earlier run has these settings, so this one starts afresh")
     try:
-        trainer.fit(batches, data.get("val"), resume=start, **limits)
+        trainer.fit(batches, job.data.get("val"), resume=start, **limits)
     finally:
         job.summary |= {
             "metrics": trainer.history[-1] if trainer.history else {},
-            "resumed_from": start,
+            "resumed_from": start and job.secrets.hide(start),
             "throughput": throughput.value,
             "state_memory": state_memory(trainer),
-            "peak_memory": peak_memory(trainer.device),
             "skipped_steps": trainer.skipped_steps,
-            "repairs": [asdict(repair) for repair in trainer.repairs],
-            "findings": findings_of(trainer),
+            **precision_record(trainer),
             "history": trainer.history,
         }
     job.note_directions(trainer)
+    job.summary["batch"] = inference.batch_shapes(job.data)
     job.show("summary", job.folder / "summary.json")
 
 
-def export(job: Job) -> None:
-    checkpoint = job.checkpoint()
-    trainer, data = job.start()
-    trainer.load(checkpoint)
-    batches = list(islice(split(data, "val", "train"), 1))
-    if not batches:
-        raise PrectrainError("task=export traces the model on one batch, but the data has none.")
+def diagnose(job: Job) -> None:
+    options = job.options("diagnose", "limit")
+    report = prectrain.diagnose(*_start_advising(job), **options)
+    job.summary["diagnosis"] = {
+        "healthy": report.healthy,
+        "error": report.error,
+        "causes": report.causes,
+        "policy": report.policy.to_dict(),
+        "override": report.override,
+        "layers": [asdict(layer) for layer in report.layers.values()],
+    }
+    job.make_room("diagnosis.html")
     if job.is_main:
-        files = list(export_model(trainer, batches[0], job.folder))
-        if hasattr(model := cast(Any, trainer.model), "save_pretrained"):  # for peft, the adapter alone
-            files.append(job.folder / "pretrained")
-            model.save_pretrained(files[-1])
-            if hasattr(tokenizer := getattr(data.get("train"), "tokenizer", None), "save_pretrained"):
-                cast(Any, tokenizer).save_pretrained(files[-1])
-        job.summary["files"] = list(map(str, files))
-        job.show("wrote", ", ".join(job.summary["files"]))
+        print(f"\n{report}\n")
+        report.save(job.folder / "diagnosis.html")
+    job.show("page", job.folder / "diagnosis.html")
+
+
+def tune(job: Job) -> None:
+    options = job.options("tune", "goal", "budget", "limit", "compile")
+    trainer, batches = _start_advising(job)
+    path = job.folder / "precision.yaml"
+    job.make_room(path.name)
+    result = prectrain.tune(trainer, batches, path=path if job.is_main else None, **options)
+    job.summary["tuning"] = {
+        "policy": result.policy.to_dict(),
+        "options": result.options,
+        "measurements": {
+            name: vars(each) | {"policy": each.policy.to_dict()} for name, each in result.measurements.items()
+        },
+    }
+    if job.is_main:
+        print(f"\n{result}\n")
+    switches = [f"trainer.{key}=true" for key in result.options]
+    job.show("to pin it", shlex.join([f"precision={path}", *switches]))
+
+
+def _start_advising(job: Job) -> tuple[Trainer, Iterable[object]]:
+    trainer = job.start_trained() if job.settings["resume"] else job.start()
+    if not job.settings["resume"]:
+        job.show("weights", "as the model makes them. For trained ones, add resume=PATH.")
+    return trainer, split(job.data, "train", "val")
 
 
 TASKS: dict[str, Callable[[Job], None]] = {
     "train": train,
     "evaluate": inference.evaluate,
     "predict": inference.predict,
-    "export": export,
-    "diagnose": advice.diagnose,
-    "tune": advice.tune,
+    "generate": inference.generate,
+    "export": inference.export,
+    "diagnose": diagnose,
+    "tune": tune,
 }

@@ -28,8 +28,7 @@ def read_yaml(file: Path) -> YamlFile:
     try:
         if file.stat().st_size > MOST_BYTES:
             raise _too_large(f"more than {MOST_BYTES:,} bytes")
-        raw = file.read_bytes()
-        text = raw.decode(Reader(raw).encoding).lstrip("\N{BYTE ORDER MARK}")  # type: ignore[arg-type]
+        text = Reader(file.read_bytes()).prefix(MOST_BYTES).strip("\N{BYTE ORDER MARK}\0")  # as YAML decodes it
         text = text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
         _check_events(text)
         settings = OmegaConf.to_container(OmegaConf.create(text))
