@@ -21,7 +21,6 @@ from prectrain.base.files import move_aside
 from prectrain.base.modules import patched
 from prectrain.base.tensors import count_examples, map_tensors, widen
 from prectrain.precision.policy import PrecisionPolicy
-from prectrain.run.evaluation import eval_mode
 from prectrain.trainer import Trainer, engine_of
 
 if TYPE_CHECKING:
@@ -73,7 +72,7 @@ def export(
     paths = tuple(folder / FILES[name] for name in chosen)
     folder.mkdir(parents=True, exist_ok=True)
     # In evaluation mode throughout, since a schedule-free optimizer trains other weights than it evaluates.
-    with eval_mode(engine_of(trainer)), tempfile.TemporaryDirectory(".partial", ".export.", folder) as scratch:
+    with engine_of(trainer).evaluating(), tempfile.TemporaryDirectory(".partial", ".export.", folder) as scratch:
         _write(trainer, batch, Path(scratch), chosen, tokenizer)
         _publish(Path(scratch), list(dict.fromkeys(paths)), _written.setdefault(trainer, set()))
     return paths

@@ -144,13 +144,19 @@ def _unresolved(value: Any, written: object) -> Any:
     return written if value is not None and "${" in str(written) else value
 
 
+def environment(written: object) -> dict[str, str]:
+    """Return the environment variables that settings refer to."""
+    names = re.findall(r"oc\.env:[\s'\"\\]*(\w+)", str(written))
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
 class Secrets(logging.Filter):
     """The values that a config takes from the environment, to be kept out of messages and paths."""
 
     def __init__(self, config: DictConfig) -> None:
         super().__init__()
-        names = re.findall(r"oc\.env:[\s'\"]*(\w+)", str(OmegaConf.to_container(config)))
-        self._names = {os.environ[name]: name for name in names if len(os.environ.get(name, "")) >= _SHORTEST_SECRET}
+        variables = environment(OmegaConf.to_container(config))
+        self._names = {value: name for name, value in variables.items() if len(value) >= _SHORTEST_SECRET}
 
     def hide(self, text: object) -> str:
         if not self._names:
@@ -184,6 +190,7 @@ def identity(flat_settings: Settings, swept: Collection[str] = ()) -> str:
     """
     later = PrecisionPolicy().to_dict().items()
     unchanged = [(f"precision.{key}", value) for key, value in later if key not in _FIRST_POLICY_KEYS]
+    unchanged += [("model.problem", "auto"), ("model.target_scale", "auto")]  # later keys too
     shaping = {
         key: value
         for key, value in flat_settings.items()

@@ -20,7 +20,7 @@ from prectrain.cli import resume
 from prectrain.cli.arguments import parse, typed_keys
 from prectrain.cli.assemble import drop_leftovers
 from prectrain.cli.catalog import RESUMED
-from prectrain.cli.config import Secrets, as_written, check, comparable, flatten, identity
+from prectrain.cli.config import Secrets, as_written, check, comparable, environment, flatten, identity
 from prectrain.cli.folders import EarlierRun
 from prectrain.cli.job import Goal, Job
 from prectrain.cli.tasks import TASKS
@@ -102,15 +102,16 @@ def _prepare(job: Job, config: DictConfig, hydra: DictConfig, swept: Collection[
     if settings["resume"] not in (None, "auto"):  # hydra.job.chdir may have moved us since it was typed
         settings["resume"] = str(Path(hydra.runtime.cwd, os.path.expanduser(settings["resume"])))
 
-    compared, recorded = comparable(settings, config), dict(flatten(written))
-    job.identity = identity(compared, [str(each.input_line) for each in overrides if each.key_or_group in swept])
+    apart = [str(each.input_line) for each in overrides if each.key_or_group in swept]
+    job.identity = identity(comparable(settings, config), apart)
     folders = cast(dict[str, str], OmegaConf.to_container(hydra.sweep if hydra.mode == RunMode.MULTIRUN else hydra.run))
     template = "/".join(str(folders[key]) for key in ("dir", "subdir") if key in folders)
     job.siblings = resume.sibling_pattern(template, Path(hydra.runtime.cwd))
+    recorded = dict(flatten(written))
     if settings["task"] == "train" and settings["resume"] in (None, "auto"):
         del recorded["resume"]
-    if hidden := {key: compared.get(key) for key in recorded if "oc.env" in str(recorded[key]) and key != "seed"}:
-        recorded["environment"] = identity(hidden)[:4]  # so that a report keeps runs with other values apart
+    if variables := environment({key: value for key, value in recorded.items() if key != "seed"}):
+        recorded["environment"] = identity(variables)[:4]  # so that a report keeps runs with other values apart
     job.summary |= {
         "task": settings["task"],
         "precision": settings["precision"]["name"],

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from prectrain import Callback, Trainer
-from prectrain.base.tensors import named_tensors
+from prectrain.memory.measure import gradient_bytes, held_bytes
 from prectrain.trainer import engine_of
 
 
@@ -56,6 +56,7 @@ def precision_record(trainer: Trainer) -> dict[str, object]:
     """What the policy cost and needed in this job."""
     return {
         "peak_memory": peak_memory(trainer.device),
+        "memory": asdict(trainer.plan.savings),
         "repairs": [asdict(repair) for repair in trainer.repairs],
         "findings": [finding.to_dict() for finding in trainer.findings],
     }
@@ -63,13 +64,8 @@ def precision_record(trainer: Trainer) -> dict[str, object]:
 
 def state_memory(trainer: Trainer) -> int:
     """Bytes of weights, gradients and optimizer state."""
-    sized = [param for param in trainer.model.parameters() if not torch.nn.parameter.is_lazy(param)]
-    weights = sum(param.nbytes * (1 + param.requires_grad) for param in sized)
-    states = [
-        *engine_of(trainer).weights.extra.values(),
-        *(list(each.state.values()) for each in trainer.optimizers.values()),
-    ]
-    return weights + sum(tensor.nbytes for _, tensor in named_tensors(states))
+    held = held_bytes(trainer.plan, engine_of(trainer).weights)
+    return sum(held.values()) + gradient_bytes(list(trainer.model.parameters()))
 
 
 def reset_peak_memory(device: torch.device) -> None:
