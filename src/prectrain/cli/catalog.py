@@ -25,7 +25,11 @@ _SUFFIXES = (".yaml", ".yml")
 
 
 class Catalog:
-    """Files by group and name. One found later hides an earlier one of the same name."""
+    """Files by group and name. One found later hides an earlier one of the same name.
+
+    Attributes:
+        sets_hydra: whether a file that was chosen has settings for Hydra itself.
+    """
 
     def __init__(self, user_folders: Sequence[Path]) -> None:
         self.files: dict[str, dict[str, Path]] = defaultdict(dict)
@@ -37,6 +41,7 @@ class Catalog:
                 raise PrectrainError(f"--config-dir names {folder}, which is no folder.")
             self._add("recipe", folder)
             self._add_groups(folder)
+        self.sets_hydra = False
         self._reading: list[Path] = []
         self._stored: set[tuple[str, str]] = set()
 
@@ -117,6 +122,7 @@ class Catalog:
                 node["defaults"] = self._recipe_defaults(node, file.parent)
             elif group == "precision" and "layers" in node:
                 node["defaults"] = [*node.get("defaults", []), _eraser("precision.layers"), "_self_"]
+            self.sets_hydra |= "hydra" in (*node, group.partition("/")[0], content.package)
             package = "_global_" if group == "recipe" else content.package
             ConfigStore.instance().store(name, node, group, package)
             self._stored.add((group, name))

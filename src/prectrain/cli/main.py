@@ -95,12 +95,14 @@ def _launch(arguments: Sequence[str]) -> int:
         return 2
     catalog.store_root(overrides, [each.key_or_group for each in parsed if not each.is_force_add()])
     swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
+    # Asking Hydra for its mode takes as long as composing the config, so do that only where it may have been set.
+    may_sweep = catalog.sets_hydra or any(re.match("hydra(?!.(run|sweep).dir$)", key) for key in typed)
     try:
         with ExitStack() as stack:
             if not is_main():  # Hydra makes its folder before a job can learn rank 0's
                 scratch = quoted(stack.enter_context(tempfile.TemporaryDirectory()))
                 overrides += [f"hydra.run.dir={scratch}", f"hydra.sweep.dir={scratch}"]
-            _run_hydra(flags, overrides, partial(run_job, swept=swept))
+            _run_hydra(flags, overrides, partial(run_job, swept=swept), may_sweep)
     finally:
         folders, SweepFolder.seen = SweepFolder.seen, []
         if is_main() and any(any(folder.rglob("summary.json")) for folder in folders):
@@ -154,7 +156,9 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run_hydra(flags: argparse.Namespace, overrides: list[str], job: Callable[[DictConfig], object]) -> None:
+def _run_hydra(
+    flags: argparse.Namespace, overrides: list[str], job: Callable[[DictConfig], object], may_sweep: bool
+) -> None:
     with _initialized(flags.config_path) as app:
         name = flags.config_name
         if flags.hydra_help:
@@ -165,7 +169,7 @@ def _run_hydra(flags: argparse.Namespace, overrides: list[str], job: Callable[[D
             app.show_info(flags.info, name, overrides)
         elif flags.shell_completion:
             app.shell_completion(name, overrides)
-        elif flags.multirun or app.get_mode(name, overrides) == RunMode.MULTIRUN:
+        elif flags.multirun or ((may_sweep or flags.config_path) and app.get_mode(name, overrides) == RunMode.MULTIRUN):
             app.multirun(name, job, [*overrides, "hydra.mode=MULTIRUN"])
         else:
             app.run(name, job, overrides)

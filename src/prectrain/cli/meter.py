@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from prectrain import Callback, Trainer
-from prectrain.memory.measure import gradient_bytes, held_bytes
+from prectrain.memory.measure import held_bytes, tensor_bytes
 from prectrain.trainer import engine_of
 
 
@@ -65,7 +65,7 @@ def precision_record(trainer: Trainer) -> dict[str, object]:
 def state_memory(trainer: Trainer) -> int:
     """Bytes of weights, gradients and optimizer state."""
     held = held_bytes(trainer.plan, engine_of(trainer).weights)
-    return sum(held.values()) + gradient_bytes(list(trainer.model.parameters()))
+    return sum(held.values()) + tensor_bytes(param for param in trainer.model.parameters() if param.requires_grad)
 
 
 def reset_peak_memory(device: torch.device) -> None:
