@@ -4,12 +4,10 @@ from functools import partial
 import pytest
 import torch
 from torch import nn, optim
-from torch.utils._python_dispatch import TorchDispatchMode
 from toys import assert_same, classes, mlp, precise_state, relative_error, trainer_for
 
 from prectrain import PrecisionPolicy, Trainer
-from prectrain.base.tensors import named_tensors
-from prectrain.optim import chunked, flat
+from prectrain.optim import flat, fused, general
 from prectrain.trainer import engine_of
 
 
@@ -31,7 +29,7 @@ class Normalised(optim.Optimizer):
 
 LR = 3e-6  # a thousandth of a bf16 unit at 1
 OPTIMIZERS = {
-    kind.__name__: partial(kind, lr=LR) for kind in (*chunked.ELEMENTWISE, optim.Adafactor, optim.Muon, Normalised)
+    kind.__name__: partial(kind, lr=LR) for kind in (*general.ELEMENTWISE, optim.Adafactor, optim.Muon, Normalised)
 }
 OPTIMIZERS |= {
     "SGD": partial(optim.SGD, lr=LR / 10, momentum=0.9, nesterov=True, weight_decay=0.5),
@@ -40,6 +38,11 @@ OPTIMIZERS |= {
     "Adadelta": partial(optim.Adadelta, lr=1e-3),
     "Adagrad": partial(optim.Adagrad, lr=1e-4),
 }
+
+
+@pytest.fixture
+def no_kernel(monkeypatch):
+    monkeypatch.setattr(fused, "_module_name", lambda device: None)
 
 
 def drift(policy, optimizer, steps, shape=(12, 8)):
@@ -68,7 +71,7 @@ def test_kahan_follows_fp32_through_a_thousand_tiny_updates(name):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_masters_in_small_chunks_equal_fp32(name, monkeypatch):
+def test_masters_in_small_chunks_equal_fp32(name, monkeypatch, no_kernel):
     monkeypatch.setattr(flat, "CPU_CHUNK", 40)
     optimizer = partial(OPTIMIZERS[name], lr=1e-2)
     moved = drift(PrecisionPolicy("bf16-pure", update="master"), optimizer, 12)
@@ -109,7 +112,7 @@ def test_bytes_a_parameter(update, limit):
     assert sum(t.untyped_storage().nbytes() for t in held) / 350_000 == pytest.approx(limit, abs=0.01)
 
 
-def test_scratch_memory_does_not_grow_with_the_model():
+def test_scratch_memory_does_not_grow_with_the_model(no_kernel):
     model = nn.Linear(1000, 2000)
     trainer = trainer_for(model, "bf16-pure")
     for _ in range(2):
@@ -133,7 +136,10 @@ def test_sparse_gradients(optimizer, name):
     assert relative_error(run(name), run("fp32")) < 0.03
 
 
-def test_a_built_optimizer_with_groups_hooks_state_and_channels_last(monkeypatch):
+@pytest.mark.parametrize("in_chunks", [False, True])
+def test_a_built_optimizer_with_groups_hooks_state_and_channels_last(in_chunks, monkeypatch, request):
+    if in_chunks:
+        request.getfixturevalue("no_kernel")
     monkeypatch.setattr(flat, "CPU_CHUNK", 50)
     batches = [(torch.randn(4, 3, 5, 5), torch.randint(3, (4,))) for _ in range(4)]
     start = nn.Sequential(nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(36, 3))
@@ -199,21 +205,3 @@ def test_amp_equals_torchs_own_autocast_and_scaler(policy):
     history = trainer_for(model, PrecisionPolicy(policy, emulate="never")).fit(batches, epochs=4)
     assert_same(model, reference)
     assert history[-1].get("loss_scale", 1.0) == scaler.get_scale()
-
-
-def test_passes_over_a_chunk_on_a_cpu():
-    class Count(TorchDispatchMode):
-        passes = 0
-
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            sizes = [tensor.numel() for _, tensor in named_tensors(args)]
-            self.passes += flat.CPU_CHUNK in sizes and not func.is_view and "index" not in func.__name__
-            return func(*args, **kwargs or {})
-
-    model = nn.ParameterList([torch.randn(flat.CPU_CHUNK)])
-    trainer = Trainer(model, None, optim.AdamW, PrecisionPolicy("bf16-pure", audit="off"), "cpu")
-    for _ in range(2):
-        model[0].grad = torch.randn_like(model[0])
-        with Count() as count:
-            trainer.step()
-    assert 0 < count.passes <= 17

@@ -1,229 +1,238 @@
-"""Stepping Adam, AdamW and SGD with one Triton kernel for all weights of a dtype in a parameter group."""
+"""Stepping Adam, AdamW and SGD with one kernel launch for all the weights of a dtype in a parameter group.
 
-import copy
+A kernel is compiled for the machine at hand, so each variant is compared with the general path before it is trusted.
+"""
+
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
+from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 
-from prectrain.base.device import move
 from prectrain.base.errors import notice
-from prectrain.optim.chunked import ChunkedUpdate
 from prectrain.optim.flat import is_dense, laid_out_like
-from prectrain.optim.rates import MOMENTS, rule_of, starts_from_zero
-from prectrain.optim.update import Step
+from prectrain.optim.formats import SCALE, Noise, Storage
+from prectrain.optim.general import General, Group, Step, skips_by_itself
+from prectrain.optim.variants import MOMENTS, Row, Variant, hyperparameters, rule_of
+from prectrain.parallel.world import World
 from prectrain.precision.policy import HALF, dtype_name
 
 _DTYPES = (*HALF, torch.float32)
-_OPTIMIZERS: dict[str, Any] = {
-    "sgd": partial(optim.SGD, weight_decay=0.1),
-    "momentum": partial(optim.SGD, momentum=0.9),
-    "nesterov": partial(optim.SGD, momentum=0.9, nesterov=True),
-    "adam": partial(optim.AdamW, weight_decay=0.1),
-    "amsgrad": partial(optim.Adam, amsgrad=True),
-}
 
 
-class Variant(NamedTuple):
-    """What the kernel is compiled for."""
-
-    rule: str
-    mode: str
-    weight: torch.dtype
-    grad: torch.dtype
-    state: torch.dtype
-
-    def constants(self) -> tuple[str, ...]:
-        return self.rule, self.mode, *map(dtype_name, self[2:])
-
-
-_verdicts: dict[tuple[torch.device, Variant], bool] = {}  # of the comparison with the chunked path
-
-
-def has_triton(device: torch.device) -> bool:
-    """Triton's interpreter runs kernels on a CPU, slowly, which is how they are tested without a GPU."""
-    interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-    return (device.type == "cuda" or interpreted) and _is_installed()
+def kernel_for(device: torch.device) -> ModuleType | None:
+    """Return the module with the device's kernel, if it has one. Importing it can fail."""
+    name = _module_name(device)
+    return import_module(name) if name else None
 
 
 @cache
-def _is_installed() -> bool:
-    return find_spec("triton") is not None
+def _module_name(device: torch.device) -> str | None:
+    interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"  # how it is tested without a GPU
+    if (device.type == "cuda" or interpreted) and find_spec("triton"):
+        return "prectrain.optim.triton_kernel"
+    return "prectrain.optim.cpu_kernel" if device.type == "cpu" else None
 
 
-class FusedUpdate(ChunkedUpdate):
-    """Leaves to the chunked path what the kernel does not take."""
+class Fused:
+    """Steps the weights that a kernel can, and leaves the rest.
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._tables: dict[tuple[int, Variant], _Table] = {}  # by group
+    Attributes:
+        takes_fp32: whether weights that need no decoding are stepped too.
+    """
 
-    def describe(self) -> str | None:
-        described, path = super().describe(), self._path()
-        return described or (f"{type(self.optimizer).__name__} steps {path}" if "Triton" in path else None)
+    def __init__(self, optimizer: optim.Optimizer, storage: Storage, device: torch.device, world: World) -> None:
+        self.optimizer, self.storage, self.device, self.world = optimizer, storage, device, world
+        self.takes_fp32 = False
+        self.launches: dict[tuple[int, Variant], _Launch] = {}  # by the id of their group
+        self._trusted: dict[Hashable, bool] = {}
 
-    def rebind(self, new: Mapping[Tensor, Tensor]) -> None:
-        self._tables.clear()
-        super().rebind(new)
-
-    def _path(self) -> str:
-        trained = [(p, group) for group in self.optimizer.param_groups for p in group["params"] if p.requires_grad]
-        kinds = {(id(group), p.dtype): (p.dtype, group) for p, group in trained if self._replaces_step(p.dtype, group)}
-        fused = [self._variant(group, dtype, dtype) is not None for dtype, group in kinds.values()]
-        if not any(fused):
-            return super()._path()
-        return "in a fused Triton kernel" + ("" if all(fused) else ", and partly in chunks")
-
-    def _steps_by_itself(self, grads: Mapping[Tensor, Tensor]) -> bool:
-        return not self.plan.halves
-
-    def _replaces_step(self, dtype: torch.dtype, group: Mapping[str, Any]) -> bool:
-        """An fp32 run keeps torch's own arithmetic, and torch's fused kernel is left to do what it can."""
-        return dtype in HALF or (bool(self.plan.halves) and not self._skips_by_itself(group))
-
-    def _variant(self, group: Mapping[str, Any], weight: torch.dtype, grad: torch.dtype) -> Variant | None:
+    def variant(self, group: Group, weight: torch.dtype, grad: torch.dtype) -> Variant | None:
+        """Return the variant that steps such weights, if there is one and it works on every rank."""
         rule = rule_of(self.optimizer, group)
-        if rule is None or weight not in _DTYPES or grad not in _DTYPES or not self._replaces_step(weight, group):
+        if rule is None or weight not in _DTYPES or grad not in _DTYPES or not _module_name(self.device):
             return None
-        mode = self.weights.mode(weight) if weight in HALF else "nearest"
-        variant = Variant(rule, mode, weight, grad, self._state_dtype(weight))
-        if (self.plan.device, variant) not in _verdicts:
-            self._verify(variant)
-        return variant if _verdicts[self.plan.device, variant] else None
+        wanted = self.takes_fp32 and not skips_by_itself(self.optimizer, group, self.device)
+        if not wanted and not self.storage.encodes(weight):
+            return None
+        variant = Variant(rule, self.storage.weights(weight).name, self.storage.moments(weight).name, weight, grad)
+        return variant if self._trusts(_update_error, variant) else None
 
-    def _step_group(self, index: int, params: list[Tensor], step: Step) -> None:
-        group, state = self.optimizer.param_groups[index], self.optimizer.state
-        alike, rest, any_start = defaultdict(list), [], starts_from_zero(group)
+    def _trusts(self, error: Callable[[torch.device, Any], float], case: Hashable) -> bool:
+        """The paths round differently, so ranks that took different ones would drift apart."""
+        if case not in self._trusted:
+            problems = self.world.gather(_remembered_problem(error, self.device, case))
+            rank, problem = next(((rank, each) for rank, each in enumerate(problems) if each), (0, None))
+            if problem and all(self._trusted.values()) and self.world.is_main:
+                where = f"{self.device.type} (rank {rank})" if self.world.size > 1 else self.device.type
+                notice(f"the update kernel {problem} on {where}, so the optimizer's own, slower step runs instead.")
+            self._trusted[case] = problem is None
+        return self._trusted[case]
+
+    def step(self, group: Group, params: list[Tensor], step: Step) -> list[Tensor]:
+        """Step what can be of `params`, and return the rest. Call it under `no_grad`."""
+        state, alike, rest = self.optimizer.state, defaultdict(list), []
+        dampened = group.get("momentum") and group.get("dampening")  # but not in the first step
         for param in params:
             grad = step.grads[param]
-            ordinary = type(param) is nn.Parameter and type(grad) is Tensor and not grad.is_sparse
-            if ordinary and is_dense(param) and (any_start or state[param].get("momentum_buffer") is not None):
+            ordinary = type(param) is nn.Parameter and _is_ordinary(grad) and param.device.type == self.device.type
+            if ordinary and is_dense(param) and not (dampened and state[param].get("momentum_buffer") is None):
                 alike[param.dtype, grad.dtype].append(param)
             else:
                 rest.append(param)
         for dtypes, members in alike.items():
-            if variant := self._variant(group, *dtypes):
-                self._launch(index, variant, members, step)
+            if variant := self.variant(group, *dtypes):
+                self.launch(group, variant, members, step)
             else:
                 rest += members
-        if rest:
-            super()._step_group(index, rest, step)
+        return rest
 
-    def _launch(self, index: int, variant: Variant, params: list[Tensor], step: Step) -> None:
-        from prectrain.optim import kernel  # only here, as Triton is optional and slow to import
+    def launch(self, group: Group, variant: Variant, params: list[Tensor], step: Step) -> None:
+        known = self.launches.get((id(group), variant))
+        if known is None or known.signature != _signature(params, self.optimizer, self.storage):
+            known = self.launches[id(group), variant] = _Launch(variant, params, self.optimizer, self.storage)
+        known.run(group, params, step)
 
-        table = self._tables.get((index, variant))
-        if table is None or table.addresses != self._addresses(params):
-            table = self._tables[index, variant] = self._table(variant, params, kernel.BLOCK)
-        grads = [laid_out_like(step.grads[param], param, variant.grad) for param in params]
-        finite = self._scalar(True, torch.bool) if step.finite is None else step.finite
-        table.steps.add_(finite)
-        if not len(table.owners):
-            return
-        factor = step.factor if variant.weight in HALF else 1.0
-        with torch.cuda.device(self.plan.device if params[0].is_cuda else -1):  # Triton launches on the current one
-            kernel.update[(len(table.owners),)](
-                table.rows,
-                table.addresses_of(grads),
-                table.owners,
-                table.steps,
-                step.rates()[index],
-                factor.float() if isinstance(factor, Tensor) else self._scalar(factor, torch.float32),
-                finite,
-                step.number if isinstance(step.number, Tensor) else self._scalar(step.number, torch.int32),
-                (self.seed + index * 7919) % 2**31,
-                *variant.constants(),
-                kernel.BLOCK,
-                num_warps=kernel.WARPS,
-            )
+    def norms(self, grads: Sequence[Tensor]) -> list[Tensor] | None:
+        """Return the gradients' norms, unless torch takes them as well. A CPU would upcast each half one first."""
+        kernel = kernel_for(self.device) if any(self._trusted.values()) else None
+        if not hasattr(kernel, "norms") or not all(_is_ordinary(g) and g.is_cpu and is_dense(g) for g in grads):
+            return None
+        found: dict[int, Tensor] = {}
+        for dtype in dict.fromkeys(grad.dtype for grad in grads):
+            members = {index: grad for index, grad in enumerate(grads) if grad.dtype == dtype}
+            if dtype not in _DTYPES or not self._trusts(_norm_error, dtype):
+                return None
+            found.update(zip(members, kernel.norms(list(members.values())).unbind(), strict=True))
+        return [found[index] for index in range(len(grads))]
+
+
+def _is_ordinary(grad: Tensor) -> bool:
+    return type(grad) is Tensor and grad.layout is torch.strided
+
+
+def _signature(params: list[Tensor], optimizer: optim.Optimizer, storage: Storage) -> list[object]:
+    """A kernel works on addresses. A checkpoint, or the user, may have put other tensors in the place of those."""
+    found: list[object] = []
+    for param in params:
+        held = param, storage.extra.get(param), *optimizer.state[param].values()
+        found += param.shape, param.stride(), [each.data_ptr() for each in held if isinstance(each, Tensor)]
+    return found
+
+
+class _Launch:
+    """A kernel's table for some weights, whose state this makes or brings into its format."""
+
+    def __init__(self, variant: Variant, params: list[Tensor], optimizer: optim.Optimizer, storage: Storage) -> None:
+        states, keys, moments = [optimizer.state[p] for p in params], MOMENTS[variant.rule], storage.moments
+        # The step counts are views of one tensor on the host, so that one operation counts for all.
+        counts = torch.tensor([float(state.get("step", 0)) for state in states], dtype=torch.float32, device="cpu")
+        self._counts, self._held, rows = counts.numpy(), [], []
+        for param, state, count in zip(params, states, counts.unbind(), strict=True):
+            if len(keys) > 1:
+                state["step"] = count
+            moments(param.dtype).convert(state, param)
+            if missing := [key for key in keys if state.get(key) is None]:
+                state.update(
+                    {k: v for k, v in moments(param.dtype).zeros(param, missing).items() if state.get(k) is None}
+                )
+            tensors = [param.detach(), storage.extra_of(param), *(state[key] for key in keys)]
+            row = Row(param.numel(), *(0 if each is None else each.data_ptr() for each in tensors))
+            rows.append(row._replace(scale=state[SCALE].data_ptr()) if SCALE in state else row)
+            self._held += [*tensors, state.get(SCALE)]  # so that no other tensor can come to lie at these addresses
+        self.signature = _signature(params, optimizer, storage)
+        self._grad_dtype, self._kernel = variant.grad, kernel_for(params[0].device)
+        self._table = self._kernel.Table(variant, rows, params[0].device)
+
+    def run(self, group: Group, params: list[Tensor], step: Step) -> None:
+        grads = [laid_out_like(step.grads[param], param, self._grad_dtype) for param in params]
+        factor = step.factor_for(params[0])
+        on_host, on_device = (1.0, factor) if isinstance(factor, Tensor) else (factor, None)
+        self._counts += 1
+        rows = hyperparameters(group, on_host, self._counts)
+        self._kernel.launch(self._table, [grad.data_ptr() for grad in grads], rows, on_device, step.finite, step.noise)
         torch.autograd.graph.increment_version(params)
 
-    def _scalar(self, value: float, dtype: torch.dtype) -> Tensor:
-        return torch.full((), value, dtype=dtype, device=self.plan.device)
 
-    def _addresses(self, params: list[Tensor]) -> list[int]:
-        """Loading a checkpoint, or the user, may have put other tensors in the place of those in a table."""
-        state, extra = self.optimizer.state, self.weights.extra
-        held = (each for param in params for each in (param, extra.get(param), *state[param].values()))
-        return [each.data_ptr() for each in held if isinstance(each, Tensor)]
+# Comparing a kernel with the general path, on tensors of their own.
 
-    def _table(self, variant: Variant, params: list[Tensor], block: int) -> "_Table":
-        state, keys = self.optimizer.state, MOMENTS[variant.rule]
-        self._start_state(variant.rule, params)
-        steps = torch.zeros(len(params), dtype=torch.float32, device=self.plan.device)
-        if len(keys) > 1:  # as views of one tensor, so that one kernel counts for all
-            torch.stack([state[param]["step"].float() for param in params], out=steps)
-            for param, count in zip(params, steps.unbind(), strict=True):
-                state[param]["step"] = count
-        extras = [self.weights.extra_of(param) if param.dtype in HALF else None for param in params]
-        rows = [
-            [param.detach(), extra, *(state[param][key] for key in keys), *[None] * (3 - len(keys))]
-            for param, extra in zip(params, extras, strict=True)
-        ]
-        return _Table(rows, steps, self._addresses(params), block)
-
-    def _verify(self, variant: Variant) -> None:
-        """A kernel is compiled for the card at hand, by whichever Triton is installed, so it is tried first."""
-        device = self.plan.device
-        _verdicts[device, variant] = True  # for the trial itself
-        try:
-            fused = self._trial(FusedUpdate, device, variant)
-            chunked = self._trial(ChunkedUpdate, torch.device("cpu"), variant)
-            error = float((fused - chunked).norm() / chunked.norm())
-            problem = None if error < 0.02 else f"differs from the chunked update by {error:.0%}"
-        except Exception as failure:  # compilers, drivers and a missing C compiler have no error in common
-            problem = f"failed ({type(failure).__name__}: {str(failure).strip()[-200:]})"
-        except BaseException:
-            del _verdicts[device, variant]
-            raise
-        if problem:
-            if not any(place == device and not good for (place, _), good in _verdicts.items()):
-                notice(f"the fused update {problem} on {device}, so the slower chunked update runs instead.")
-            _verdicts[device, variant] = False
-
-    def _trial(self, kind: type[ChunkedUpdate], device: torch.device, variant: Variant) -> Tensor:
-        """Return how far three steps move a weight of two blocks and a bit, and a tiny one."""
-        draw = partial(torch.randn, dtype=torch.float32, device="cpu", generator=torch.Generator().manual_seed(0))
-        starts = [draw(size).to(variant.weight) for size in (4100, 3)]
-        params = [nn.Parameter(start.to(device, copy=True)) for start in starts]
-        weights = copy.copy(self.weights)
-        weights.extra = {}
-        # Where the mode keeps small updates, they are small enough to be lost without it.
-        optimizer = _OPTIMIZERS[variant.rule](params, lr=1e-3 if variant.mode in ("kahan", "master") else 1.0)
-        update = kind(optimizer, weights, 0, replace(self.plan, device=device, loss_scaling=False))
-        for _ in range(3):
-            grads: dict[Tensor, Tensor] = {param: draw(param.shape).to(device, variant.grad) for param in params}
-            for param, grad in grads.items():
-                param.grad = None if param.dtype in HALF else grad
-            update.step(grads, 0.5)
-        if kind is FusedUpdate:
-            update.step(grads, 0.5, torch.zeros((), dtype=torch.bool, device=device))
-        return torch.cat([weights.precise(param).float().cpu() for param in params]) - torch.cat(starts)
+_TOLERANCE = 0.02
+_OPTIMIZERS: dict[str, Callable[..., optim.Optimizer]] = {
+    "sgd": partial(optim.SGD, weight_decay=0.1),
+    "momentum": partial(optim.SGD, momentum=0.9),
+    "nesterov": partial(optim.SGD, momentum=0.9, nesterov=True),
+    "adam": partial(optim.AdamW, weight_decay=0.1),
+    "amsgrad": partial(optim.Adam, betas=(0.9, 0.5), amsgrad=True),
+}
+_USUAL = (
+    Variant("adam", "kahan", "bf16", torch.bfloat16, torch.bfloat16),
+    Variant("adam", "stochastic", "8bit", torch.bfloat16, torch.float32),
+    Variant("adam", "master", "fp32", torch.float16, torch.float16),
+    Variant("adam", "nearest", "fp32", torch.float32, torch.float32),
+    Variant("momentum", "kahan", "bf16", torch.bfloat16, torch.bfloat16),
+)
 
 
-class _Table:
-    """The kernel's arguments that stay the same from step to step. See `kernel.update`."""
-
-    def __init__(self, tensors: Sequence[Sequence[Any]], steps: Tensor, addresses: list[int], block: int) -> None:
-        self.steps, self.addresses = steps, addresses
-        self._tensors = tensors  # held, so that no other tensor can come to lie at these addresses
-        sizes = torch.tensor([row[0].numel() for row in tensors], device="cpu")
-        blocks = (sizes + block - 1) // block
-        pointers = torch.tensor(
-            [[0 if each is None else each.data_ptr() for each in row] for row in tensors], device="cpu"
+def check_kernel(device: torch.device) -> dict[str, str | None]:
+    """Compare the usual variants of the device's kernel with the general path. Return what is wrong with each."""
+    return {
+        f"{each.rule}, {dtype_name(each.weight)} weights ({each.weights}), {each.moments} state": _problem(
+            _update_error, device, each
         )
-        self.rows = move(torch.column_stack([pointers, sizes, blocks.cumsum(0) - blocks]), steps.device)
-        self.owners = move(torch.repeat_interleave(blocks).int(), steps.device)
-        self._grads: tuple[list[int], Tensor] = [], self.rows
+        for each in _USUAL
+    }
 
-    def addresses_of(self, grads: list[Tensor]) -> Tensor:
-        addresses = [grad.data_ptr() for grad in grads]
-        if addresses != self._grads[0]:
-            self._grads = addresses, move(torch.tensor(addresses, device="cpu"), self.steps.device)
-        return self._grads[1]
+
+def _problem(error: Callable[[torch.device, Any], float], device: torch.device, case: Hashable) -> str | None:
+    try:
+        with torch.no_grad():
+            found = error(device, case)
+    except Exception as failure:  # compilers, drivers and a missing C compiler have no error in common
+        return f"failed ({type(failure).__name__}: {str(failure).strip()[-200:]})"
+    return None if found < _TOLERANCE else f"differs from torch's result by {found:.0%}"
+
+
+_remembered_problem = cache(_problem)
+
+
+def _draws() -> Callable[..., Tensor]:
+    return partial(torch.randn, dtype=torch.float32, device="cpu", generator=torch.Generator().manual_seed(0))
+
+
+def _norm_error(device: torch.device, dtype: torch.dtype) -> float:
+    tensors = [_draws()(size).to(dtype) for size in (4100, 3)]
+    expected = torch.stack([tensor.float().norm() for tensor in tensors])
+    return float((kernel_for(device).norms(tensors) / expected - 1).abs().max())
+
+
+def _update_error(device: torch.device, variant: Variant) -> float:
+    fused, general = _moved(variant, device, with_kernel=True), _moved(variant, torch.device("cpu"), with_kernel=False)
+    return float((fused - general).norm() / general.norm())
+
+
+def _moved(variant: Variant, device: torch.device, with_kernel: bool) -> Tensor:
+    """Return how far three steps move a weight of two tiles and a bit, and a tiny one."""
+    draw, storage = _draws(), Storage(variant.weights, variant.moments)
+    starts = [draw(size).to(variant.weight) for size in (4100, 3)]
+    params: list[Tensor] = [nn.Parameter(start.to(device, copy=True)) for start in starts]
+    # Where the format keeps small updates, they are small enough to be lost without it.
+    optimizer = _OPTIMIZERS[variant.rule](params, lr=1e-3 if storage.weights(variant.weight).extra_dtype else 1.0)
+    (group,), fused = optimizer.param_groups, Fused(optimizer, storage, device, World())
+    for number in range(3):
+        grads = {param: draw(param.shape).to(device, variant.grad) for param in params}
+        step = Step(grads, 0.5, None, Noise.of(0, number))
+        if with_kernel:
+            fused.launch(group, variant, params, step)
+            continue
+        for param, grad in grads.items():
+            param.grad = None if param.dtype in HALF else grad
+        General(optimizer, storage).step(group, params, step)
+    if with_kernel:
+        fused.launch(group, variant, params, step._replace(finite=torch.zeros((), dtype=torch.bool, device=device)))
+    return torch.cat([storage.read(param).float().cpu() for param in params]) - torch.cat(starts)

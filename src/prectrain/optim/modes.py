@@ -23,8 +23,8 @@ class Modes:
         training: None until the first call.
     """
 
-    def __init__(self, optimizer: Any, weights: Weights, widened: Callable[[], AbstractContextManager[Any]]) -> None:
-        self.optimizer, self.weights, self._widened = optimizer, weights, widened
+    def __init__(self, optimizer: Any, weights: Weights, decoded: Callable[[], AbstractContextManager[Any]]) -> None:
+        self.optimizer, self.weights, self._decoded = optimizer, weights, decoded
         self.training: bool | None = None
         self._kept: dict[str, Tensor] = {}  # the weights before `eval`, which `train` gives back only nearly
         self._checksums: list[int] = []
@@ -41,7 +41,7 @@ class Modes:
 
     def _switch(self, method: str, *args: Any, exact: bool = False) -> None:
         training, weights = method == "train" and all(args), self.weights
-        if self.training and not training and (exact or weights.update in ("stochastic", "nearest")):
+        if self.training and not training and (exact or not weights.storage.weights(torch.bfloat16).extra_dtype):
             held = {param for group in self.optimizer.param_groups for param in group["params"]}
             self._kept = {
                 name: weights.precise(param).to("cpu", copy=True)
@@ -49,7 +49,7 @@ class Modes:
                 if param in held and param.requires_grad and not torch.nn.parameter.is_lazy(param)
             }
         restore = training and self._kept and weights.checksums(self._kept) == self._checksums
-        with self._widened():
+        with self._decoded():
             getattr(type(self.optimizer), method)(self.optimizer, *args)
         if restore:
             weights.assign(self._kept)

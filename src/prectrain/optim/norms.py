@@ -13,12 +13,8 @@ from prectrain.precision.policy import HALF
 _FORMAT, _PLAIN = attrgetter("dtype", "layout"), {(torch.float32, torch.strided)}
 
 
-def norms_of(grads: Iterable[Tensor], in_chunks: bool = False) -> list[Tensor]:
-    """Return each gradient's norm, in fp32 at least.
-
-    A CPU widens a half-precision tensor whole to take its norm. `in_chunks` spares it that memory, but no longer
-    gives the bits of `clip_grad_norm_`.
-    """
+def norms_of(grads: Iterable[Tensor], in_chunks: bool = True) -> list[Tensor]:
+    """Return each gradient's norm, in fp32 at least. A CPU would upcast a large half-precision one whole."""
     dense = list(grads)
     if set(map(_FORMAT, dense)) == _PLAIN:  # a tiny model feels the rest
         return list(torch._foreach_norm(dense))
@@ -27,8 +23,8 @@ def norms_of(grads: Iterable[Tensor], in_chunks: bool = False) -> list[Tensor]:
     for index, grad in enumerate(dense):
         grad = grad.coalesce().values() if grad.is_sparse else grad
         grad = torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
-        if in_chunks and grad.numel() > flat.CPU_CHUNK and grad.is_cpu and grad.dtype in HALF and flat.is_dense(grad):
-            parts = norms_of(piece.of(grad) for (piece,) in flat.chunks([grad]))
+        if grad.numel() > flat.CPU_CHUNK and grad.is_cpu and grad.dtype in HALF and flat.is_dense(grad):
+            parts = norms_of(piece.of(grad) for piece in flat.pieces_of(grad))
             each[index] = torch.linalg.vector_norm(torch.stack(parts))
         else:
             alike[grad.dtype][index] = grad

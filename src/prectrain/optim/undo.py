@@ -13,8 +13,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from prectrain.optim.subclasses import inner_tensors
-
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ON_DEVICE = object()
 
@@ -48,7 +46,7 @@ def masked_optimizer(finite: Tensor, optimizer: Optimizer, weights: list[Tensor]
     def parts(value: Any) -> list[Tensor]:
         if not isinstance(value, Tensor) or value.device != finite.device or value.layout != torch.strided:
             return []
-        return inner_tensors(value, plain=type(finite))
+        return _inner_tensors(value, plain=type(finite))
 
     places = [weights, *_containers([optimizer], Optimizer)]
     before = [{key: [part.detach().clone() for part in parts(value)] for key, value in _items(each)} for each in places]
@@ -58,6 +56,17 @@ def masked_optimizer(finite: Tensor, optimizer: Optimizer, weights: list[Tensor]
             for now, old in zip(parts(value), copies.get(key, ()), strict=False):
                 if now.shape == old.shape:
                     torch.where(finite, now.detach(), old.to(now.dtype), out=now.detach())
+
+
+def wraps_tensors(value: Any, plain: type) -> bool:
+    """`plain` is the class of an ordinary tensor on the device."""
+    return hasattr(value, "__tensor_flatten__") and type(value) is not plain
+
+
+def _inner_tensors(tensor: Any, plain: type) -> list[Tensor]:
+    if not wraps_tensors(tensor, plain):
+        return [tensor]
+    return [inner for name in tensor.__tensor_flatten__()[0] for inner in _inner_tensors(getattr(tensor, name), plain)]
 
 
 class Snapshot:

@@ -1,111 +1,131 @@
-"""One optimizer's step and state. Subclasses differ in how they step half-precision weights, and skip a step."""
+"""One optimizer's step: its own where nothing is in half precision, else a kernel's, or else the general path."""
 
 import copy
-import random
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from functools import cache, partial
-from typing import Any, NamedTuple
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from prectrain.base.errors import notice
-from prectrain.base.tensors import map_tensors
-from prectrain.optim import rounding
-from prectrain.optim.modes import Modes
-from prectrain.optim.rates import Rates, RateTable, rates_of, rule_of
-from prectrain.optim.subclasses import packed, unpacked, wraps_tensors
+from prectrain.optim import state
+from prectrain.optim.formats import Noise
+from prectrain.optim.fused import Fused, kernel_for
+from prectrain.optim.general import ELEMENTWISE, TENSORWISE, General, Step, skips_by_itself
+from prectrain.optim.modes import Modes, has_modes
+from prectrain.optim.norms import norms_of
+from prectrain.optim.opaque import Closure, Opaque, is_one, multiply_plain
 from prectrain.optim.undo import Snapshot
 from prectrain.optim.weights import Weights
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import HALF, dtype_name
 
-SCALAR_STATE = ("step", "mu_product", "eta", "mu")
+__all__ = ["Closure", "NotFinite", "Undo", "Update", "is_one", "multiply_plain", "options_of"]
+
 _KERNEL_CHOICES = ("fused", "foreach", "capturable")  # these go with the machine, not with the run
 _NOT_OPTIONS = ("params", "param_names", *_KERNEL_CHOICES)
+# Parameters. With fewer, all in fp32, a short run on a CPU would not win back the time to load the kernel.
+SMALLEST_FUSED = 2**17
+
+Undo = list[Callable[[], None]]  # what puts the host's side of a masked step back, last first
 
 
 class NotFinite(Exception):
     """Ends an optimizer's step from within its closure."""
 
 
-class Closure(NamedTuple):
-    """The loss of the gradients in hand, and a function for a new loss, with its gradients and their factor."""
-
-    loss: Tensor | None
-    evaluate: Callable[[], tuple[Any, Mapping[Tensor, Tensor], Tensor | float]]
-
-
-class Step(NamedTuple):
-    """What one step of an optimizer is made from."""
-
-    grads: Mapping[Tensor, Tensor]
-    factor: Tensor | float  # that the gradients of half-precision weights have still to be multiplied by
-    finite: Tensor | None  # the flag on the device that masks the step, unless the host knows it to be true
-    number: int | Tensor  # among the applied updates
-    noise: Callable[[], int | Tensor]  # a new offset for stochastic rounding
-    rates: Callable[[], Tensor]  # each group's `Rates`, on the device
-    closure: Closure | None
-
-
-class Update(ABC):
-    """Steps `optimizer` as if all its weights were fp32.
+class Update:
+    """Steps `optimizer` as if all its weights and state were fp32. Call `follow` before the first step.
 
     Attributes:
         steps: updates so far that were more than a call of the optimizer's own `step`, counting those whose outcome
             is unread. With `seed`, it decides the noise of rounding.
         configured: each group's options as the user gave them, before any scheduler or checkpoint.
-        scheduled: whether a scheduler steps after each applied update.
         evaluates_again: whether `step` gets a closure. None until the first step has shown whether it needs one.
     """
 
-    takes_closure = needs_closure = False
-    evaluates_again: bool | None = False
-    modes: Modes | None = None
+    scheduled = False  # SHIM
 
-    def __init__(self, optimizer: Optimizer, weights: Weights, seed: int, plan: Plan) -> None:
-        self.optimizer, self.weights, self.seed, self.plan = optimizer, weights, seed, plan
-        self.steps = 0
+    def __init__(self, optimizer: Optimizer, weights: Weights, seed: int) -> None:
+        self.optimizer, self.weights, self.seed, self.steps = optimizer, weights, seed, 0
         self.configured = [options_of(group) for group in optimizer.param_groups]
-        self.scheduled = False
-        self._applied: Tensor | None = None  # under loss scaling, what `steps` will be once all is read
-        self._rates = RateTable(plan.device)
-        self._snapshot: Snapshot | None = None
-        self._half_keys: set[Any] = set()  # of the state that the optimizer itself chooses to keep in half precision
-
-    @abstractmethod
-    def _path(self) -> str:
-        """How half-precision weights are stepped, for the plan."""
-
-    @abstractmethod
-    def why_wait(self) -> str | None:
-        """Why, off the CPU, the host has to know before each step whether the gradients are finite."""
-
-    @abstractmethod
-    def _steps_by_itself(self, grads: Mapping[Tensor, Tensor]) -> bool:
-        """Whether a step that is known to be finite is just a call of the optimizer's own."""
-
-    @abstractmethod
-    def _step(self, step: Step) -> None: ...
+        self._fused = Fused(optimizer, weights.storage, weights.device, weights.strategy.world)
+        self._general = General(optimizer, weights.storage)
+        self._opaque = opaque = (
+            None if type(optimizer) in ELEMENTWISE + TENSORWISE else Opaque(optimizer, weights.storage)
+        )
+        self.takes_closure = opaque is not None and opaque.takes_closure
+        self.needs_closure = opaque is not None and opaque.needs_closure
+        self.evaluates_again = True if self.needs_closure else None if self.takes_closure else False
+        self.modes = Modes(optimizer, weights, opaque.decoded) if opaque and has_modes(optimizer) else None
+        self._is_plain = False  # whether a step that is known to be finite is just a call of the optimizer's own
+        self._kernels: list[bool] = []  # for each kind of weight, whether the kernel steps it
 
     @property
     def params(self) -> list[Tensor]:
         return [param for group in self.optimizer.param_groups for param in group["params"]]
 
+    def follow(self, plan: Plan) -> None:
+        """Choose the paths for the weights as they now are. Call it on every rank, as they must choose alike."""
+        storage, fused = self.weights.storage, self._fused
+        storage.state = plan.policy.state  # SHIM
+        storage.check(self.optimizer)
+        encoded = any(storage.encodes(param.dtype) for param in (*self.params, *self.weights.params.values()))
+        size = sum(
+            self.weights.strategy.global_of.get(p, p).numel() for p in self.params if not nn.parameter.is_lazy(p)
+        )
+        # An fp32 run keeps torch's own arithmetic.
+        fused.takes_fp32 = bool(plan.halves) and (encoded or size >= SMALLEST_FUSED or plan.device.type != "cpu")
+        self._kernels = [
+            fused.variant(group, dtype, dtype) is not None
+            for group in self.optimizer.param_groups
+            for dtype in dict.fromkeys(param.dtype for param in group["params"] if param.requires_grad)
+        ]
+        self._is_plain = not (encoded or any(self._kernels) or self.modes)
+
+    plan = property(None, follow)  # SHIM
+
     def describe(self) -> str | None:
         """How this optimizer is stepped, or None if just as in a plain loop."""
-        kind, dtypes = (type(self.optimizer).__name__, {param.dtype for param in self.params if param.requires_grad})
-        modes = [f"{self.weights.mode(dtype)} for {dtype_name(dtype)} weights" for dtype in HALF if dtype in dtypes]
-        parts = [", ".join(modes), f"{kind} steps {self._path()}"] if modes else []
-        if self.plan.device.type != "cpu" and (reason := self.why_wait()):
+        kind, storage = type(self.optimizer).__name__, self.weights.storage
+        dtypes = {param.dtype for param in self.params if param.requires_grad}
+        formats = [
+            f"{storage.weights(dtype).name} for {dtype_name(dtype)} weights" for dtype in HALF if dtype in dtypes
+        ]
+        if storage.packs_moments:
+            formats.append(f"{storage.state} state")
+        parts = [", ".join(formats)] if formats else []
+        if formats or any(self._kernels):
+            parts.append(f"{kind} steps {self._path()}")
+        if self.weights.device.type != "cpu" and (reason := self._why_wait()):
             parts.append(f"{kind} waits for the device once a step, as {reason}")
         return "; ".join(parts) or None
 
+    def _path(self) -> str:
+        if any(self._kernels):
+            return f"in a {kernel_for(self.weights.device).NAME}" + ("" if all(self._kernels) else ", in part")
+        if self._opaque:
+            return "on whole fp32 copies of all weights, with fp32 state, as it is not known to be safe in chunks"
+        return "in chunks" if type(self.optimizer) in ELEMENTWISE else "one whole tensor at a time, with fp32 state"
+
+    def _why_wait(self) -> str | None:
+        if self.evaluates_again:
+            return "it evaluates the loss again"
+        if self._opaque and not self._opaque.is_small():
+            return "undoing a non-finite step on the device would take a copy of its state"
+        return None
+
     def waits(self, grads: Mapping[Tensor, Tensor]) -> bool:
-        """Whether a step with `grads` cannot be masked on the device."""
-        return self.why_wait() is not None or any(grad.is_sparse for grad in grads.values())
+        """Whether a step with `grads` cannot be masked on the device, so that the host must know them to be finite."""
+        return self.evaluates_again is None or bool(self._why_wait()) or any(grad.is_sparse for grad in grads.values())
+
+    def norms(self, grads: Mapping[Tensor, Tensor]) -> list[Tensor]:
+        """Return each gradient's norm, in fp32 at least. Where the step is the optimizer's own, so are the bits."""
+        values = list(grads.values())
+        return (any(self._kernels) and self._fused.norms(values)) or norms_of(values)
 
     def step(
         self,
@@ -113,101 +133,100 @@ class Update(ABC):
         factor: Tensor | float,
         finite: Tensor | None = None,
         closure: Closure | None = None,
-    ) -> Snapshot | None:
+    ) -> Undo | None:
         """Apply `grads` times `factor`, unless `finite` turns out false. Return what `take_back` will then need."""
         multiply_plain(grads, factor)
-        if finite is None and self._steps_by_itself(grads):
-            self._applied = None
+        if self._is_plain and finite is None and self.evaluates_again is False:
             self.optimizer.step()
             return None
-        number = self._count(finite)
-        generator = cache(partial(random.Random, f"{self.seed}/{self.steps if isinstance(number, int) else ''}"))
-
-        def noise() -> int | Tensor:
-            offset = generator().getrandbits(16)
-            return offset if isinstance(number, int) else rounding.scrambled(number, offset)
-
-        self._snapshot = None
-        try:
-            self._step(Step(grads, factor, finite, number, noise, cache(partial(self._rates_for, number)), closure))
-        except NotFinite:
-            self.steps -= 1
-            raise
-        return self._snapshot
-
-    def _count(self, finite: Tensor | None) -> int | Tensor:
-        """Return this update's number. Only under loss scaling can it depend on what the host has not read."""
+        if self.modes:
+            self.modes.train()
+        step, undo = Step(grads, factor, finite, Noise.of(self.seed, self.steps + 1)), Undo()
+        if self._opaque:
+            if finite is not None:
+                undo.append(Snapshot([self.optimizer], Optimizer).restore)
+            self.evaluates_again = self._opaque.step(step, closure, self.evaluates_again)
+        else:
+            with torch.no_grad():  # torch's own wrapper fires the step hooks, once
+                Optimizer.profile_hook_step(lambda _: self._step_groups(step, undo))(self.optimizer)
+            self.optimizer._opt_called = True  # type: ignore[attr-defined]  # tells schedulers of the step
         self.steps += 1
-        if finite is None or not self.plan.loss_scaling:
-            self._applied = None
-            return self.steps
-        if self._applied is None:
-            self._applied = torch.full((), self.steps - 1, dtype=torch.int32, device=finite.device)
-        return self._applied.add_(finite)
+        return undo
 
-    def _rates_for(self, number: int | Tensor) -> Tensor:
-        optimizer, unused = self.optimizer, Rates(*[0.0] * 6)
-        rows = [rates_of(optimizer, each) if rule_of(optimizer, each) else unused for each in optimizer.param_groups]
-        if self.scheduled and isinstance(number, Tensor):
-            return self._rates.pick(rows, self.steps, number)
-        return self._rates.current(rows)
+    def _step_groups(self, step: Step, undo: Undo) -> None:
+        rests = []
+        for group in self.optimizer.param_groups:
+            params = [param for param in dict.fromkeys(group["params"]) if param in step.grads]
+            rest = self._fused.step(group, params, step) if any(self._kernels) else params
+            if step.finite is not None and len(rest) < len(params):
+                undo.append(partial(self._count_back, set(params).difference(rest)))
+            if rest:
+                rests.append((group, rest))
+        if step.finite is not None and not all(self._counts_on_device(*each) for each in rests):
+            undo.append(Snapshot([self.optimizer], Optimizer).restore)
+        for group, rest in rests:
+            self._general.step(group, rest, step)
 
-    def take_back(self, snapshot: Snapshot | None) -> None:
+    def _counts_on_device(self, group: dict[str, Any], params: list[Tensor]) -> bool:
+        plain = not any(self.weights.storage.encodes(param.dtype) for param in params)
+        return plain and skips_by_itself(self.optimizer, group, self.weights.device)
+
+    def _count_back(self, params: set[Tensor]) -> None:
+        for param in params:
+            if "step" in (own := self.optimizer.state[param]):
+                own["step"] -= 1
+
+    def take_back(self, undo: Undo | None) -> None:
         """Undo on the host a step that the device has masked."""
         self.steps -= 1
-        if snapshot:
-            snapshot.restore()
+        for action in reversed(undo or ()):
+            action()
+
+    # The optimizer's state.
 
     def rebind(self, new: Mapping[Tensor, Tensor]) -> None:
         """Point the optimizer at the parameters as they now are, and bring its state along."""
-        state = self.optimizer.state
+        held, opaque = self.optimizer.state, self._opaque
+        self._fused.launches.clear()
+        if opaque:
+            opaque.note_half_keys(held, beside_fp32=True)
         for group in self.optimizer.param_groups:
             for index, old in enumerate(group["params"]):
                 param = group["params"][index] = new.get(old, old)
-                if old in state:
-                    state[param] = self._placed(state.pop(old), param, group)
+                if old in held:
+                    held[param] = state.placed(
+                        held.pop(old), param, group, self.weights, opaque.half_keys if opaque else ()
+                    )
+                    if opaque:
+                        opaque.upcast_state(param)
 
-    def _placed(self, state: Mapping[str, Any], param: Tensor, group: Mapping[str, Any]) -> dict[str, Any]:
-        """Return one parameter's optimizer state where it belongs. A step narrows what it narrows."""
+    def _names(self) -> list[str]:
+        names = {param: name for name, param in reversed(self.weights.params.items())}
+        return [names.get(param, f"#{index}") for index, param in enumerate(self.params)]
 
-        def placed(key: Any, tensor: Tensor) -> Tensor:
-            if wraps_tensors(tensor, type(param)) and not hasattr(tensor, "to_local"):  # but not a saved shard
-                return unpacked(packed(tensor, type(param)), param.device)
-            if key in SCALAR_STATE and not tensor.dim():
-                on_device = group.get("fused") or group.get("capturable")
-                return tensor.to(tensor.device if key != "step" else param.device if on_device else "cpu", copy=True)
-            tensor = self.weights.strategy.local(tensor, param)
-            follows = tensor.is_floating_point() and param.is_floating_point() and param.dtype not in HALF
-            dtype = param.dtype if follows and not (tensor.dtype in HALF and key in self._half_keys) else tensor.dtype
-            if tensor.shape == param.shape and not tensor.is_sparse:  # fused kernels need the parameter's layout
-                return torch.empty_like(param, dtype=dtype).copy_(tensor)
-            return tensor.to(param.device, dtype, copy=True)
-
-        return {key: map_tensors(partial(placed, key), value) for key, value in state.items()}
+    def _loose(self) -> dict[str, Tensor]:
+        """Return the parameters that only the optimizer holds."""
+        named = zip(self._names(), self.params, strict=True)
+        return {name: param for name, param in named if name not in self.weights.params}
 
     def state_dict(self) -> dict[str, Any]:
-        params, strategy, state = self.params, self.weights.strategy, dict(self.optimizer.state_dict())
-
-        def saved(key: Any, values: Any) -> Any:
-            if not isinstance(key, int) or key >= len(params):
-                return values
-            if params[key] not in strategy.global_of:
-                return map_tensors(partial(packed, plain=type(params[key])), values)
-            return map_tensors(lambda tensor: strategy.spread(tensor, params[key]), values)
-
-        if "state" in state:  # in one order, whichever had a gradient first
-            state["state"] = {key: saved(key, state["state"][key]) for key in sorted(state["state"], key=str)}
         return {
             "class": type(self.optimizer).__name__,
-            "state_dict": state,
+            "state_dict": state.saved(self.optimizer, self.params, self.weights.strategy),
+            "names": self._names(),
+            "params": {name: self.weights.precise(param) for name, param in self._loose().items()},
             "steps": self.steps,
             "seed": self.seed,
             "configured": self.configured,
+            **(self.modes.state_dict() if self.modes else {}),
         }
 
     def load_state_dict(self, saved: Mapping[str, Any] | None) -> bool:
         """Take back the state, but not options that the user has changed since. Return whether there are such."""
         optimizer, kind = self.optimizer, type(self.optimizer).__name__
+        for name, param in self._loose().items():
+            if (value := (saved or {}).get("params", {}).get(name)) is not None and value.shape == param.shape:
+                self.weights.storage.write(param, value)
         sizes = [len(group["params"]) for group in optimizer.param_groups]
         groups = saved["state_dict"].get("param_groups") if saved else None
         fits = groups is None or [len(group["params"]) for group in groups] == sizes
@@ -230,31 +249,15 @@ class Update(ABC):
         return bool(changes)
 
     def _load(self, saved: Mapping[str, Any]) -> None:
-        optimizer, state, params = self.optimizer, dict(saved["state_dict"]), self.params
-        own = {
-            index: {key: unpacked(value, param.device) for key, value in state["state"][index].items()}
-            for index, param in enumerate(params)
-            if index in state.get("state", ())
-        }
-        if own:
-            state["state"] = {} if self.weights.strategy.shards else state["state"] | own
-        optimizer.load_state_dict(map_tensors(lambda t: t if wraps_tensors(t, Tensor) else t.clone(), state))
-        # load_state_dict has cast the state to each weight's dtype, which would round a master's fp32 state.
-        for index, values in own.items():
-            loaded = optimizer.state[params[index]]
-            loaded.update({key: value for key, value in values.items() if key in loaded or not loaded})
-        self.steps, self.seed, self._applied = saved["steps"], saved["seed"], None
-
-
-def multiply_plain(grads: Mapping[Tensor, Tensor], factor: Tensor | float) -> None:
-    """Leave out the gradients of half-precision weights, which would underflow until they are widened."""
-    if not is_one(factor) and (plain := [grad for param, grad in grads.items() if param.dtype not in HALF]):
-        torch._foreach_mul_(plain, factor)
-
-
-def is_one(factor: Tensor | float) -> bool:
-    """Whether the host knows that multiplying by `factor` can be left out."""
-    return not isinstance(factor, Tensor) and factor == 1
+        contents = state.reordered(saved["state_dict"], saved.get("names", []), self._names())
+        if self._opaque:
+            self._opaque.note_half_keys(contents.get("state", {}))
+        # Decoded, or an optimizer inside this one would round its state to the weights' dtype.
+        with self._opaque.decoded() if self._opaque else nullcontext():
+            state.load(contents, self.optimizer, self.params, self.weights.strategy)
+        self.steps, self.seed = saved["steps"], saved["seed"]
+        if self.modes:
+            self.modes.load_state_dict(saved)
 
 
 def options_of(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,19 +1,21 @@
-"""The trained modules' parameters, each with what its half-precision dtype cannot hold of it."""
+"""The parameters of a run by name, read and written at the best precision that their formats hold."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from prectrain.base.errors import PrectrainError, did_you_mean
+from prectrain.base.errors import PrectrainError, did_you_mean, notice
 from prectrain.base.modules import dotted
 from prectrain.base.tensors import Deferred, checksum, map_tensors, whole
-from prectrain.optim import rounding
-from prectrain.optim.flat import chunks, is_dense, laid_out_like
+from prectrain.optim.formats import Storage
 from prectrain.parallel.strategy import Strategy
+from prectrain.precision.plan import Plan
 from prectrain.precision.policy import HALF
 
 LOSS = "loss_fn"  # the prefix of a loss module's names
@@ -21,80 +23,80 @@ SECTIONS = {"": "model", LOSS: "loss_fn"}  # where a checkpoint keeps each modul
 
 
 class Weights:
-    """Reads and writes weights at the best precision that the update mode keeps.
+    """Reads, writes, saves and swaps the weights.
 
     Attributes:
         modules: those that are optimised and saved: the model under "", and the loss if it is one.
         params: their parameters by name, as the optimizers hold them. Under fsdp, these are local shards.
-        extra: by half-precision weight, its int16 residual or its fp32 master.
+        added: the parameters that no optimizer was built for, each with the one that it has replaced, if any.
         set_aside: by name, the values that training goes on from, while `swap_in` has others in the model.
         unstepped: the parameters that have had no gradient in any update so far.
     """
 
-    def __init__(self, modules: Mapping[str, nn.Module], update: str, strategy: Strategy) -> None:
-        self.modules, self.update, self.strategy = dict(modules), update, strategy
+    def __init__(self, modules: Mapping[str, nn.Module], plan: Plan, strategy: Strategy) -> None:
+        if isinstance(plan, str):  # SHIM
+            plan = SimpleNamespace(device=None, roots={}, policy=SimpleNamespace(update=plan, state="auto"))
+        self.modules, self.device, self.strategy = dict(modules), plan.device, strategy
         self.params: dict[str, Any] = named_parameters(modules) | strategy.shards
+        self.storage = Storage(plan.policy.update, plan.policy.state)
         self.optimizers: list[Optimizer] = []
-        self.extra: dict[Tensor, Tensor] = {}
+        of_the_loss = (param for name, param in self.params.items() if name.startswith(LOSS + "."))
+        self.added: dict[Tensor, Tensor | None] = dict.fromkeys(of_the_loss)
         self.set_aside: dict[str, Any] = {}
         self.unstepped = {param for param in self.params.values() if param.requires_grad}
+        self._teachers = _frozen_modules(plan)
         self._swapped_in: list[int] = []  # checksums
         self._frozen: dict[str, int] = {}  # checksums
+        self._teachers_at_start: dict[str, int] = {}  # checksums
+
+    @property
+    def extra(self) -> dict[Tensor, Tensor]:
+        return self.storage.extra
+
+    @property
+    def update(self) -> str:
+        return self.storage.update
+
+    @update.setter
+    def update(self, update: str) -> None:  # SHIM
+        self.storage.update = update
 
     def buffers(self) -> list[Tensor]:
         return [buffer for module in self.modules.values() for buffer in module.buffers()]
 
-    # One tensor, or one chunk, as the updates see it.
-
-    def mode(self, dtype: torch.dtype) -> str:
-        if self.update != "auto":
-            return self.update
-        return "kahan" if dtype == torch.bfloat16 else "master"
-
-    def extra_of(self, param: Tensor) -> Any:
-        """Return a half-precision weight's residual or master, laid out like it, or None if its mode has none."""
-        mode = self.mode(param.dtype)
-        if mode in ("kahan", "master") and param not in self.extra:
-            is_master = mode == "master"
-            self.extra[param] = param.detach().float() if is_master else torch.zeros_like(param, dtype=torch.int16)
-        if param in self.extra:
-            self.extra[param] = laid_out_like(self.extra[param], param, self.extra[param].dtype)
-        return self.extra.get(param)
-
-    def widen(self, narrow: Tensor, extra: Tensor | None) -> Tensor:
-        if extra is None:
-            return narrow.float()
-        if extra.dtype == torch.int16:
-            return rounding.join(narrow, extra)
-        return rounding.current_master(narrow, extra)
-
-    def round(
-        self, wide: Tensor, narrow: Tensor, extra: Tensor | None, noise: Callable[[], int | Tensor] | None = None
-    ) -> None:
-        mode = self.mode(narrow.dtype)
-        if mode == "kahan" and extra is not None:
-            rounding.split(wide, narrow, extra)
-        elif mode == "stochastic" and noise:
-            rounding.round_stochastic(wide, narrow, noise())
-        else:
-            narrow.copy_(wide)
-            if extra is not None:
-                extra.copy_(wide)
-
-    @torch.no_grad()
     def precise(self, param: Tensor) -> Tensor:
         """Return this rank's part of a weight at the best precision held. It may share the weight's memory."""
-        return self.widen(param, self.extra[param]) if param in self.extra else param.detach()
+        return self.storage.read(param)
 
-    def _compensate(self, param: Tensor, value: Tensor) -> None:
-        if value.dtype == param.dtype or self.mode(param.dtype) not in ("kahan", "master"):
-            return
-        wide, extra = laid_out_like(value.to(param.device), param, torch.float32), self.extra_of(param)
-        if not is_dense(param):
-            self.round(wide, param, extra)
-            return
-        for (piece,) in chunks([param]):
-            self.round(piece.of(wide), piece.of(param), piece.of(extra))
+    @contextmanager
+    def converting(self, plan: Plan, modules: Mapping[str, nn.Module]) -> Iterator[None]:
+        """Follow a change of plan or of modules, which the block casts and moves, and lose no precision by it."""
+        storage, formats = self.storage, Storage(plan.policy.update, plan.policy.state)
+        for optimizer in self.optimizers:
+            formats.check(optimizer)
+        self._training_values()  # while it can tell the user's writes from these
+        before, now, teachers = self.params, named_parameters(modules), _frozen_modules(plan)
+        frozen = {name for name in self.frozen() if now.get(name) is before[name]}
+        taught = self._changed_in_teachers().keys() if teachers == self._teachers else set()
+
+        def is_recoded(name: str, param: Tensor) -> bool:
+            stored = plan.entries[name].stored if name in plan.entries else torch.float32
+            if param in storage.extra:
+                return (stored, formats.weights(stored)) != (param.dtype, storage.weights(param.dtype))
+            return stored in HALF and param.requires_grad and not nn.parameter.is_lazy(param)
+
+        values = {name: self.precise(param) for name, param in now.items() if is_recoded(name, param)}
+        yield
+        self.modules, self.params, self._teachers = dict(modules), named_parameters(modules), teachers
+        storage.update, storage.state = formats.update, formats.state
+        self.assign(values)
+        known = set(before.values())
+        added = {self.params[name]: before.get(name) for name, param in now.items() if param not in known}
+        self.added |= added
+        self.unstepped.update(param for param in added if param.requires_grad)
+        self.set_aside = {name: value for name, value in self.set_aside.items() if now.get(name) is before.get(name)}
+        self._swapped_in = self.checksums() if self.set_aside else []
+        self.note_frozen(frozen, changed=taught)
 
     # By name.
 
@@ -108,29 +110,20 @@ class Weights:
         """Return `values` as whole tensors of their own."""
         params = {name: self.params[name] for name in names if not nn.parameter.is_lazy(self.params[name])}
         values = {p: whole(self.strategy.spread(self.precise(p), p)) for p in dict.fromkeys(params.values())}
-        values = {p: value if p in self.extra else value.clone() for p, value in values.items()}
+        values = {p: value.clone() if value.dtype == p.dtype else value for p, value in values.items()}
         return {name: values[param] for name, param in params.items()}
 
-    @torch.no_grad()
     def assign(self, values: Mapping[str, Any]) -> None:
         """Set parameters by name, keeping what precision the update mode can."""
         self.strategy.release()
         held = {p for each in self.optimizers for group in each.param_groups for p in group["params"]}
         for name, value in values.items():
             if (param := self.params.get(name)) is not None:
-                value = self.strategy.local(value, param)
-                self.extra.pop(param, None)
-                param.copy_(value)
-                if param.dtype in HALF and param in held:
-                    self._compensate(param, value)
+                self.storage.write(param, self.strategy.local(value, param), param in held or param in self.added)
 
     def entries(self) -> dict[str, Any]:
         """Return the modules' state_dicts as one, uncopied, and with their parameters as such."""
-        return {
-            dotted(prefix, key): value
-            for prefix, module in self.modules.items()
-            for key, value in module.state_dict(keep_vars=True).items()
-        }
+        return _entries(self.modules)
 
     def put(self, values: Mapping[str, Any]) -> None:
         """Set any of `entries`: through the modules, so that their hooks run and lazy weights take their shapes."""
@@ -171,20 +164,22 @@ class Weights:
         frozen = self.frozen() if trainable_only else set()
         return {
             **{SECTIONS[prefix]: self.module_state(prefix, frozen) for prefix in self.modules},
+            "frozen": {name: self._saved(tensor) for name, tensor in self._changed_in_teachers().items()},
             "training_weights": self._training_values(),
             "left_out": {name: self.sample(name) for name in sorted(frozen)},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        values = {
-            dotted(prefix, key): value
-            for prefix in self.modules
-            for key, value in state.get(SECTIONS[prefix], {}).items()
-        }
-        frozen = self.frozen() - values.keys()
+        """The model's and the loss's entries are known to fit."""
+        values = _flattened({prefix: state.get(SECTIONS[prefix], {}) for prefix in self.modules})
+        teachers = _entries(self._teachers)
+        taught = _fitting(state.get("frozen", {}), teachers)
+        frozen, changed = self.frozen() - values.keys(), self._changed_in_teachers().keys() | taught.keys()
         self.set_aside = {}
         self.put(values)
-        self.note_frozen(frozen if "policy" in state else self.params)
+        for name, value in taught.items():
+            self.storage.write(teachers[name], value, trained=False)
+        self.note_frozen(frozen if "policy" in state else self.params, changed)
         if training := state.get("training_weights"):
             self._set_aside(training)
             self._swapped_in = self.checksums()
@@ -194,9 +189,7 @@ class Weights:
         return self.params[name].detach().flatten()[:8].to("cpu", copy=True)
 
     def checksums(self, names: Iterable[str] | None = None) -> list[int]:
-        params = self.params.values() if names is None else [self.params[name] for name in names]
-        sums = [checksum(param) for param in params if not nn.parameter.is_lazy(param)]
-        return torch.stack(sums).tolist() if sums else []
+        return _checksums(self.params[name] for name in (self.params if names is None else names))
 
     def changed_since(self, checksums: list[int]) -> bool:
         """Whether any rank's parameters are others than those that gave `checksums`."""
@@ -204,11 +197,15 @@ class Weights:
 
     # Frozen weights, which need not be copied or saved.
 
-    def note_frozen(self, names: Iterable[str]) -> None:
-        """Take those of `names` that need no gradient for weights that the user can make again as they are."""
+    def note_frozen(self, names: Iterable[str], changed: Collection[str] = ()) -> None:
+        """Record a checksum of each frozen parameter in `names`, so that checkpoints can leave it out.
+
+        The same goes for every tensor of the `frozen=` modules, but those that training has `changed` already.
+        """
         params = {name: self.params[name] for name in names}
         frozen = [name for name, p in params.items() if not p.requires_grad and not nn.parameter.is_lazy(p)]
         self._frozen = dict(zip(frozen, self.checksums(frozen), strict=True))
+        self._teachers_at_start = {name: now for name, now in self._teacher_checksums().items() if name not in changed}
 
     def frozen(self) -> set[str]:
         """Return the noted weights that are still frozen and were never written to, as a momentum teacher is."""
@@ -216,13 +213,25 @@ class Weights:
         own = {name for name, now in zip(names, self.checksums(names), strict=True) if now == self._frozen[name]}
         return own.intersection(*self.strategy.world.gather(own))
 
+    def _teacher_checksums(self) -> dict[str, int]:
+        entries = _entries(self._teachers).items()
+        tensors = {name: each for name, each in entries if isinstance(each, Tensor) and not nn.parameter.is_lazy(each)}
+        return dict(zip(tensors, _checksums(tensors.values()), strict=True))
+
+    def _changed_in_teachers(self) -> dict[str, Tensor]:
+        """Return the tensors of the `frozen=` modules that training has written to, as to a momentum teacher's."""
+        entries, at_start = _entries(self._teachers), self._teachers_at_start
+        return {name: entries[name] for name, now in self._teacher_checksums().items() if now != at_start.get(name)}
+
     # Other weights in the model for a while: an average to validate, or the best ones at the end of a run.
 
     def swap_in(self, values: Mapping[str, Any]) -> None:
         """Put `values` in the model until `swap_back`."""
         entries = self.entries() | self.params
-        for name in values.keys() - entries.keys():
-            raise PrectrainError(f"The model has no weight or buffer {name!r}.{did_you_mean(name, entries)}")
+        if unknown := [name for name in values if name not in entries]:
+            raise PrectrainError(
+                f"The model has no weight or buffer {unknown[0]!r}.{did_you_mean(unknown[0], entries)}"
+            )
         for name in values.keys() - self._training_values().keys():
             self._set_aside(self.values([name]) if name in self.params else {name: entries[name]})
         self._write(values)
@@ -258,3 +267,30 @@ def named_parameters(modules: Mapping[str, nn.Module]) -> dict[str, Any]:
         for prefix, module in modules.items()
         for name, param in module.named_parameters(prefix, remove_duplicate=False)
     }
+
+
+def _frozen_modules(plan: Plan) -> dict[str, nn.Module]:
+    return {prefix: module for prefix, module in plan.roots.items() if prefix}
+
+
+def _entries(modules: Mapping[str, nn.Module]) -> dict[str, Any]:
+    return _flattened({prefix: module.state_dict(keep_vars=True) for prefix, module in modules.items()})
+
+
+def _flattened(states: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    return {dotted(prefix, key): value for prefix, state in states.items() for key, value in state.items()}
+
+
+def _fitting(saved: Mapping[str, Any], entries: Mapping[str, Any]) -> dict[str, Any]:
+    def fits(own: object, value: object) -> bool:
+        return not isinstance(own, Tensor) or nn.parameter.is_lazy(own) or own.shape == getattr(value, "shape", None)
+
+    fitting = {name: value for name, value in saved.items() if name in entries and fits(entries[name], value)}
+    if unused := [name for name in saved if name not in fitting]:
+        notice(f"this Trainer has no place for {len(unused)} of the checkpoint's tensors, such as {unused[0]!r}.")
+    return fitting
+
+
+def _checksums(tensors: Iterable[Tensor]) -> list[int]:
+    sums = [checksum(tensor) for tensor in tensors if not nn.parameter.is_lazy(tensor)]
+    return torch.stack(sums).tolist() if sums else []

@@ -1,6 +1,7 @@
 """From the `optimizer` argument to an `Update` for each optimizer, bound to the placed weights."""
 
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -8,12 +9,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from prectrain.base.errors import PrectrainError, did_you_mean
-from prectrain.optim.chunked import ELEMENTWISE, TENSORWISE, ChunkedUpdate
-from prectrain.optim.fused import FusedUpdate, has_triton
-from prectrain.optim.rates import KINDS
+from prectrain.optim.general import ELEMENTWISE
 from prectrain.optim.update import Update, options_of
-from prectrain.optim.weights import LOSS, Weights
-from prectrain.optim.whole import WholeUpdate
+from prectrain.optim.weights import Weights
 from prectrain.precision.plan import Plan
 from prectrain.step.groups import Groups, names_by_parameter
 
@@ -40,6 +38,7 @@ def make_updates(
     optimizer: Any, weights: Weights, old_names: Mapping[Tensor, str], groups: Groups, plan: Plan
 ) -> dict[str, Update]:
     """`old_names` are the parameters as they were before they were placed, which a built optimizer holds."""
+    weights.device, weights._teachers = plan.device, {k: v for k, v in plan.roots.items() if k}  # SHIM
     replaced = {param: weights.params[name] for param, name in old_names.items()}
     # A factory may ignore its argument, and make groups from the sharded model.
     replaced |= {param: local for local, param in weights.strategy.global_of.items()}
@@ -53,18 +52,14 @@ def make_updates(
         groups.split(built, names)
     weights.optimizers = list(optimizers.values())
     seed = weights.strategy.world.broadcast(torch.initial_seed())
-    updates = {name: _update_for(built, plan)(built, weights, seed, plan) for name, built in optimizers.items()}
+    updates = {name: Update(built, weights, seed) for name, built in optimizers.items()}
     for update in updates.values():
         update.rebind(replaced)
         _check(update, weights)
-    adopt_loss_parameters(updates, weights)
+    _adopt_parameters(list(updates.values()), weights)
+    for update in updates.values():
+        update.follow(plan)
     return updates
-
-
-def _update_for(optimizer: Optimizer, plan: Plan) -> type[Update]:
-    if type(optimizer) in KINDS and has_triton(plan.device):
-        return FusedUpdate
-    return ChunkedUpdate if type(optimizer) in ELEMENTWISE + TENSORWISE else WholeUpdate
 
 
 def _built(factory: Any, name: str, keyed: bool, weights: Weights) -> Optimizer:
@@ -89,14 +84,58 @@ def _check(update: Update, weights: Weights) -> None:
         )
 
 
-def adopt_loss_parameters(updates: Mapping[str, Update], weights: Weights) -> None:
-    """Give the first optimizer those of a loss module's parameters that none holds."""
-    own = [param for name, param in weights.params.items() if name.startswith(LOSS + ".") and param.requires_grad]
-    held = {param for update in updates.values() for param in update.params}
-    if updates and (missing := [param for param in dict.fromkeys(own) if param not in held]):
-        update = next(iter(updates.values()))
-        if "initial_lr" in update.optimizer.param_groups[0]:  # a scheduler has counted the groups already
-            update.optimizer.param_groups[0]["params"] += missing
-        else:
-            update.optimizer.add_param_group({"params": missing})
-            update.configured.append(options_of(update.optimizer.param_groups[-1]))
+def follow(updates: Mapping[str, Update], weights: Weights, plan: Plan) -> None:
+    """Bring the optimizers in line with weights that `Weights.converting` has changed. Call it on every rank."""
+    _adopt_parameters(list(updates.values()), weights)
+    for update in updates.values():
+        update.rebind({})
+        update.follow(plan)
+
+
+def adopt_loss_parameters(updates: Mapping[str, Update], weights: Weights) -> None:  # SHIM
+    weights.added = dict.fromkeys(p for name, p in weights.params.items() if name.startswith("loss_fn."))
+    _adopt_parameters(list(updates.values()), weights)
+
+
+def _adopt_parameters(updates: list[Update], weights: Weights) -> None:
+    """Give the optimizers the parameters that they were not built for: a loss's, and those that came later."""
+    held = {param: group for update in updates for group in update.optimizer.param_groups for param in group["params"]}
+    added, weights.added = weights.added, {}
+    names, outside = names_by_parameter(weights.params), []
+    inside = set(weights.modules[""].parameters())
+    for param, predecessor in added.items():
+        if param in held or not updates:
+            continue
+        if predecessor in held and predecessor not in names:  # it takes that one's place, without its state
+            members = held.pop(predecessor)["params"]
+            members[:] = [param if each is predecessor else each for each in members]
+            for update in updates:
+                update.optimizer.state.pop(predecessor, None)
+            weights.extra.pop(predecessor, None)
+        elif param in inside:
+            nearest = max(held, key=lambda other: _likeness(names[param][0], names.get(other, [""])[0]))
+            _append(held[nearest], param, names[param][0])
+        elif param.requires_grad:
+            outside.append(param)
+    if outside and "initial_lr" in (first := updates[0].optimizer.param_groups[0]):  # a scheduler has counted groups
+        for param in outside:
+            _append(first, param, names[param][0])
+    elif outside:
+        optimizer = updates[0].optimizer
+        optimizer.add_param_group(
+            {"params": [(names[p][0], p) for p in outside] if "param_names" in first else outside}
+        )
+        updates[0].configured.append(options_of(optimizer.param_groups[-1]))
+
+
+def _likeness(name: str, other: str) -> tuple[int, bool]:
+    """A new parameter joins the group of its nearest relative, and among those of its like: a bias joins a bias."""
+    parts, others = name.split("."), other.split(".")
+    shared = takewhile(lambda pair: pair[0] == pair[1], zip(parts, others, strict=False))
+    return len(list(shared)), parts[-1] == others[-1]
+
+
+def _append(group: dict[str, Any], param: Tensor, name: str) -> None:
+    group["params"].append(param)
+    if "param_names" in group:
+        group["param_names"].append(name)
