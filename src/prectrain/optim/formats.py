@@ -6,7 +6,7 @@ Both kernels repeat this arithmetic, under each format's `name`.
 
 import hashlib
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor, optim
 
 from prectrain.base.errors import PrectrainError
 from prectrain.optim.flat import BLOCK, count_blocks, is_dense, laid_out_like, pieces_of
+from prectrain.precision import originals
 from prectrain.precision.policy import HALF
 
 GOLDEN = 40503  # 65536 / the golden ratio: its multiples spread evenly over 16 bits
@@ -192,11 +193,11 @@ class ByteMoments(Fp32Moments):
             state.update(stored)
 
     def _holds(self, moments: Mapping[str, Tensor], param: Tensor) -> bool:
-        layout = param.shape, param.stride(), param.device
-        codes = (each for key, each in moments.items() if key != SCALE)
-        return SCALE in moments and all(
-            each.itemsize == 1 and (each.shape, each.stride(), each.device) == layout for each in codes
-        )
+        def fits(key: str, each: Tensor) -> bool:
+            layout = ((count_blocks(param.numel()),), (1,)) if key == SCALE else (param.shape, param.stride())
+            return each.itemsize == 1 and each.device == param.device and (each.shape, each.stride()) == layout
+
+        return SCALE in moments and all(fits(key, each) for key, each in moments.items())
 
     def _base(self, stored: Mapping[str, Tensor]) -> Tensor:
         """Return for each element the exponent and fraction that code 0 stands for."""
@@ -272,30 +273,51 @@ class Storage:
         return dtype in HALF or (self.packs_moments and dtype == torch.float32)
 
     def extra_of(self, param: Tensor) -> Tensor | None:
-        """Return a weight's residual or master copy, laid out like it, or None if its format has none."""
+        """Return a trained weight's residual or master copy, laid out like it, or None if its format has none."""
         if (dtype := self.weights(param.dtype).extra_dtype) is None:
             self.extra.pop(param, None)  # a weight may have been upcast in place
             return None
-        # A master copy of zeros is overruled by the weight, so zeros serve both formats.
-        known = self.extra[param] if param in self.extra else torch.zeros_like(param, dtype=dtype)
-        self.extra[param] = laid_out_like(known, param, dtype)
+        if param not in self.extra:
+            original = originals.of(param)  # of a weight that was frozen until now
+            self._start_extra(param, param.detach() if original is None else original)
+        self.extra[param] = laid_out_like(self.extra[param], param, dtype)
         return self.extra[param]
+
+    def _start_extra(self, param: Tensor, value: Tensor) -> None:
+        weights, weight = self.weights(param.dtype), param.data  # whose values stay as they are
+        extra = self.extra[param] = torch.empty_like(weight, dtype=weights.extra_dtype)
+        value = laid_out_like(value, param, value.dtype)
+        if not is_dense(param):
+            weights.encode(value.float(), weight, extra)
+            return
+        for piece in pieces_of(param):
+            weights.encode(piece.of(value).float(), piece.of(weight), piece.of(extra))
+
+    def holds_more(self, param: Tensor) -> bool:
+        """Whether `read` may give more precision than the weight itself has."""
+        return param.dtype in HALF and (param in self.extra or originals.has(param))
 
     @torch.no_grad()
     def read(self, param: Tensor) -> Tensor:
         """Return a weight at the best precision held. It may share the weight's memory."""
-        return self.weights(param.dtype).decode(param, self.extra_of(param)) if param in self.extra else param.detach()
+        if not self.holds_more(param):
+            return param.detach()
+        if param in self.extra:
+            return self.weights(param.dtype).decode(param.detach(), self.extra_of(param))
+        original = originals.of(param)
+        return param.detach() if original is None else original
 
     @torch.no_grad()
-    def write(self, param: Tensor, value: Tensor, trained: bool = True) -> None:
-        """Set a weight. One that is `trained` keeps as much of the value's precision as its format can."""
-        self.extra.pop(param, None)
-        param.copy_(value)
-        if not trained or value.dtype == param.dtype or (extra := self.extra_of(param)) is None:
-            return
-        value, encode = laid_out_like(value, param, torch.float32), self.weights(param.dtype).encode
-        if not is_dense(param):
-            encode(value, param, extra)
-            return
-        for piece in pieces_of(param):
-            encode(piece.of(value), piece.of(param), piece.of(extra))
+    def write(self, values: Mapping[Tensor, Tensor], trained: Container[Tensor] = ()) -> None:
+        """Set weights. What their dtype cannot hold is kept in the format of a `trained` one, and else on disk."""
+        untrained = {}
+        for param, value in values.items():
+            self.extra.pop(param, None)
+            param.copy_(value)
+            if param.dtype not in HALF or value.dtype == param.dtype:
+                continue
+            if param not in trained or not param.requires_grad:
+                untrained[param] = value
+            elif self.weights(param.dtype).extra_dtype:
+                self._start_extra(param, value.detach())
+        originals.keep(untrained)

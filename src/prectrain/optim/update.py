@@ -226,7 +226,7 @@ class Update:
         optimizer, kind = self.optimizer, type(self.optimizer).__name__
         for name, param in self._loose().items():
             if (value := (saved or {}).get("params", {}).get(name)) is not None and value.shape == param.shape:
-                self.weights.storage.write(param, value)
+                self.weights.storage.write({param: value}, trained={param})
         sizes = [len(group["params"]) for group in optimizer.param_groups]
         groups = saved["state_dict"].get("param_groups") if saved else None
         fits = groups is None or [len(group["params"]) for group in groups] == sizes

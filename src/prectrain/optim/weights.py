@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from prectrain.base.errors import PrectrainError, did_you_mean, notice
 from prectrain.base.modules import dotted
 from prectrain.base.tensors import Deferred, checksum, map_tensors, whole
-from prectrain.optim.formats import Storage
+from prectrain.optim.formats import Storage, unpack
 from prectrain.parallel.strategy import Strategy
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import HALF
@@ -29,6 +29,7 @@ class Weights:
         modules: those that are optimised and saved: the model under "", and the loss if it is one.
         params: their parameters by name, as the optimizers hold them. Under fsdp, these are local shards.
         added: the parameters that no optimizer was built for, each with the one that it has replaced, if any.
+        moved: those that `converting` has made anew, by the ones that the optimizers still hold.
         set_aside: by name, the values that training goes on from, while `swap_in` has others in the model.
         unstepped: the parameters that have had no gradient in any update so far.
     """
@@ -42,6 +43,7 @@ class Weights:
         self.optimizers: list[Optimizer] = []
         of_the_loss = (param for name, param in self.params.items() if name.startswith(LOSS + "."))
         self.added: dict[Tensor, Tensor | None] = dict.fromkeys(of_the_loss)
+        self.moved: dict[Tensor, Tensor] = {}
         self.set_aside: dict[str, Any] = {}
         self.unstepped = {param for param in self.params.values() if param.requires_grad}
         self._teachers = _frozen_modules(plan)
@@ -70,33 +72,47 @@ class Weights:
 
     @contextmanager
     def converting(self, plan: Plan, modules: Mapping[str, nn.Module]) -> Iterator[None]:
-        """Follow a change of plan or of modules, which the block casts and moves, and lose no precision by it."""
+        """Follow a change of plan or of modules, which the block casts, moves and shards, and lose no precision."""
         storage, formats = self.storage, Storage(plan.policy.update, plan.policy.state)
         for optimizer in self.optimizers:
             formats.check(optimizer)
-        self._training_values()  # while it can tell the user's writes from these
-        before, now, teachers = self.params, named_parameters(modules), _frozen_modules(plan)
+        before, now, teachers = self.params, named_parameters(modules) | self.strategy.shards, _frozen_modules(plan)
         frozen = {name for name in self.frozen() if now.get(name) is before[name]}
         taught = self._changed_in_teachers().keys() if teachers == self._teachers else set()
+        aside = {name: each for name, each in self._training_values().items() if now.get(name) is before.get(name)}
 
         def is_recoded(name: str, param: Tensor) -> bool:
             stored = plan.entries[name].stored if name in plan.entries else torch.float32
-            if param in storage.extra:
-                return (stored, formats.weights(stored)) != (param.dtype, storage.weights(param.dtype))
-            return stored in HALF and param.requires_grad and not nn.parameter.is_lazy(param)
+            if param not in storage.extra or param.dtype not in HALF:
+                return stored in HALF and param.dtype not in HALF and param.requires_grad
+            same = (stored, formats.weights(stored)) == (param.dtype, storage.weights(param.dtype))
+            return not same or bool(self.strategy.shards)
 
-        values = {name: self.precise(param) for name, param in now.items() if is_recoded(name, param)}
+        self.params = now
+        values = self.values(name for name, param in now.items() if is_recoded(name, param))
+        self._spread_state()
         yield
-        self.modules, self.params, self._teachers = dict(modules), named_parameters(modules), teachers
+        self.modules, self._teachers = dict(modules), teachers
+        self.params = named_parameters(modules) | self.strategy.shards
         storage.update, storage.state = formats.update, formats.state
-        self.assign(values)
         known = set(before.values())
-        added = {self.params[name]: before.get(name) for name, param in now.items() if param not in known}
-        self.added |= added
-        self.unstepped.update(param for param in added if param.requires_grad)
-        self.set_aside = {name: value for name, value in self.set_aside.items() if now.get(name) is before.get(name)}
-        self._swapped_in = self.checksums() if self.set_aside else []
+        self.added |= {self.params[name]: before.get(name) for name, param in now.items() if param not in known}
+        self.moved |= {old: self.params[name] for name, old in now.items() if old is not self.params[name]}
+        for old in self.moved.keys() | known.difference(now.values()):
+            storage.extra.pop(old, None)
+        self.unstepped = {self.moved.get(p, p) for p in self.unstepped} | {p for p in self.added if p.requires_grad}
+        self.assign(values)
+        self.set_aside = {}
+        self._set_aside(aside)
+        self._swapped_in = self.checksums() if aside else []
         self.note_frozen(frozen, changed=taught)
+
+    def _spread_state(self) -> None:
+        """Turn the optimizers' state of each shard into DTensors, from which `Update.rebind` takes any other part."""
+        for optimizer in self.optimizers:
+            for param in [param for param in optimizer.state if param in self.strategy.global_of]:
+                state = unpack(optimizer.state[param], torch.bfloat16)
+                optimizer.state[param] = map_tensors(partial(self.strategy.spread, param=param), state)
 
     # By name.
 
@@ -117,9 +133,10 @@ class Weights:
         """Set parameters by name, keeping what precision the update mode can."""
         self.strategy.release()
         held = {p for each in self.optimizers for group in each.param_groups for p in group["params"]}
-        for name, value in values.items():
-            if (param := self.params.get(name)) is not None:
-                self.storage.write(param, self.strategy.local(value, param), param in held or param in self.added)
+        given = {self.params[name]: value for name, value in values.items() if name in self.params}
+        self.storage.write(
+            {p: self.strategy.local(value, p) for p, value in given.items()}, {*held, *self.added, *self.moved.values()}
+        )
 
     def entries(self) -> dict[str, Any]:
         """Return the modules' state_dicts as one, uncopied, and with their parameters as such."""
@@ -156,8 +173,8 @@ class Weights:
     def _saved(self, param: Tensor) -> Any:
         if param in self.strategy.global_of:
             return self.strategy.spread(self.precise(param), param)
-        if param in self.extra:
-            return Deferred(partial(self.precise, param), param.shape, torch.float32)
+        if self.storage.holds_more(param):
+            return Deferred(lambda: self.precise(param).float(), param.shape, torch.float32)
         return param.detach()
 
     def state_dict(self, trainable_only: bool = False) -> dict[str, Any]:
@@ -177,8 +194,7 @@ class Weights:
         frozen, changed = self.frozen() - values.keys(), self._changed_in_teachers().keys() | taught.keys()
         self.set_aside = {}
         self.put(values)
-        for name, value in taught.items():
-            self.storage.write(teachers[name], value, trained=False)
+        self.storage.write({teachers[name]: value for name, value in taught.items()})
         self.note_frozen(frozen if "policy" in state else self.params, changed)
         if training := state.get("training_weights"):
             self._set_aside(training)

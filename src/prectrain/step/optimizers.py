@@ -86,9 +86,11 @@ def _check(update: Update, weights: Weights) -> None:
 
 def follow(updates: Mapping[str, Update], weights: Weights, plan: Plan) -> None:
     """Bring the optimizers in line with weights that `Weights.converting` has changed. Call it on every rank."""
+    moved, weights.moved = weights.moved, {}
+    for update in updates.values():
+        update.rebind(moved)
     _adopt_parameters(list(updates.values()), weights)
     for update in updates.values():
-        update.rebind({})
         update.follow(plan)
 
 
@@ -111,7 +113,6 @@ def _adopt_parameters(updates: list[Update], weights: Weights) -> None:
             members[:] = [param if each is predecessor else each for each in members]
             for update in updates:
                 update.optimizer.state.pop(predecessor, None)
-            weights.extra.pop(predecessor, None)
         elif param in inside:
             nearest = max(held, key=lambda other: _likeness(names[param][0], names.get(other, [""])[0]))
             _append(held[nearest], param, names[param][0])
