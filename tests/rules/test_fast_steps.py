@@ -1,5 +1,6 @@
 """Fast steps: repairs that only a later batch needs, and what watching costs."""
 
+import copy
 import sys
 from functools import partial
 
@@ -9,7 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 from toys import Net, assert_same, classes, mlp, plain_loop, regression, trainer_for
 
-from prectrain import PrecisionPolicy, Trainer
+from prectrain import Callback, PrecisionPolicy, PrectrainError, Trainer
+from prectrain.rules import bypass
 
 MIXING = torch.eye(3, dtype=torch.float64)
 
@@ -25,12 +27,66 @@ def test_a_branch_that_is_first_taken_later_is_repaired_and_runs_once():
 
 
 def test_later_batches_are_repaired():
-    model, batches = mlp(1), regression()
+    model, batches = mlp(1), regression([16] * 10)
     expected = plain_loop(model, batches, loss=nn.MSELoss())
-    batches[2] = batches[2][0], batches[2][1].flatten()  # which stock torch would broadcast
-    batches[3] = batches[3][0].double(), batches[3][1]
+    batches[6] = batches[6][0], batches[6][1].flatten()  # which stock torch would broadcast
+    batches[8] = batches[8][0].double(), batches[8][1]
     trainer_for(model, loss=nn.MSELoss()).fit(batches)
     assert_same(model, expected)
+
+
+def modes_by_step(model, batches, policy="fp32", **options):
+    """Train, and return whether each step's first layer ran under a function mode."""
+    seen = []
+    next(model.children()).register_forward_hook(lambda *_: seen.append(torch._C._len_torch_function_stack() > 0))
+    trainer_for(model, PrecisionPolicy(policy, audit="off"), **options).fit(batches)
+    return seen
+
+
+def cnn():
+    return nn.Sequential(nn.Unflatten(1, (1, 6)), nn.Conv1d(1, 3, 6), nn.BatchNorm1d(3), nn.ReLU(), nn.Flatten())
+
+
+@pytest.mark.parametrize("policy", ["fp32", "bf16-amp", "fp16-amp", "bf16-pure"])
+@pytest.mark.parametrize("make", [mlp, cnn, lambda: Net(lambda m, x: m.body(x[:, :6]).relu(), body=mlp())])
+def test_steps_that_need_no_rule_run_with_no_mode_and_to_the_same_bits(make, policy, monkeypatch):
+    model, batches = make(), classes() * 4
+    watched = copy.deepcopy(model)
+    assert not any(modes_by_step(model, batches, policy)[-8:])
+    monkeypatch.setattr(bypass, "_MOST_PROBES", 0)
+    assert all(modes_by_step(watched, batches, policy))
+    assert_same(model, watched)
+
+
+@pytest.mark.parametrize(
+    ("forward", "policy"),
+    [
+        (lambda m, x: m.body(x.double()), "fp32"),
+        (lambda m, x: m.body(x).sigmoid(), "bf16-amp"),
+        (lambda m, x: m.body(x) + m.eps, "fp16-amp"),  # which may later be one that fp16 cannot hold
+        (lambda m, x: [m.body][m.task](x), "fp32"),
+    ],
+)
+def test_the_mode_stays_where_a_rule_acts_or_might(forward, policy):
+    assert all(modes_by_step(Net(forward, body=mlp(), eps=0.1, task=0), classes() * 2, policy))
+
+
+def test_a_hook_that_is_added_in_mid_run_is_repaired():
+    model, callback = mlp(), Callback()
+    callback.on_step_end = lambda t, _: t.global_step == 6 and model.register_forward_hook(lambda *x: x[2] @ MIXING)
+    trainer = trainer_for(model, callbacks=[callback])
+    trainer.fit(classes() * 3)
+    assert [repair.op for repair in trainer.repairs] == ["matmul"]
+
+
+@pytest.mark.parametrize(
+    ("part", "message"), [(0, r"layer '0', Embedding\) got ids .* 0 to 9 \(12"), (1, r"labels .* 0 to 2 \(12")]
+)
+def test_a_bad_id_in_a_step_with_no_mode_is_explained(part, message):
+    batches = [(x.abs().long()[:, :2], y) for x, y in classes([16] * 8)]
+    batches[7][part][3] = 12
+    with pytest.raises(PrectrainError, match=message):
+        trainer_for(nn.Sequential(nn.Embedding(10, 3), nn.Flatten(), mlp())).fit(batches)
 
 
 def python_calls(trainer, function):

@@ -19,6 +19,7 @@ from torch.utils.hooks import RemovableHandle
 
 from prectrain.base.errors import is_user_frame
 from prectrain.precision.calls import Call, op_name
+from prectrain.precision.policy import HALF
 from prectrain.rules import bounds
 from prectrain.rules.mode import PrecisionMode
 
@@ -109,8 +110,9 @@ class _Probe(PrecisionMode):
         asked = Call(op_name(func), func, args, kwargs or {})
         result = super().__torch_function__(func, types, args, kwargs)
         ran, self._ran = self._ran, []
+        dtypes = {tensor.dtype for tensor in (*asked.tensors(), result) if isinstance(tensor, Tensor)}
         self._is_needed |= (
-            asked.name in self._by_value
+            (asked.name in self._by_value and not dtypes.isdisjoint(HALF))
             or asked.name in (_ATTENTION, "grad", "backward")
             or (asked.name in bounds.GUARDED and not isinstance(func, FunctionType))  # see `bounds.explain`
             or any(given is not result or not _is_same(call, asked) for call, given in ran)

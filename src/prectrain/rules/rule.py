@@ -68,7 +68,7 @@ def rule(
 
     Args:
         names: the operations, as `op_name` gives them, or a function from the plan to them.
-        by_value: whether the rule may act on one step and not on the next, though dtypes and shapes are the same.
+        by_value: whether it goes by the values in a half-precision call, and so may act on a later step only.
     """
 
     def declare(body: Body) -> Body:

@@ -6,10 +6,10 @@ parameters that could be a teacher's take a class that shows their calls to the 
 when it is repeated, since loading weights is a write too.
 """
 
-import copy
 import sys
 import weakref
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from types import FrameType
@@ -78,14 +78,17 @@ class Teachers(RuleSet):
 
     @rule(*_UPDATES, *_IN_PLACE, *_UPCASTS, when=_stores_half, stage=Stage.WRITES)
     def see(self, run_next: Run, call: Call) -> Any:
+        if call.name in _UPCASTS:
+            source, result = call.args[0], run_next(call)
+            if source.dtype in HALF and isinstance(result, Tensor) and result.dtype == torch.float32:
+                self._note_copy(source, result)
+            return result
         if call.name in _ARITHMETIC and call.name != "lerp" and "out" not in call.kwargs:
             return run_next(call)
         if "lerp" in call.name and self._followers and len({t.dtype for t in call.tensors() if t.dim()}) > 1:
             call = call.in_fp32()  # unlike `add_`, it refuses a teacher and a student of different dtypes
         if torch.compiler.is_compiling():
             return run_next(call)
-        if call.name in _UPCASTS:
-            return self._note_copy(call.args[0], run_next(call))
         written = call.write_to or call.written()
         if call.name == "__set__" and call.func.__self__.__name__ == "data":
             written = [call.args[0]]
@@ -126,12 +129,12 @@ class Teachers(RuleSet):
     def _by_storage(self) -> WeakIdKeyDictionary:
         return WeakIdKeyDictionary({param.untyped_storage(): name for name, param in self.params.items()})
 
-    def _note_copy(self, source: Tensor, result: Any) -> Any:
+    def _note_copy(self, source: Tensor, copy: Tensor) -> None:
         """In the fp32 model that the user gave, `weight.float()` was the weight itself, so a write to it counted."""
-        is_copy = isinstance(result, Tensor) and result.dtype == torch.float32 and source.dtype in HALF
-        if is_copy and not result.requires_grad and result.device == source.device and originals.was_rounded(source):
-            self._copies[result.untyped_storage()] = source.detach(), result.stride()
-        return result
+        if torch.compiler.is_compiling() or copy.requires_grad or copy.device != source.device:
+            return
+        if originals.was_rounded(source):
+            self._copies[copy.untyped_storage()] = source.detach(), copy.stride()
 
     def _write_back(self, call: Call, tensor: Tensor) -> None:
         if tensor.requires_grad or (storage := storage_of(tensor)) is None or storage not in self._copies:
@@ -270,7 +273,7 @@ class _Watched:
         return _as_plain(self, lambda tensor: tensor.__reduce_ex__(protocol))
 
     def __deepcopy__(self, memo: dict[int, object]) -> Any:
-        return _as_plain(self, partial(copy.deepcopy, memo=memo))
+        return _as_plain(self, partial(deepcopy, memo=memo))
 
 
 @cache
