@@ -10,7 +10,12 @@ from prectrain import PrecisionPolicy, Trainer
 from prectrain.trainer import engine_of
 
 # Read and written for each parameter by AdamW: the weight, its gradient, its residual or master, and two moments.
-BYTES = {("bf16-pure", "kahan"): 18, ("bf16-pure", "stochastic"): 14, ("fp16-pure", "master"): 30}
+BYTES = {
+    PrecisionPolicy("bf16-pure"): 18,
+    PrecisionPolicy("bf16-pure", update="stochastic"): 14,
+    PrecisionPolicy("bf16-pure", state="8bit"): 14,
+    PrecisionPolicy("fp16-pure"): 30,
+}
 REPEATS = 10
 
 
@@ -24,9 +29,9 @@ def timed(run):
 
 def update_rate(device, _):
     layers, width = (64, 2048) if device == "cuda" else (8, 1024)
-    for (name, mode), each in BYTES.items():
+    for policy, each in BYTES.items():
         model = nn.Sequential(*(nn.Linear(width, width, device=device) for _ in range(layers)))
-        trainer = Trainer(model, None, torch.optim.AdamW, PrecisionPolicy(name, update=mode), device)
+        trainer = Trainer(model, None, torch.optim.AdamW, policy, device)
         (update,) = engine_of(trainer).updates.values()
         grads = {param: torch.randn_like(param) for param in model.parameters()}
         count = sum(grad.numel() for grad in grads.values())
@@ -35,4 +40,4 @@ def update_rate(device, _):
             f"a copy that moves {each} bytes a parameter": partial(timed, partial(source.clone().copy_, source)),
             trainer.plan.updates["model"]: partial(timed, partial(update.step, grads, 0.5)),
         }
-        race(f"The update against the copy rate: {count / 1e6:.0f}M parameters, {name}", entries, 7)
+        race(f"The update against the copy rate: {count / 1e6:.0f}M parameters, {policy.name}", entries, 7)

@@ -121,8 +121,9 @@ def _signature(params: list[Tensor], optimizer: optim.Optimizer, storage: Storag
     """A kernel works on addresses. A checkpoint, or the user, may have put other tensors in the place of those."""
     found: list[object] = []
     for param in params:
-        held = param, storage.extra.get(param), *optimizer.state[param].values()
-        found += param.shape, param.stride(), [each.data_ptr() for each in held if isinstance(each, Tensor)]
+        found += param.shape, param.stride(), param.data_ptr()
+        for each in (storage.extra.get(param), *optimizer.state[param].values()):
+            found.append(each.data_ptr() if type(each) is Tensor else None)
     return found
 
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from llvmlite import binding, ir
 
-LANES = 16
+LANES = 32  # several of a CPU's vectors, whose long chains of dependent instructions then overlap
 _INT32, _INT64, _FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
 _IN_MEMORY = {torch.float16: ir.HalfType(), torch.float32: _FLOAT, torch.float64: ir.DoubleType()}
 
@@ -141,10 +141,6 @@ class Function:
         self._builder = ir.IRBuilder(function.append_basic_block())
         self.arguments = [Value(self._builder, argument) for argument in function.args]
 
-    def _variable(self, kind: ir.Type) -> ir.Value:
-        with self._builder.goto_entry_block():
-            return self._builder.alloca(kind)
-
     def range(self, start: Value, stop: Value, stride: int = 1) -> Iterator[Value]:
         builder, before = self._builder, self._builder.block
         test, body, after = (builder.append_basic_block() for _ in range(3))
@@ -161,20 +157,24 @@ class Function:
 
     def elements(self, start: Value, stop: Value) -> Iterator[Index]:
         """Go through the elements by whole vectors, and through the rest one by one."""
-        middle = start + ((stop - start) & -LANES)
-        yield from (Index(first, LANES) for first in self.range(start, middle, LANES))
-        yield from (Index(first) for first in self.range(middle, stop))
+        for begin, end, lanes in _loops(start, stop):
+            yield from (Index(first, lanes) for first in self.range(begin, end, lanes))
 
     def reduce(
         self, start: Value, stop: Value, term: Callable[[Index], Value], combine: Callable[[Value, Value], Value]
     ) -> Value:
         """Combine zero and the fp32 `term` of every element."""
-        builder, totals = self._builder, {lanes: self._variable(_vector(_FLOAT, lanes)) for lanes in (LANES, 1)}
-        for lanes, total in totals.items():
-            builder.store(_vector(_FLOAT, lanes)(None), total)
-        for at in self.elements(start, stop):
-            builder.store(combine(Value(builder, builder.load(totals[at.lanes])), term(at)).value, totals[at.lanes])
-        vector, rest = (Value(builder, builder.load(total)) for total in totals.values())
+        builder, totals = self._builder, []
+        for begin, end, lanes in _loops(start, stop):
+            before = builder.block
+            for first in self.range(begin, end, lanes):
+                with builder.goto_block(first.value.parent):  # the total is carried beside the counter
+                    builder.position_before(first.value)
+                    total = Value(builder, builder.phi(_vector(_FLOAT, lanes)))
+                total.value.add_incoming(total.value.type(None), before)
+                total.value.add_incoming(combine(total, term(Index(first, lanes))).value, builder.block)
+            totals.append(total)
+        vector, rest = totals
         for bit in range(LANES.bit_length() - 1):
             partners = _vector(_INT32, LANES)([lane ^ (1 << bit) for lane in range(LANES)])
             vector = combine(vector, Value(builder, builder.shuffle_vector(vector.value, vector.value, partners)))
@@ -199,6 +199,11 @@ class Function:
         compiled: Any = signature(engine.get_function_address("kernel"))
         compiled.engine = engine  # which owns the code
         return compiled
+
+
+def _loops(start: Value, stop: Value) -> list[tuple[Value, Value, int]]:
+    middle = start + ((stop - start) & -LANES)
+    return [(start, middle, LANES), (middle, stop, 1)]
 
 
 def _cached(key: str, make: Callable[[], bytes]) -> bytes:
