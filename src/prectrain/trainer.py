@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from prectrain.audit.findings import Finding
+from prectrain.audit import Finding
 from prectrain.base.errors import PrectrainError
 from prectrain.base.modules import patched
 from prectrain.base.tensors import count_examples
@@ -21,7 +21,7 @@ from prectrain.precision.plan import Plan
 from prectrain.precision.policy import PrecisionPolicy
 from prectrain.rules.reporter import Repair
 from prectrain.run import evaluation, snapshot
-from prectrain.run.attributes import Computed, Delegated, RunCounter, Setting
+from prectrain.run.attributes import Progress, Setting
 from prectrain.run.callback import Callback, checked_callbacks
 from prectrain.run.feed import Feed, check_batches
 from prectrain.run.loop import Loop, RunLength
@@ -29,7 +29,6 @@ from prectrain.run.scoring import checked_metrics
 from prectrain.run.state import RunState
 from prectrain.run.steps import own_loop_weight
 from prectrain.step import objective
-from prectrain.step.drift import check_placed, check_trainable
 from prectrain.step.engine import Engine
 
 OptimizerSpec = Optimizer | Callable[..., Optimizer]
@@ -68,19 +67,19 @@ class Trainer:
     _run: RunState
 
     # Assigning one of these takes effect from the next step.
-    policy = Setting("_engine")
-    loss_fn = Setting("_engine")
-    frozen = Setting("_engine")
-    accumulate = Setting("_engine")
-    clip_norm = Setting("_engine")
-    memory = Setting("_engine")
+    policy = Setting()
+    loss_fn = Setting()
+    frozen = Setting()
+    accumulate = Setting()
+    clip_norm = Setting()
+    memory = Setting()
 
-    epoch = RunCounter("_run")
-    global_step = RunCounter("_run")
-    examples_seen = RunCounter("_run")
-    history = Delegated("_run")
-    total_steps = Delegated("_run")
-    should_stop = Delegated("_run")
+    epoch = Progress()
+    global_step = Progress()
+    examples_seen = Progress()
+    history = Progress()
+    total_steps = Progress()
+    should_stop = Progress()
 
     def __init__(
         self,
@@ -146,7 +145,7 @@ class Trainer:
             return loss
         if objective.is_stock_loss(loss_fn):
             output = objective.prediction(output)
-        with self._engine.scope.computing_in(torch.float32):
+        with self._engine.context.computing_in(torch.float32):
             return objective.call_checked(loss_fn, *self._engine.scored(output, batch, loss_fn))
 
     def batch_weight(self, batch: Any) -> float:
@@ -178,7 +177,7 @@ class Trainer:
             values = objective.loss_terms(loss)[1]
         if self.metrics:
             output = objective.prediction(outputs[0] if outputs else forward(batch))
-            with self._engine.scope.computing_in(torch.float32):
+            with self._engine.context.computing_in(torch.float32):
                 values |= self._run.metrics.score(self.metrics, self._engine, output, batch)
         return values
 
@@ -190,7 +189,7 @@ class Trainer:
 
     def autocast(self) -> AbstractContextManager[None]:
         """Return a context in which the model and the loss run under the policy, with its repairs."""
-        return self._engine.auditor.forward(self._engine)
+        return self._engine.autocast()
 
     def backward(self, loss: Any, optimizer: Optimizer | str | None = None, *, retain_graph: bool = False) -> None:
         """Backpropagate, into the parameters of one optimizer if it is given."""
@@ -234,7 +233,7 @@ class Trainer:
 
     def step_applied(self) -> bool | Tensor:
         """Return whether the last step of `fit` skipped no update: off the CPU, as a flag that is not waited for."""
-        return self._engine.step_state.applied
+        return self._engine.supervisor.applied
 
     def swap_weights(self, weights: Mapping[str, Any]) -> None:
         """Put other weights or buffers in the model, by name, until validation ends or training goes on."""
@@ -259,9 +258,8 @@ class Trainer:
         of the Checkpoint callback, if there is one.
         """
         with self._engine.world.together("fit"):
-            self._engine.gradients.names(None)
-            check_placed(self._engine, self.device)
-            check_trainable(self._engine, self.model)
+            self._engine.updater.names(None)
+            self._engine.check_placed(self.device)
             check_batches("train", train)
             if val is None and val_every is not None:
                 raise PrectrainError("val_every was given, but no validation data. Pass val= too.")
@@ -272,7 +270,7 @@ class Trainer:
     def evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
         """Return the loss and each metric, averaged over `batches`."""
         check_batches("batches", batches)
-        check_placed(self._engine, self.device)
+        self._engine.check_placed(self.device)
         engine = self._engine
         with engine.world.together("evaluate"):
             feed = Feed(batches, engine.world, engine.settings.rank_data["val"], "evaluation")
@@ -281,7 +279,7 @@ class Trainer:
     def predict(self, batches: Iterable[Any]) -> list[Any]:
         """Return the output for each batch, on the CPU, with half precision widened."""
         check_batches("batches", batches)
-        check_placed(self._engine, self.device)
+        self._engine.check_placed(self.device)
         return evaluation.predict(self, self._engine, batches)
 
     def save(self, path: str | os.PathLike[str], *, trainable_only: bool = False, sharded: bool | None = None) -> None:
@@ -306,10 +304,10 @@ class Trainer:
     def repairs(self) -> list[Repair]:
         return list(self._engine.report.repairs)
 
-    @Computed
+    @property
     def findings(self) -> list[Finding]:
         """What the audit has found to be far off fp32."""
-        return list(self._engine.auditor.ledger.findings)
+        return list(self._engine.auditor.findings)
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
@@ -318,8 +316,7 @@ class Trainer:
 
     @property
     def skipped_steps(self) -> int:
-        self._engine.outcomes.readback.wait()
-        return self._engine.step_state.skipped
+        return self._engine.supervisor.skipped
 
     @property
     def is_main(self) -> bool:
@@ -341,3 +338,4 @@ def attach(trainer: Trainer, engine: Engine) -> None:
     """Give `trainer` an engine, and a run that has not begun."""
     trainer._engine, trainer._run = engine, RunState()
     engine.owner = weakref.ref(trainer)
+    trainer._run.running_values.remember_initial(engine)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn, optim
 from toys import POLICIES, assert_same, classes, mlp, relative_error, trainer_for
 
-from prectrain import Callback, Trainer
+from prectrain import Callback, PrectrainError, Trainer
 
 
 class Watch(Callback):
@@ -79,10 +79,52 @@ def test_gradients_in_ones_own_loop(policy):
 
 
 def test_a_skipped_step_is_left_out_of_the_mean_norm():
-    watch, gains = Watch(), iter([1, 1e9, 1])
-    trainer = trainer_for(mlp(), "fp16-amp", lambda *args: F.cross_entropy(*args) * next(gains), callbacks=[watch])
-    (row,) = trainer.fit(classes([16] * 3))
+    watch, batches = Watch(), classes([16] * 3)
+    batches[1][0][0, 0] = torch.nan
+    (row,) = trainer_for(mlp(), "fp16-amp", callbacks=[watch]).fit(batches)
     assert row["skipped_steps"] == 1 and row["grad_norm"] == pytest.approx(sum(watch.logged[::2]) / 2)
+
+
+def test_accumulation_sums_in_fp32_and_holds_one_gradient_for_each_weight():
+    def during(trainer):
+        held.append(sum(param.grad.nbytes for param in trainer.model.parameters()) / 163)
+
+    held, model, batches = [], mlp(), classes([1] * 64)
+    exact, watch = exact_gradient(model, batches), Watch(lambda _: during(trainer))
+    trainer = trainer_for(model, "bf16-pure", callbacks=[watch], accumulate=64)
+    trainer.fit(batches)
+    assert held == [4] and relative_error(flat(watch.gradients[0].values()), exact) < 0.005
+
+
+def stepping_in_backward(policy, **options):
+    model = mlp()
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+
+    def step(param):
+        optimizer.step()
+        param.grad = None
+
+    for param in model.parameters():
+        param.register_post_accumulate_grad_hook(step)
+    schedule = partial(optim.lr_scheduler.ExponentialLR, gamma=0.5)
+    return trainer_for(model, policy, optimizer=optimizer, scheduler=schedule, **options)
+
+
+@pytest.mark.parametrize("policy", ["fp32", "bf16-amp"])
+def test_the_scheduler_follows_an_optimizer_that_steps_in_the_backward_pass(policy):
+    assert stepping_in_backward(policy).fit(classes())[-1]["lr"] == 0.1 / 16
+
+
+@pytest.mark.parametrize(
+    ("policy", "options", "reason"),
+    [("fp16-amp", {}, "loss scale"), ("bf16-pure", {}, "small updates"), ("fp32", {"accumulate": 2}, "accumulated")],
+)
+def test_stepping_in_the_backward_pass_is_refused_where_it_would_be_wrong(policy, options, reason):
+    trainer = stepping_in_backward(policy, **options)
+    before = trainer.weights()
+    with pytest.raises(PrectrainError, match=reason):
+        trainer.fit(classes())
+    assert_same(trainer.weights(), before)
 
 
 def test_each_optimizer_has_a_norm_of_its_own():

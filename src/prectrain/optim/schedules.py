@@ -1,14 +1,13 @@
 """Learning-rate schedulers: built once the length of the run is known, and stepped only after real updates."""
 
 import copy
+import warnings
 from collections.abc import Collection, Mapping
-from functools import partial
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from prectrain.base.errors import PrectrainError, did_you_mean, notice, one_of
-from prectrain.optim.ahead import SteppedAhead, quietly
 from prectrain.optim.update import Update
 from prectrain.optim.warmup import total_keyword
 
@@ -28,7 +27,6 @@ class Schedules:
         self._totals: dict[str, int | None] = {}
         self._fresh: dict[str, dict[str, Any]] = {}  # each one's state as it was built, which shows its settings
         self._saved: dict[str, dict[str, Any]] = {}  # loaded before its scheduler could be built
-        self._ahead: dict[str, SteppedAhead] = {}  # those stepped for updates whose outcome is unread
         for name, factory in self._factories.items():
             if name not in optimizers:
                 hint = did_you_mean(name, optimizers)
@@ -42,8 +40,6 @@ class Schedules:
                 )
             elif not total_keyword(factory):
                 self._adopt(name, factory(optimizers[name]))
-            follows_validation = isinstance(self.schedulers.get(name), ReduceLROnPlateau)
-            updates[name].scheduled = self.interval == "step" and not follows_validation
 
     def _adopt(self, name: str, scheduler: Any) -> None:
         self.schedulers[name], self._fresh[name] = scheduler, copy.deepcopy(scheduler.state_dict())
@@ -81,9 +77,10 @@ class Schedules:
         update, factory = self.updates[name], self._factories.get(name)
         for group in update.optimizer.param_groups:
             group["lr"] = group.get("initial_lr", group["lr"])
-        for group, options in zip(update.optimizer.param_groups, update.configured, strict=False) if afresh else ():
-            group.pop("initial_lr", None)
-            group.update(copy.deepcopy({key: options[key] for key in _SCHEDULED if key in options}))
+        if afresh:
+            for group, options in zip(update.optimizer.param_groups, update.configured, strict=False):
+                group.pop("initial_lr", None)
+                group.update(copy.deepcopy({key: options[key] for key in _SCHEDULED if key in options}))
         if isinstance(factory, LRScheduler):
             factory.load_state_dict(copy.deepcopy(self._fresh[name]))
         elif factory is not None:
@@ -106,54 +103,29 @@ class Schedules:
 
     def _advance(self, name: str, steps: int) -> None:
         for _ in range(0 if isinstance(self.schedulers[name], ReduceLROnPlateau) else steps):
-            quietly(self.schedulers[name].step)
+            _step_quietly(self.schedulers[name])
 
-    def after_update(self, name: str, ahead: bool = False) -> None:
-        """With `ahead`, the device may have skipped the update, and `confirm` or `take_back` will say."""
-        if not self.updates[name].scheduled:
+    def after_update(self, name: str) -> None:
+        if self.interval != "step" or name not in self._factories:
             return
         if name not in self.schedulers:
             self.start(None, None)
-        step = partial(_step, self.schedulers[name], self._totals.get(name))
-        if ahead and name not in self._ahead:
-            self._ahead[name] = SteppedAhead(self.schedulers[name], step, self.updates[name].optimizer.param_groups)
-        (self._ahead[name].step if ahead else step)()
-
-    def confirm(self, name: str) -> None:
-        if name in self._ahead:
-            self._ahead[name].confirm()
-            self._let_go(name)
-
-    def take_back(self, name: str, steps: int) -> None:
-        if name in self._ahead:
-            self._ahead[name].take_back(steps)
-            self._let_go(name)
-
-    def _let_go(self, name: str) -> None:
-        if not self._ahead[name].pending:
-            del self._ahead[name]
-
-    def edited(self, name: str) -> bool:
-        """Whether the user has changed an option while the scheduler is ahead."""
-        return name in self._ahead and self._ahead[name].edited
+        scheduler, total = self.schedulers[name], self._totals.get(name)
+        # The length of the data is an estimate, and past its total a schedule rises again, or raises.
+        if not isinstance(scheduler, ReduceLROnPlateau) and (total is None or scheduler.last_epoch < total):
+            scheduler.step()
 
     def rates(self) -> dict[str, float]:
         """Return the learning rates, under the names that they are logged by."""
         rates: dict[str, float] = {}
-        for name in self.updates:
+        for name, update in self.updates.items():
             key = "lr" if len(self.updates) == 1 else f"lr/{name}"
-            for index, group in enumerate(self.groups(name)):
+            for index, group in enumerate(update.optimizer.param_groups):
                 if (rate := group.get("lr")) is not None:
                     rates.setdefault(key, float(rate))
                     if index or "name" in group:
                         rates[f"{key}/{group.get('name', index)}"] = float(rate)
         return rates
-
-    def groups(self, name: str) -> list[dict[str, Any]]:
-        """Return an optimizer's groups as of the last update known to be applied."""
-        groups = self.updates[name].optimizer.param_groups
-        known = self._ahead[name].options[0] if name in self._ahead else []
-        return [group | options for group, options in zip(groups, known, strict=False)] + groups[len(known) :]
 
     def after_validation(self, row: Mapping[str, float]) -> None:
         for scheduler in self.plateaus:
@@ -162,9 +134,9 @@ class Schedules:
             scheduler.step(row["val/loss"])
 
     def after_epoch(self) -> None:
-        for scheduler in self.schedulers.values() if self.interval == "epoch" else ():
-            if not isinstance(scheduler, ReduceLROnPlateau):
-                quietly(scheduler.step)
+        for scheduler in self.schedulers.values():
+            if self.interval == "epoch" and not isinstance(scheduler, ReduceLROnPlateau):
+                _step_quietly(scheduler)
 
     @property
     def plateaus(self) -> list[ReduceLROnPlateau]:
@@ -208,7 +180,7 @@ class Schedules:
                 self._advance(name, done)
 
 
-def _step(scheduler: Any, total: int | None) -> None:
-    # The length of the data is an estimate, and past its total a schedule rises again, or raises.
-    if not isinstance(scheduler, ReduceLROnPlateau) and (total is None or scheduler.last_epoch < total):
+def _step_quietly(scheduler: LRScheduler) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*before `optimizer.step")
         scheduler.step()

@@ -1,166 +1,191 @@
 """Data parallelism with the whole model on every rank.
 
-The first step's gradients are exchanged by hand, at the step, which shows the parameters that every rank uses.
-From then on DDP's reducer sums those during the backward pass. At each step the ranks tell each other whether
-that has held. If not, as with a branch that one rank skipped or gradients that were edited, they exchange by hand.
+Gradients are averaged in buckets. The backward pass starts each bucket as it fills, and `all_reduce` starts the rest.
+There the ranks tell each other which gradients they have, and which buckets have changed since they were started. So a
+branch that one rank skipped, a second backward pass or an edited gradient costs some traffic, and never a wrong mean.
+`DistributedDataParallel` would have to wrap the model and see its forward pass, and allows none of those.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial, reduce
+from operator import or_
+from weakref import ref
 from zlib import crc32
 
 import torch
 from torch import Tensor
+from torch.futures import Future
 
-from prectrain.parallel.buckets import Bucket, Overlap, buckets_of, start_sum
-from prectrain.parallel.link import Place
-from prectrain.parallel.strategy import Strategy
+from prectrain.base.errors import PrectrainError, user_line
+from prectrain.parallel.link import Place, known_to_all
+from prectrain.parallel.strategy import Backward, Strategy
 from prectrain.parallel.world import World
 
-_USED, _WIDENED, _SPARSE = 1, 2, 4  # what a rank has for a parameter, as bits
-_LONGEST_PAUSE = 256  # exchanges by hand before the reducer gets another try
+# As in DDP. The first parameters' gradients come last, when nothing is left to overlap with.
+_FIRST_BYTES, _BYTES = 2**20, 25 * 2**20
+_NEW, _UPCAST, _SPARSE, _STALE = 1, 2, 4, 8  # what a rank has for a parameter, as bits
+_ALL_REDUCE = Place("the all-reduce of the gradients")
+
+Mean = Future[list[Tensor]]
+Stamp = tuple[ref[Tensor], int] | None  # a gradient and its version
+
+
+class Bucket:
+    """Parameters of one dtype, whose gradients are summed in one flat tensor, in fp32 at least."""
+
+    def __init__(self, params: list[Tensor]) -> None:
+        self.params, self.dtype = params, params[0].dtype
+        self._sizes = [param.numel() for param in params]
+        self._strides = [torch.empty_like(param, device="meta").stride() for param in params]
+
+    def views(self, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each parameter with its part of `flat`, laid out like it."""
+        for param, part, strides in zip(self.params, flat.split(self._sizes), self._strides, strict=True):
+            yield param, part.as_strided(param.shape, strides)
+
+    @torch.no_grad()
+    def start(self, world: World, upcast: bool) -> Mean:
+        """Start to average a copy of the gradients. One that is missing counts as zero."""
+        dtype = torch.promote_types(self.dtype, torch.float32)
+        flat = torch.zeros(sum(self._sizes), dtype=dtype, device=self.params[0].device)
+        if pairs := [(view, param.grad.to_dense()) for param, view in self.views(flat) if param.grad is not None]:
+            torch._foreach_copy_([view for view, _ in pairs], [grad for _, grad in pairs])
+        real = (torch.view_as_real(flat) if flat.is_complex() else flat).div_(world.size)
+        future: Mean = world.link.device.allreduce([real]).get_future()
+        if real is flat and (upcast or dtype == self.dtype):
+            return future
+        # Downcasting each bucket as it arrives frees its fp32 copy while the backward pass goes on.
+        return future.then(lambda done: done.value() and [flat.to(self.dtype)])
 
 
 class Replicated(Strategy):
     def __init__(self, world: World) -> None:
         super().__init__(world)
-        # All ranks hold these alike, since only what they have told each other changes them.
-        self._layouts: dict[Tensor, list[Bucket]] = {}  # by an optimizer's first parameter
-        self._order: list[Bucket] = []  # all of those, as the backward pass should fill them
-        self._pause, self._next_pause = 0, 1
-        self._reducer: Overlap | None = None
-        self._taken: set[Tensor] = set()  # the optimizers that have had their part of the reducer's sums
-        self._positions: dict[Tensor, int] = {}
+        # All ranks hold the same buckets, since only what they have told each other changes them.
+        self._buckets: list[Bucket] = []  # of the parameters that have ever had a gradient, last ones first
+        self._started: list[Mean] = []  # of the first of those
+        self._upcast = False  # whether half-precision weights had fp32 gradients last time, so that means stay so
+        self._sent: dict[Tensor, Stamp] = {}  # the gradients as they were when their buckets were started
+        self._reduced: dict[Tensor, Stamp] = {}  # the gradients that are means already
         self._stepped = False
 
-    def follow(self, optimizers: int, closures: bool) -> None:
-        if closures and optimizers > 1:  # a repeated pass would refill the buckets with the others' gradients in them
-            self.overlap = False
+    def backward(self, run: Backward, inputs: Sequence[Tensor] | None, last: bool, overlap: bool) -> None:
+        with ExitStack() as hooks:
+            if last and overlap and self.overlap and inputs is None and not self._started:
+                before = {param: _stamp(param) for bucket in self._buckets for param in bucket.params}
+                for bucket in self._buckets:
+                    if (first := bucket.params[0]).requires_grad:
+                        hooks.enter_context(first.register_post_accumulate_grad_hook(partial(self._start_full, before)))
+            run(inputs)
 
-    def backward(
-        self,
-        run: Callable[[Sequence[Tensor] | None], None],
-        inputs: Sequence[Tensor] | None,
-        params: Collection[Tensor],
-        last: bool,
-        sums: Mapping[Tensor, Tensor] | None = None,
-    ) -> None:
-        if last and inputs is None and (reducer := self._idle_reducer(params)):
-            reducer.follow(partial(run, None), sums)
-            return
-        if self._reducer:
-            self._reducer.forget_pass()
-        run(inputs)
+    def _start_full(self, before: Mapping[Tensor, Stamp], _: Tensor) -> None:
+        with torch._C.DisableTorchFunction():  # the policy is on during the pass, and is not meant for this
+            for bucket in self._buckets[len(self._started) :]:
+                if any(param.requires_grad and _is_still(param, before[param]) for param in bucket.params):
+                    return
+                self._start(bucket)
 
-    def _idle_reducer(self, params: Collection[Tensor]) -> Overlap | None:
-        if not self._positions:
-            self._positions = {param: index for index, param in enumerate(dict.fromkeys(params))}
-        if not self.overlap or self._pause or not self._order or self._taken:
-            return None
-        if self._reducer is None:
-            if not all(p.requires_grad and p.dtype == each.dtype for each in self._order for p in each.params):
-                return None
-            self._reducer = Overlap(self._order, self.world)
-        return None if self._reducer.begun else self._reducer
+    def _start(self, bucket: Bucket) -> None:
+        self._started.append(bucket.start(self.world, self._upcast))
+        self._sent |= {param: _stamp(param) for param in bucket.params}
 
-    def after_backward(self, sums: Mapping[Tensor, Tensor]) -> None:
-        if self._reducer and sums:
-            self._reducer.note_moved(sums)
+    def all_reduce(self, before_step_of: str | None = None) -> None:
+        self._stepped |= before_step_of is not None
+        while True:
+            params = [param for param in self.params() if param not in self.global_of]
+            kinds = bytes(map(self._kind, params))
+            own = [
+                crc32(before_step_of.encode()) if before_step_of else -1,
+                len(self._started),
+                crc32(kinds),
+                len(kinds),
+            ]
+            steps, started, digests, counts = zip(*self.world.exchange(own, _ALL_REDUCE), strict=True)
+            if len(set(steps) - {-1}) > 1 or len(set(counts)) > 1:
+                found = f"The ranks are out of step at {user_line()}: they step different optimizers or parameters."
+                raise known_to_all(PrectrainError(f"{found} {_ALL_REDUCE.advice}"))
+            if len(set(digests)) > 1:
+                kinds = _combined(self.world.exchange(list(kinds)))
+            self._finish(dict(zip(params, kinds, strict=True)), int(max(started)))
+            if not before_step_of or -1 not in steps:  # or else a rank has another backward pass behind it
+                return
+
+    def _kind(self, param: Tensor) -> int:
+        grad = param.grad
+        kind = _STALE if param in self._sent and not _is_still(param, self._sent[param]) else 0
+        if grad is None or _is_still(param, self._reduced.get(param)):
+            return kind
+        return kind | _NEW | (_UPCAST if grad.dtype != param.dtype else 0) | (_SPARSE if grad.is_sparse else 0)
+
+    def _finish(self, kinds: Mapping[Tensor, int], started: int) -> None:
+        """Average what any rank has anew. `started` is the number of buckets that some rank has begun with."""
+        means = dict(zip(self._buckets, self._catch_up(started), strict=False))
+        known = {param: bucket for bucket in self._buckets for param in bucket.params}
+        if any(kind & _NEW and (p not in known or known[p].dtype != p.dtype) for p, kind in kinds.items()):
+            self._buckets = _buckets_of([param for param, kind in kinds.items() if kind & _NEW or param in known])
+        was_upcast, needed = self._upcast, {}
+        if any(kind & _NEW for kind in kinds.values()):
+            self._upcast = any(kind & _UPCAST for kind in kinds.values())
+        for bucket in self._buckets:
+            found = reduce(or_, (kinds.get(param, 0) for param in bucket.params))
+            if found & _NEW:
+                is_valid = bucket in means and not found & _STALE and self._upcast == was_upcast
+                needed[bucket] = means[bucket] if is_valid else bucket.start(self.world, self._upcast)
+        for mean in means.values():
+            mean.wait()
+        for bucket, mean in needed.items():
+            self._hand_out(bucket, mean.wait()[0], kinds)
+
+    def _catch_up(self, started: int) -> list[Mean]:
+        for bucket in self._buckets[len(self._started) : started]:
+            self._start(bucket)
+        futures, self._started, self._sent = self._started, [], {}
+        return futures
+
+    def _hand_out(self, bucket: Bucket, mean: Tensor, kinds: Mapping[Tensor, int]) -> None:
+        for param, view in bucket.views(mean):
+            if (kind := kinds.get(param, 0)) & _NEW:
+                if view.dtype != param.dtype:
+                    param.grad_dtype = None  # type: ignore[attr-defined]
+                param.grad = view.to_sparse(1) if kind & _SPARSE else view
+                self._reduced[param] = _stamp(param)
 
     def abandon_step(self) -> None:
-        self._reducer, self._taken, self._stepped = None, set(), False
-
-    def reduce(self, params: Sequence[Tensor], grads: dict[Tensor, Tensor]) -> None:
-        self._stepped = True
-        if not (whole := [param for param in params if param not in self.global_of]):
-            return
-        key, reducer = whole[0], self._reducer
-        layout = self._layouts.get(key, [])
-        summed = bool(layout and reducer and key not in self._taken and reducer.has_summed(grads, layout))
-        kinds = bytes([_kind(param, grads.get(param)) for param in whole])
-        own = [self._started(), summed, crc32(kinds)]
-        started, valid, digests = zip(*self.world.exchange(own, _step_of(len(whole))), strict=True)
-        if reducer and all(valid):
-            self._take(reducer, key, grads)
-            return
-        self._drop_sums(int(max(started)))
-        alike = len(set(digests)) == 1
-        if not alike:
-            kinds = _combined(self.world.exchange(list(kinds)))
-        layout = self._by_hand(dict(zip(whole, kinds, strict=True)), grads)
-        followable = alike and not any(kind & _SPARSE for kind in kinds)
-        self._learn(key, layout if followable and not any(each.dtype.is_complex for each in layout) else [])
-
-    def _started(self) -> int:
-        """The number of buckets that the reducer has sent, or -1 if it has not followed a pass."""
-        return len(self._reducer.sums) if self._reducer and self._reducer.begun else -1
-
-    def _take(self, reducer: Overlap, key: Tensor, grads: dict[Tensor, Tensor]) -> None:
-        for bucket in self._layouts[key]:
-            _hand_out(bucket, reducer.sums[self._order.index(bucket)].wait()[0], grads)
-        self._taken.add(key)
-        if len(self._taken) == len(self._layouts):
-            reducer.end()
-            self._taken, self._next_pause = set(), max(self._next_pause - 1, 1)
-
-    def _drop_sums(self, started: int) -> None:
-        """Join the sums that other ranks have started, so that all are at the same collective, and use none."""
-        sums = self._reducer.sums if self._reducer else []
-        for bucket in self._order[len(sums) : max(started, 0)]:
-            zeros = bucket.zeros()
-            start_sum(zeros, zeros.dtype, self.world).wait()
-        for future in sums:
-            future.wait()
-        if started >= 0:
-            self._reducer = None
-            self._pause, self._next_pause = self._next_pause, min(2 * self._next_pause, _LONGEST_PAUSE)
-        else:
-            self._pause = max(self._pause - 1, 0)
-        self._taken = set()
-
-    @torch.no_grad()
-    def _by_hand(self, kinds: Mapping[Tensor, int], grads: dict[Tensor, Tensor]) -> list[Bucket]:
-        """A parameter that only some ranks used counts as zero on the others."""
-        layout = buckets_of([param for param, kind in kinds.items() if kind])
-        for bucket in layout:
-            part = bucket.add(bucket.zeros(), grads).div_(self.world.size)
-            widened = any(kinds[param] & _WIDENED for param in bucket.params)
-            total = start_sum(part, part.dtype if widened else bucket.dtype, self.world).wait()[0]
-            _hand_out(bucket, total, grads, {param for param in bucket.params if kinds[param] & _SPARSE})
-        return layout
-
-    def _learn(self, key: Tensor, layout: list[Bucket]) -> None:
-        if [each.signature for each in layout] == [each.signature for each in self._layouts.get(key, [])]:
-            return
-        self._layouts = {key: each for key, each in (self._layouts | {key: layout}).items() if each}
-        buckets = [bucket for each in self._layouts.values() for bucket in each]
-        # As DDP has it at first: gradients come in the reverse of the order in which the model defines them.
-        self._order = sorted(buckets, key=lambda each: -self._positions.get(each.params[0], 0))
-        self._reducer = None
+        self._started, self._sent, self._stepped = [], {}, False
 
     def after_step(self, buffers: Callable[[], list[Tensor]]) -> None:
-        if not self._stepped:  # another rank may be waiting in `reduce`, or have started sums
-            started = self.world.exchange([self._started()], Place("the end of a train_step that did not call step"))
-            self._drop_sums(int(max(count for (count,) in started)))
+        if not self._stepped:  # another rank may be waiting in `all_reduce`, or have started buckets
+            started = self.world.exchange([len(self._started)], Place("the end of a train_step that did not call step"))
+            self._finish({}, int(max(count for (count,) in started)))
         self._stepped = False
         self.world.copy_from_main(buffers())
 
 
-def _step_of(count: int) -> Place:
-    return Place(f"the step of an optimizer with {count} parameters")
+def _stamp(param: Tensor) -> Stamp:
+    return None if param.grad is None else (ref(param.grad), param.grad._version)
 
 
-def _kind(param: Tensor, grad: Tensor | None) -> int:
-    return 0 if grad is None else _USED | _WIDENED * (grad.dtype != param.dtype) | _SPARSE * grad.is_sparse
+def _is_still(param: Tensor, stamp: Stamp) -> bool:
+    if stamp is None or param.grad is None:
+        return stamp is None and param.grad is None
+    return stamp[0]() is param.grad and stamp[1] == param.grad._version
+
+
+def _buckets_of(params: Iterable[Tensor]) -> list[Bucket]:
+    """Gradients come in about the reverse of the order in which the model defines its parameters."""
+    groups: list[list[Tensor]] = []
+    filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}  # with the bytes that each has room for
+    for param in params:
+        group, room = filling.get(param.dtype, ([], _FIRST_BYTES))
+        if room <= 0:
+            group, room = [], _BYTES
+        if not group:
+            groups.append(group)
+        group.append(param)
+        filling[param.dtype] = group, room - param.nbytes
+    return [Bucket(group) for group in reversed(groups)]
 
 
 def _combined(ranks: Sequence[Sequence[float]]) -> bytes:
-    bits = (_USED, _WIDENED, _SPARSE)
-    return bytes(sum(bit for bit in bits if any(int(k) & bit for k in kinds)) for kinds in zip(*ranks, strict=True))
-
-
-def _hand_out(bucket: Bucket, total: Tensor, grads: dict[Tensor, Tensor], sparse: Collection[Tensor] = ()) -> None:
-    for param, view in zip(bucket.params, bucket.views(total), strict=True):
-        grads[param] = view.to_sparse(1) if param in sparse else view
-        if total.dtype == bucket.dtype:
-            param.grad = grads[param]
+    return bytes(reduce(or_, map(int, kinds)) for kinds in zip(*ranks, strict=True))

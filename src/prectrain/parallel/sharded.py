@@ -20,7 +20,8 @@ from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.modules import entry_modules
 from prectrain.base.tensors import whole
 from prectrain.parallel.replicated import Replicated
-from prectrain.parallel.units import Unit, fsdp_hooks, owns_parameters, silenced, start_as_root
+from prectrain.parallel.strategy import Backward
+from prectrain.parallel.units import Traces, Unit, fsdp_hooks, owns_parameters, silenced, start_as_root
 from prectrain.parallel.world import World
 from prectrain.precision.plan import Plan
 
@@ -34,7 +35,13 @@ class Sharded(Replicated):
 
     def __init__(self, model: nn.Module, plan: Plan, world: World) -> None:
         super().__init__(world)
-        self.overlap = self._always_exchange = False  # DDP's hooks would race with FSDP's for the network
+        self.overlap = self._always_exchange = False  # an early all-reduce would race with FSDP's for the network
+        self._model = model
+        self._shard(plan)
+
+    def _shard(self, plan: Plan) -> None:
+        model, world = self._model, self.world
+        self._traces = Traces(model)
         self.units: list[Unit] = []
         self._sharded: list[nn.Module] = []  # also those that are left with no parameter of their own
         mesh = DeviceMesh.from_group(world.link.device, plan.device.type)
@@ -62,6 +69,7 @@ class Sharded(Replicated):
                     if owns_parameters(module):
                         self.units.append(Unit(module, names[module], parts, world))
             start_as_root(top)
+        self._traces.collect()
         self._roots = [unit for unit in self.units if unit.module in tops]
         named = model.named_parameters(remove_duplicate=False)
         sharded: dict[str, Any] = {name: param for name, param in named if isinstance(param, DTensor)}
@@ -69,7 +77,8 @@ class Sharded(Replicated):
         self.shards = {name: shards[id(param)] for name, param in sharded.items()}
         self.global_of = {self.shards[name]: param for name, param in sharded.items()}
 
-    def follow(self, optimizers: int, closures: bool) -> None:
+    def follow(self, params: Callable[[], list[Tensor]], optimizers: int) -> None:
+        super().follow(params, optimizers)
         self._always_exchange = optimizers > 1  # FSDP's sums cannot be told apart by optimizer
 
     def gathering(self, method: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -90,18 +99,11 @@ class Sharded(Replicated):
 
         return gathered
 
-    def backward(
-        self,
-        run: Callable[[Sequence[Tensor] | None], None],
-        inputs: Sequence[Tensor] | None,
-        params: Collection[Tensor],
-        last: bool,
-        sums: Mapping[Tensor, Tensor] | None = None,
-    ) -> None:
+    def backward(self, run: Backward, inputs: Sequence[Tensor] | None, last: bool, overlap: bool) -> None:
         for unit in self.units:
             unit.before_backward(last or self._always_exchange)
         # FSDP's hooks need the whole backward pass, so what it adds outside `inputs` is dropped afterwards.
-        kept = {param: param.grad for param in set(params) - set(inputs)} if inputs else {}
+        kept = {param: param.grad for param in set(self.params()) - set(inputs)} if inputs else {}
         for param in kept:
             param.grad = None
         run(None)
@@ -111,10 +113,10 @@ class Sharded(Replicated):
         for param, grad in kept.items():
             param.grad = grad
 
-    def reduce(self, params: Sequence[Tensor], grads: dict[Tensor, Tensor]) -> None:
+    def all_reduce(self, before_step_of: str | None = None) -> None:
         for unit in self.units:  # what was gathered since the backward pass would be stale after the update
             unit.reshard()
-        super().reduce(params, grads)
+        super().all_reduce(before_step_of)
 
     def total_norms(self, norms: Tensor, params: Collection[Tensor]) -> Tensor:
         squares = norms.square()
@@ -128,6 +130,19 @@ class Sharded(Replicated):
         hooks = [hook for module in self._sharded for hook in fsdp_hooks(module)]
         with silenced([*hooks, *(hook for unit in self.units for hook in unit.hooks)]):
             yield {param: whole(self.spread(precise(shard), shard)).cpu() for shard, param in self.global_of.items()}
+
+    @contextmanager
+    def resharding(self, plan: Plan) -> Iterator[None]:
+        self.release()
+        self._traces.remove()
+        gathered = {p: nn.Parameter(p.detach().full_tensor(), p.requires_grad) for p in self.global_of.values()}
+        for module in self._model.modules():
+            for key, param in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                setattr(module, key, gathered.get(param, param))
+        del gathered
+        self._buckets, self._reduced = [], {}
+        yield
+        self._shard(plan)
 
     def release(self) -> None:
         """Drop the gathered weights that a forward pass with no backward leaves behind."""

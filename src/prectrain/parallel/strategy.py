@@ -7,6 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from prectrain.parallel.world import World
+from prectrain.precision.plan import Plan
+
+Backward = Callable[[Sequence[Tensor] | None], None]
 
 
 class Strategy:
@@ -23,35 +26,29 @@ class Strategy:
         self.shards: dict[str, Any] = {}
         self.global_of: dict[Tensor, Any] = {}
 
-    def follow(self, optimizers: int, closures: bool) -> None:
-        """Learn how many optimizers there are, and whether one repeats the passes inside its step."""
+    def follow(self, params: Callable[[], list[Tensor]], optimizers: int) -> None:
+        """Learn how to find the parameters that the optimizers hold, and how many optimizers there are."""
+        self.params = params
 
     def gathering(self, method: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """Return a step method such that any part of the model may be called in it."""
         return method
 
-    def backward(
-        self,
-        run: Callable[[Sequence[Tensor] | None], None],
-        inputs: Sequence[Tensor] | None,
-        params: Collection[Tensor],
-        last: bool,
-        sums: Mapping[Tensor, Tensor] | None = None,
-    ) -> None:
-        """Have `run` backpropagate into `inputs`, or all `params`. `last` marks the end of a window.
+    def backward(self, run: Backward, inputs: Sequence[Tensor] | None, last: bool, overlap: bool) -> None:
+        """Have `run` backpropagate into `inputs`, or all parameters. `last` ends an accumulation step.
 
-        `sums` are the window's half-precision gradients so far, where those are added up in fp32.
+        With `overlap`, the all-reduce may begin meanwhile.
         """
         run(inputs)
 
-    def after_backward(self, sums: Mapping[Tensor, Tensor]) -> None:
-        """Learn that the pass's half-precision gradients have been moved into `sums`."""
+    def all_reduce(self, before_step_of: str | None = None) -> None:
+        """Make each gradient its mean over the ranks, unless it is already.
+
+        All ranks must call this before the step of the same optimizer. Any may also call it earlier.
+        """
 
     def abandon_step(self) -> None:
         """Forget a step that an error on some rank has cut short."""
-
-    def reduce(self, params: Sequence[Tensor], grads: dict[Tensor, Tensor]) -> None:
-        """Make `grads` the mean over the ranks, where the backward pass has not."""
 
     def total_norms(self, norms: Tensor, params: Collection[Tensor]) -> Tensor:
         """Return the norms of whole gradients, given those of this rank's parts."""
@@ -64,6 +61,11 @@ class Strategy:
     def suspended(self, precise: Callable[[Tensor], Tensor]) -> Iterator[Mapping[Tensor, Tensor]]:
         """Have the model run as in one process. Yield the whole value of each sharded weight in it, on the host."""
         yield {}
+
+    @contextmanager
+    def resharding(self, plan: Plan) -> Iterator[None]:
+        """Have the whole model on every rank for the block, and then shard it for `plan`, into new `shards`."""
+        yield
 
     def release(self) -> None:
         """Drop what the passes so far have gathered."""

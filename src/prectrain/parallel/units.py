@@ -13,6 +13,7 @@ from zlib import crc32
 
 import torch
 from torch import nn
+from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.utils.hooks import RemovableHandle
 
@@ -108,6 +109,27 @@ class Unit:
             for each in group.fsdp_params:  # the user's code may have frozen what it found in the model
                 each.sharded_param.requires_grad_(each.unsharded_param.requires_grad)
             group.reshard()
+
+
+class Traces:
+    """What `fully_shard` leaves on a model's modules, since torch has no way to take it off again."""
+
+    def __init__(self, model: nn.Module) -> None:
+        """Make this before sharding, and call `collect` after."""
+        self._classes = {module: type(module) for module in model.modules()}
+        owners = [each for module in self._classes for each in (vars(module), *vars(module).values())]
+        self._keys = [(owner, set(owner)) for owner in owners if isinstance(owner, dict)]
+
+    def collect(self) -> None:
+        self._keys = [(owner, owner.keys() - before) for owner, before in self._keys]
+
+    def remove(self) -> None:
+        for owner, added in self._keys:
+            for key in added:
+                owner.pop(key, None)
+        for module, kind in self._classes.items():
+            module.__class__ = kind
+            _module_state_mapping.pop(module, None)
 
 
 def fsdp_hooks(module: Any) -> list[RemovableHandle]:

@@ -24,6 +24,8 @@ class Step(NamedTuple):
     micro_batches: Sequence[MicroBatch]
     training: bool = True
     weigh: Callable[[object], float | None] = lambda batch: 1.0  # a batch's loss weight, or None for a summed loss
+    moved: bool = False  # whether the batches have been through `to_device`
+    logs: bool = False  # whether a result is all that `method` logged and returned, by name
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Outcome:
         buffers: by name, as the passes left them.
         results: what `method` returned for each micro-batch, detached.
         written: the names of the parameters that the passes wrote to, as they do to a momentum teacher's.
+        in_stages: whether a backward pass followed an update, as in a GAN, or an update took a closure.
         peak: the most bytes that the passes held at once, on top of what was there before them, if asked for.
     """
 
@@ -45,6 +48,7 @@ class Outcome:
     buffers: dict[str, Tensor]
     results: list[object]
     written: list[str]
+    in_stages: bool
     peak: int | None
 
 

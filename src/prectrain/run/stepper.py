@@ -1,111 +1,84 @@
-"""One step of `fit`: its micro-batches, its logs and its hooks."""
+"""One step of `fit`, as the loop sees it: its counter, its logs and its hooks."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
 
+from torch import Tensor
+
+from prectrain.passes.outcome import MicroBatch, Step
 from prectrain.run.averages import Averages, LazyLogs, as_numbers
 from prectrain.run.callback import Stage
 from prectrain.run.hooks import Hooks
 from prectrain.run.state import RunState
-from prectrain.run.steps import Steps
+from prectrain.run.steps import Steps, is_default, own_loop_weight
 from prectrain.run.windows import Weighted
-from prectrain.step.engine import Engine, MicroBatch
+from prectrain.step.engine import Engine
+from prectrain.step.supervisor import Attempt
+
+_BEFORE_SAVING = [stage for stage in Stage if stage < Stage.SAVE]
 
 
 class Stepper:
     def __init__(self, trainer: Steps, engine: Engine, state: RunState, hooks: Hooks) -> None:
         self.trainer, self.engine, self.state, self.hooks = trainer, engine, state, hooks
+        self._weigh = partial(own_loop_weight, trainer, engine)
+        self._is_overridden = not all(is_default(trainer, name) for name in ("train_step", "backward", "step"))
 
-    @contextmanager
-    def training(self) -> Iterator[None]:
-        engine = self.engine
-        engine.guard.replay, self._first = self.dry_run, self.state.global_step
-        try:
-            yield
-        except BaseException:
-            engine.gradients.discard()
-            engine.strategy.abandon_step()
-            engine.weights.swap_back()
-            raise
-        finally:
-            engine.guard.replay = engine.gradients.before_update = engine.repeat = None
-
-    def finish(self) -> None:
-        self.engine.guard.finish(max(self.state.global_step - self._first, 0))
-        self.engine.optimizer_modes.eval()
+    def training(self) -> AbstractContextManager[None]:
+        return self.engine.training()
 
     def step(self, window: list[Weighted]) -> None:
-        engine, state, hooks = self.engine, self.state, self.hooks
-        engine.weights.swap_back()
-        engine.optimizer_modes.train()
-        engine.guard.before_step()
-        engine.repeat = partial(self._passes, window)
-        engine.gradients.before_update = None
-        if watched := hooks.listeners("on_before_step"):
-            engine.gradients.before_update = partial(hooks.emit, "on_before_step")
-            engine.gradients.unscale_first = any(callback._runs_at == Stage.USER for callback in watched)
-        try:
-            averages = self._passes(window)
-        finally:
-            engine.strategy.release()
-        state.global_step += 1
-        if engine.guard.after_step(state.global_step, [each.batch for each in window], averages.mean("loss")):
-            state.global_step -= 1
-            return self.step(window)
-        late: dict[str, float] = {}
-        engine.outcomes.readback.add(None, partial(self._account, averages, late))
-        engine.strategy.after_step(engine.weights.buffers)
-        if hooks.listeners("on_step_end"):
-            hooks.emit("on_step_end", self._step_logs(averages.means("train/"), late))
-        hooks.refresh()
+        micro_batches = [MicroBatch(each.batch, each.share) for each in window]
+        step = Step(self.trainer.train_step, micro_batches, weigh=self._weigh, logs=True)
+        watchers = self.hooks.listeners("on_before_step")
+        visible = self._is_overridden or (bool(watchers) and any(each._runs_at == Stage.USER for each in watchers))
+        self.engine.train(Attempt(self.state.global_step + 1, step, _Report(self, window, bool(watchers))), visible)
+        self.hooks.refresh()
 
-    def _passes(self, window: list[Weighted]) -> Averages:
-        trainer, averages = self.trainer, Averages()
-        for index, (batch, weight, examples, share, part) in enumerate(window, start=1):
-            micro_batch = MicroBatch(share, index == len(window))
-            values = self.engine.run(trainer.train_step, trainer.to_device(batch), micro_batch)
-            if weight.loss:
-                averages.add(as_numbers(values, examples), weight, part)
-        return averages
-
-    def _account(self, averages: Averages, late: dict[str, float], _: None) -> None:
-        """Take in a step once its outcome is on the host, and put in `late` the values that depend on that."""
-        engine, outcomes, row = self.engine, self.engine.outcomes, self.state.averages
-        is_spoilt = engine.guard.skipped_last and not all(map(math.isfinite, averages.means().values()))
-        if counts := not (outcomes.failed or is_spoilt):
-            row.merge(averages)
-        norms, outcomes.grad_norms = outcomes.grad_norms, {}
-        for name, norm in norms.items():
-            late[key := self._norm_key(name)] = norm
-            if counts and math.isfinite(norm):
-                row.add_sum("/" + key, norm, 1.0)
-        if outcomes.late and engine.step_state.scaling:
-            late |= engine.step_state.logs() | engine.schedules.rates()
-
-    def _norm_key(self, optimizer: str) -> str:
-        return "grad_norm" if len(self.engine.updates) == 1 else f"grad_norm/{optimizer}"
-
-    def _step_logs(self, logs: dict[str, Any], late: dict[str, float]) -> Mapping[str, float]:
-        engine = self.engine
-        if not engine.outcomes.late:
-            return self.counters() | logs | late
-
-        def awaited(key: str) -> float:
-            if key not in late:
-                engine.outcomes.readback.wait()
-            return late.get(key, math.nan)
-
-        keys = [*engine.step_state.logs(), *map(self._norm_key, sorted(engine.outcomes.stepped))]
-        if engine.step_state.scaling and any(update.scheduled for update in engine.updates.values()):
-            keys += engine.schedules.rates()
-        return LazyLogs(self.counters() | logs | {key: partial(awaited, key) for key in keys})
-
-    def dry_run(self, batch: Any) -> dict[str, Any]:
-        return self.engine.dry_run(self.trainer.train_step, self.trainer.to_device(batch))
+    def finish(self) -> None:
+        self.engine.finish()
 
     def counters(self) -> dict[str, float]:
-        counters: dict[str, float] = {"epoch": self.state.epoch + 1, "step": self.state.global_step}
-        return counters | self.engine.schedules.rates() | self.engine.step_state.logs()
+        return {"epoch": self.state.epoch + 1, "step": self.state.global_step, **self.engine.logs()}
+
+
+class _Report:
+    """Hears from the engine how one step goes. See `supervisor.Listener`."""
+
+    __slots__ = ("averages", "before_update", "has_ended", "stepper", "window")
+
+    def __init__(self, stepper: Stepper, window: list[Weighted], is_watched: bool) -> None:
+        self.stepper, self.window, self.has_ended = stepper, window, False
+        self.before_update = partial(stepper.hooks.emit, "on_before_step") if is_watched else None
+
+    def count_steps(self, count: int) -> None:
+        self.stepper.state.global_step = count
+
+    def record(self, results: list[Mapping[str, object]]) -> Tensor | float | None:
+        self.averages = Averages()
+        for values, each in zip(results, self.window, strict=True):
+            if each.weight.loss:
+                self.averages.add(as_numbers(values, each.examples), each.weight, each.part)
+        return self.averages.mean("loss")
+
+    def end(self, attempt: Attempt) -> None:
+        stepper, is_again, self.has_ended = self.stepper, self.has_ended, True
+        if stepper.hooks.listeners("on_step_end"):
+            logs = stepper.counters() | self.averages.means("train/") | self._norms(attempt)
+            # The data has moved on since a step that is taken again, so nothing may be saved at it.
+            stages = _BEFORE_SAVING if is_again else tuple(Stage)
+            stepper.hooks.emit("on_step_end", logs if attempt.waits else LazyLogs(logs), stages=stages)
+
+    def conclude(self, attempt: Attempt) -> None:
+        row = self.stepper.state.averages
+        if attempt.failed_at is None or all(map(math.isfinite, self.averages.means().values())):
+            row.merge(self.averages)
+        for key, norm in self._norms(attempt).items():
+            if math.isfinite(norm):
+                row.add_sum("/" + key, norm, 1.0)
+
+    def _norms(self, attempt: Attempt) -> dict[str, float | Tensor]:
+        is_sole = len(self.stepper.engine.updates) == 1
+        return {"grad_norm" if is_sole else f"grad_norm/{each.name}": each.norm for each in attempt.updates}

@@ -1,225 +1,166 @@
-"""A model set up for a policy, a device and a strategy, with everything that one training step needs."""
+"""A model set up for a plan, a device and a strategy, and all that runs the user's code on it."""
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook as on_new_module
+from torch.nn.modules.module import register_module_parameter_registration_hook as on_new_parameter
 from torch.optim import Optimizer
 
-from prectrain.audit.auditor import Auditor
+from prectrain.audit import Auditor
 from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.modules import patched
 from prectrain.base.tensors import map_tensors, whole, widen
 from prectrain.graphs.selection import check_graphs, runner_for
-from prectrain.memory import errors as memory
+from prectrain.memory.errors import placing
 from prectrain.memory.measure import Meter
+from prectrain.memory.planner import Planner
 from prectrain.optim.modes import OptimizerModes
-from prectrain.optim.scale import step_state
+from prectrain.optim.scale import LossScaler
 from prectrain.optim.schedules import Schedules
 from prectrain.optim.weights import LOSS, Weights, named_parameters
 from prectrain.parallel.world import World
-from prectrain.passes import outcome
-from prectrain.passes.context import Scope
+from prectrain.passes.context import PrecisionContext
+from prectrain.passes.outcome import Outcome, Step
 from prectrain.passes.runner import Runner
 from prectrain.passes.settings import Settings
+from prectrain.passes.verification import verify
 from prectrain.precision.plan import Plan
-from prectrain.precision.policy import HALF
-from prectrain.rules.mode import Lifted
+from prectrain.precision.savings import Savings
 from prectrain.rules.reporter import Reporter
-from prectrain.step import agreement, convert, objective, trial
-from prectrain.step.gradients import Gradients
+from prectrain.step import convert, objective, optimizers, setup
 from prectrain.step.groups import Groups
-from prectrain.step.guard import Guard
 from prectrain.step.layout import Layout
 from prectrain.step.mover import Mover
-from prectrain.step.optimizers import adopt_loss_parameters, make_updates, optimizers_by_name
 from prectrain.step.own_loop import OwnLoop
+from prectrain.step.savepoint import Places, Savepoint, StepSaver
+from prectrain.step.supervisor import Attempt, Supervisor
+from prectrain.step.trial import Collector, Keep, Sandbox, eager
+from prectrain.step.update import Place, Updater
 from prectrain.step.weighting import Weighting
 
-
-class MicroBatch(NamedTuple):
-    """A batch's place in its accumulation window."""
-
-    share: float  # of the step's gradient
-    last: bool
+Weigh = Callable[[object], float | None]
+_LONGEST_UNSURVEYED = 256  # steps
 
 
 class Engine:
-    """Owns the plan, the weights, an update for each optimizer, the step state, the strategy and the runner.
+    """Owns the plan, the weights, the optimizers and the strategy, and runs passes under them.
 
     Attributes:
-        micro_batch: that of the training pass in progress. None in a loop of the user's own.
+        owner: returns the Trainer, whose attributes are state that a step may change.
         logged: what the pass in progress has logged.
-        repeat: inside `fit`, runs the passes of the step in progress again.
     """
 
     plan: Plan
-    scope: Scope
     runner: Runner
 
     def __init__(self, settings: Settings, device: torch.device, world: World) -> None:
         self.settings, self.device, self.world = settings, device, world
         check_graphs(settings, device)
         trained = convert.trained_modules(settings)
-        trains = bool(optimizers_by_name(settings.optimizer, trained))
+        trains = bool(optimizers.optimizers_by_name(settings.optimizer, trained))
         self.mover = Mover(device)
         self.layout = Layout(settings.inputs, settings.targets, self.mover.move)
         groups = Groups(settings.param_groups, trained)
         groups.freeze()
         convert.freeze(settings)
         if world.size > 1:
-            world.agree("the Trainer", agreement.setup(settings, trained, device.type))
+            world.agree("the Trainer", setup.settings_to_agree(settings, trained, device.type))
         plan = Plan.of(settings.policy, {"": settings.model, **settings.frozen}, device)
         old_names = {param: name for name, param in named_parameters(trained).items()}
-        unrounded = convert.to_be_rounded(plan) if trains else {}
-        with memory.placing(plan):
-            convert.place_all(plan, trained)
-        if world.size > 1:
-            unrounded = {name: value.to(device) for name, value in unrounded.items()}
-            buffers = [buffer for module in trained.values() for buffer in module.buffers()]
-            world.copy_from_main([*unrounded.values(), *named_parameters(trained).values(), *buffers])
+        with placing(plan):
+            unrounded = convert.convert(plan, trained, trains, world)
         self.strategy = convert.strategy_for(settings.strategy, plan, world)
-        self.weights = Weights(trained, plan.policy.update, self.strategy)
-        self.updates = make_updates(settings.optimizer, self.weights, old_names, groups, plan)
+        self.weights = Weights(trained, plan, self.strategy)
+        self.updates = optimizers.make_updates(settings.optimizer, self.weights, old_names, groups, plan)
         self.optimizers = {name: update.optimizer for name, update in self.updates.items()}
         if world.size > 1:
-            world.agree("the optimizer", agreement.optimizers(self.updates))
+            world.agree("the optimizer", setup.optimizers_to_agree(self.updates))
         self.weights.assign(unrounded)
         self.weights.note_frozen(self.weights.params)
-        self.schedules = Schedules(groups.scheduler_for(settings.scheduler), settings.scheduler_interval, self.updates)
-        self.step_state = step_state(plan.loss_scaling, device)
-        self.gradients = Gradients(self.weights, self.schedules, self.step_state, device)
-        self.outcomes = self.gradients.outcomes
-        # A cycle would keep the model's memory until a collection.
-        self.auditor = Auditor(weakref.proxy(self))
-        self.guard = Guard(self.gradients, plan, self.auditor)
-        self.report = Reporter(plan.policy.repair == "strict", plan.roots)
-        self.own_loop = OwnLoop(settings.accumulate)
-        self.micro_batch: MicroBatch | None = None
-        self.logged: dict[str, Any] = {}
-        self.repeat: Callable[[], Any] | None = None
-        self._repeating = False
-        self.owner: Callable[[], Any] = lambda: None
-        self.collector: trial.Collector | None = None
-        self._written: set[Tensor] = set()
         self.optimizer_modes = OptimizerModes([each.modes for each in self.updates.values() if each.modes])
+        self.schedules = Schedules(groups.scheduler_for(settings.scheduler), settings.scheduler_interval, self.updates)
+        self.scaler = LossScaler(plan.loss_scaling)
+        self.updater = Updater(self.weights, self.schedules, self.scaler)
+        self.report = Reporter(plan.policy.repair == "strict", plan.roots)
+        self.context = PrecisionContext(plan, self.report, trained.get(LOSS))
+        self.saver, self.own_loop = StepSaver(), OwnLoop(settings.accumulate)
+        self.owner: Callable[[], Any] = lambda: None
+        self.logged: dict[str, Any] = {}
+        self._place: Place | None = None  # of the training pass in progress. None in a loop of the user's own.
+        self._collector: Collector | None = None  # in a trial
+        self._is_visible = True  # whether the user's code may look at `.grad`
+        self._is_repeating = False  # whether the pass in progress is for an optimizer's closure
+        self._written: set[Tensor] = set()  # the parameters that trials have seen the passes write to
         self._follow(plan)
+        proxy = weakref.proxy(self)  # a cycle would keep the model's memory until a collection
+        self.supervisor, self.memory, self.auditor = Supervisor(proxy), Planner(proxy), Auditor(proxy)
         self.auditor.start()
         convert.advise_on_fp8(plan, bool(settings.compile))
 
-    # One pass, and one update.
+    @property
+    def scope(self) -> PrecisionContext:  # SHIM
+        return self.context
 
-    def to_device(self, batch: Any) -> Any:
-        if self.micro_batch is None and self.settings.accumulate > 1:
-            self.own_loop.batch = batch
-        return self.mover.move(batch)
-
-    def scored(self, output: Any, batch: Any, taker: Any) -> tuple[Any, ...]:
-        """Return the arguments of `taker`, which is a loss or a metric."""
-        scored = (output, *self.layout.targets(batch, taker))
-        return map_tensors(widen, scored) if self.plan.halves else scored
-
-    def run(self, method: Callable[[Any], Any], batch: Any, micro_batch: MicroBatch | None = None) -> dict[str, Any]:
-        """Call a step method under the policy on a batch on the device. Return what it logged and returned."""
-        self.micro_batch, self.logged = micro_batch, {}
-        try:
-            result = self.call(method, batch)
-        finally:
-            self.micro_batch = None
-        if isinstance(result, (Tensor, float, int)):
-            self.logged["loss"] = result
-        elif isinstance(result, Mapping):
-            self.logged.update(result)
-        elif result is not None:
-            self.logged.update(objective.loss_terms(result)[1])
-        return self.logged
-
-    def call(self, method: Callable[[Any], Any], batch: Any) -> Any:
-        method = self.strategy.gathering(method)
-        try:
-            return self._audited_pass(method, batch)
-        except (TypeError, AttributeError) as error:
-            # Code that converts NumPy arrays by itself, as with torch.from_numpy or astype, gets them.
-            if "Tensor" not in str(error) or (batch := self.mover.with_arrays(batch)) is None:
-                raise
-        return self._audited_pass(method, batch)
-
-    def _audited_pass(self, method: Callable[[Any], Any], batch: Any) -> Any:
-        training = self.micro_batch is not None
-        try:
-            if self.auditor.is_due(training):
-                return self.auditor.run(partial(self._pass, method, batch), training)
-            return self._pass(method, batch)
-        except RuntimeError as error:
-            if not memory.is_out_of_memory(error):
-                raise
-            raise memory.explained(error, self.plan, self.settings, self.weights, training) from error
-
-    def _pass(self, method: Callable[[Any], Any], batch: Any) -> Any:
-        if self.micro_batch is None:
-            return self.runner.run(method, batch)
-        return self.runner.train(method, batch, self.micro_batch.last, self.logged)
-
-    def trial(
-        self,
-        step: outcome.Step,
-        plan: Plan,
-        *,
-        scale: float | None = None,
-        keep: trial.Keep | None = None,
-        around: AbstractContextManager[object] | None = None,
-        compiled: bool = False,
-        measure: bool = False,
-    ) -> outcome.Outcome:
-        """See `outcome.Trial`."""
-        if scale is None:
-            scale = self.step_state.scale.value if plan.loss_scaling else 1.0
-        roots = [getattr(self.owner(), "__dict__", None), self.settings.loss_fn]
-        with trial.Sandbox(roots, self.weights, plan) as sandbox, ExitStack() as stack:
-            collector, results = trial.Collector(sandbox, scale, keep), []
-            if compiled and plan is self.plan:
-                runner = self.runner
-                sandbox.watch.save(self._written)
-                watch: list[AbstractContextManager[object]] = []
-            else:
-                runner = Runner(Scope(plan, trial.QuietReporter(self.report), self.weights.modules.get(LOSS)))
-                runner.scope.load_state_dict(self.scope.state_dict())
-                watch = [trial.eager(), sandbox.watch]
-            during = {"plan": plan, "scope": runner.scope, "runner": runner, "collector": collector, "logged": {}}
-            stack.enter_context(patched([(self, *each) for each in (during | {"micro_batch": None}).items()]))
-            for context in (runner.scope.session(), torch.set_grad_enabled(step.training), *watch):
-                stack.enter_context(context)
-            with around or nullcontext(), Meter(self.device) if measure else nullcontext() as meter:
-                for index, (batch, share) in enumerate(step.micro_batches, start=1):
-                    self.micro_batch = MicroBatch(share, index == len(step.micro_batches))
-                    result = runner.run(step.method, trial.own_copy(self.move(batch)))
-                    results.append(map_tensors(Tensor.detach, result))
-                    if not step.training and isinstance(result, Mapping) and isinstance(result.get("loss"), Tensor):
-                        collector.add_loss(result["loss"], share)
-                    del result
-            collector.step()
-            stack.close()
-            written = sandbox.written()
-            self._written |= set(written.values()) - set(sandbox.stand_ins.values())
-            grads = {name: widen(collector.grads.pop(name)) for name in list(collector.grads)}
-            return outcome.Outcome(
-                collector.loss, grads, sandbox.buffers(), results, list(written), meter and meter.peak
-            )
-
-    def synchronize(self) -> None:
-        self.guard.synchronize()
+    # What the loop calls.
 
     def session(self) -> AbstractContextManager[None]:
-        return self.scope.session()
+        """Return a context that holds the process-wide settings for many passes."""
+        return self.context.session()
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Return a context for the steps of one `fit`."""
+        self._survey_at = 0
+        try:
+            with on_new_module(self._note_addition), on_new_parameter(self._note_addition):
+                yield
+        except BaseException:
+            self.supervisor.abandon()
+            self.weights.swap_back()
+            raise
+        finally:
+            self._is_visible = True
+
+    def train(self, attempt: Attempt, visible: bool) -> None:
+        """Take a step. Its gradients are `visible` if the user's code runs between `backward` and the update."""
+        step, self._is_visible = attempt.step, visible
+        assert step
+        self.weights.swap_back()
+        self.optimizer_modes.train()
+        self.memory.prepare(step)
+        if attempt.number >= self._survey_at or self.runner.unverified or self.auditor.is_due:
+            self._check(attempt.number, step)
+        self.supervisor.take(attempt)
+        self.auditor.after_step(attempt.number, self.supervisor.applied)
+        self.supervisor.poll()
+
+    def synchronize(self) -> None:
+        """Wait for the outcomes that are still on the device, and act on them. Call this on every rank."""
+        self.supervisor.synchronize()
+
+    @property
+    def updated(self) -> bool:
+        """Whether an update has been cut short, so that its step cannot be taken again."""
+        return self.supervisor.is_updating
+
+    def finish(self) -> None:
+        self.supervisor.finish()
+        self.optimizer_modes.eval()
+
+    def logs(self) -> dict[str, float]:
+        scaling = {"loss_scale": self.scaler.value, "skipped_steps": self.supervisor.skipped}
+        return self.schedules.rates() | (scaling if self.scaler.enabled else {})
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        if self.world.size == 1:  # in the user's own loop, nothing else may report a step that the device has masked
+        if self.world.size == 1:  # in the user's own loop, nothing else may report a step that the device has skipped
             self.synchronize()
         trained = self.weights.modules.values()
         modes = {module: module.training for root in trained for module in root.modules()}
@@ -233,222 +174,378 @@ class Engine:
                 module.training = training
             self.strategy.release()
 
-    def evaluate(self, step: outcome.Step, before: Callable[[], object] = lambda: None) -> dict[str, Any]:
-        before()
-        return self.run(step.method, self.move(step.micro_batches[0].batch))
+    def evaluate(self, step: Step, before: Callable[[], object] = lambda: None, audited: bool = True) -> Any:
+        """Return what a step of one batch logs. `before` is called before each try, as it may run out of memory."""
+        return self._without_update(step._replace(logs=True), before, self.world if audited else None)
 
-    def predict(self, step: outcome.Step) -> object:
-        return self.call(step.method, self.move(step.micro_batches[0].batch))
+    def predict(self, step: Step) -> object:
+        return self._without_update(step, lambda: None, self.world if self.strategy.shards else World())
 
-    def move(self, batch: Any) -> Any:
-        owner = self.owner()
-        return self.to_device(batch) if owner is None else owner.to_device(batch)
+    def _without_update(self, step: Step, before: Callable[[], object], auditing: World | None) -> object:
+        def attempt() -> object:
+            before()
+            return self.run_passes(step)[0]
 
-    def dry_run(self, train_step: Callable[[Any], Any], batch: Any) -> dict[str, Any]:
-        """Run a checked training pass that changes nothing, so that a shadow can watch it."""
-        buffers = [(buffer, buffer.clone()) for buffer in self.weights.buffers()]
-        self.runner.check_next()
+        self.memory.prepare(step)
+        if auditing:
+            self.auditor.before_evaluation(step, auditing)
+        return self.memory.take(step, attempt)
+
+    # Checks before a step.
+
+    def _check(self, number: int, step: Step) -> None:
+        is_lazy = number == 1 and any(map(nn.parameter.is_lazy, self.weights.params.values()))
+        if not is_lazy and (self.runner.unverified or self.auditor.is_due):  # a trial could not undo taking a shape
+            self.synchronize()
+            self._adopt_additions()
+            if self.runner.unverified and (plan := verify(step, self.runner, self.trial, self.world)):
+                self.rebuild(plan)
+            self.auditor.before_step(step)
+        if number >= self._survey_at:
+            self._survey(number)
+            known = {*self._known(), *(param for root in self.plan.roots.values() for param in root.parameters())}
+            if not is_lazy and (strays := setup.stray_parameters(self.owner(), known)):
+                self.trial(step, self.plan, around=setup.refusing_gradients(strays))
+            self.saver.look_again(Places.of([*self._roots(), *self.plan.roots.values()], self.device))
+
+    def _survey(self, number: int) -> None:
+        """Look for what the user's code has changed, after twice as many steps each time."""
+        self._adopt_additions()
+        self.updater.look_again()
+        self._survey_at = min(2 * number, number + _LONGEST_UNSURVEYED)
+
+    def _known(self) -> set[Tensor]:
+        return {*self.weights.params.values(), *self.strategy.global_of.values(), *self.updater.params}
+
+    def _adopt_additions(self) -> None:
+        """Convert and train the parameters that the model has been given since."""
+        known, model = self._known(), getattr(self.owner(), "model", self.settings.model)
+        if any(param.requires_grad for param in model.parameters()) and known.isdisjoint(model.parameters()):
+            raise PrectrainError(
+                "trainer.model is not the model that this Trainer's optimizer holds. Make a new Trainer for it."
+            )
+        if not known.issuperset(named_parameters(self.weights.modules).values()):
+            self.rebuild(self.plan.under(self.plan.policy))
+
+    def _note_addition(self, owner: nn.Module, name: str, value: object) -> None:
+        if self._place is None and not self.strategy.shards:  # a pass may make a module only to call it
+            self._survey_at = 0
+
+    def _roots(self) -> list[object]:
+        """What holds the state of the user's code, besides the modules."""
+        return [getattr(self.owner(), "__dict__", None), self.settings.loss_fn]
+
+    # Passes.
+
+    def run_passes(self, step: Step) -> list[Any]:
+        """Run a step's method on each micro-batch. Return the results."""
+        call, count = partial(self._pass, step), len(step.micro_batches)
+        batches = enumerate(step.micro_batches, start=1)
+        return [self.memory.run_pass(step, self.plan, each, index == count, call) for index, each in batches]
+
+    def _pass(self, step: Step, batch: object, share: float, last: bool) -> Any:
+        outer = self._place, self.logged
+        self._place, self.logged = Place(share, last) if step.training else None, {}
         try:
-            with torch.enable_grad():
-                return self.run(train_step, batch, MicroBatch(1.0, last=False))
+            moved = batch if step.moved else self.owner().to_device(batch)
+            method = step.method if self._collector else self.strategy.gathering(step.method)
+            if step.training and not self._is_repeating and not self._collector:
+                result = self.runner.train(method, moved, last, self.logged)
+            else:
+                result = self.runner.run(method, moved)
+            return _logged(self.logged, result) if step.logs else result
+        except (TypeError, AttributeError) as error:
+            setup.explain_arrays(error, batch)
+            raise
         finally:
-            self.strategy.release()
-            self.gradients.discard()
-            for buffer, saved in buffers:
-                buffer.copy_(saved)
+            self._place, self.logged = outer
 
-    def backward(
-        self, loss: Any, optimizer: Optimizer | str | None, retain: bool, weigh: Callable[[Any], float | None]
-    ) -> None:
-        with Lifted(self.scope.mode), self.auditor.backward():
+    def trial(self, step: Step, plan: Plan, **options: Any) -> Outcome:
+        """See `outcome.Trial`. It saves memory beyond `plan` if it has to."""
+        return self.memory.trial(step, plan, **options)
+
+    def run_trial(
+        self,
+        step: Step,
+        plan: Plan,
+        *,
+        scale: float | None = None,
+        keep: Keep | None = None,
+        around: AbstractContextManager[object] | None = None,
+        compiled: bool = False,
+        measure: bool = False,
+    ) -> Outcome:
+        if scale is None:
+            scale = self.scaler.value if plan.loss_scaling else 1.0
+        with Sandbox([*self._roots(), [each.batch for each in step.micro_batches]], self.weights, plan) as sandbox:
+            collector, meter = Collector(sandbox, scale, keep), Meter(self.device) if measure else None
+            with ExitStack() as stack:
+                if compiled and plan is self.plan:
+                    runner = self.runner
+                    sandbox.watch.save(self._written)
+                else:
+                    runner = Runner(self.context.fork(plan))
+                    stack.enter_context(eager())
+                    stack.enter_context(sandbox.watch)
+                during = {"plan": plan, "context": runner.scope, "runner": runner, "_collector": collector}
+                stack.enter_context(patched([(self, key, value) for key, value in during.items()]))
+                for context in (runner.scope.session(), torch.set_grad_enabled(step.training), around, meter):
+                    stack.enter_context(context or nullcontext())
+                results = map_tensors(Tensor.detach, self.run_passes(step))
+            outcome = collector.outcome(step, results, meter.peak if meter else None)
+        params = named_parameters({**plan.roots, **self.weights.modules})
+        self._written.update(params[name] for name in outcome.written)
+        return outcome
+
+    # What the Trainer's methods call.
+
+    def to_device(self, batch: object) -> Any:
+        if self._place is None and self.settings.accumulate > 1:
+            self.own_loop.batch = batch
+        return self.mover.move(batch)
+
+    def scored(self, output: object, batch: object, taker: object) -> tuple[Any, ...]:
+        """Return the arguments of `taker`, which is a loss or a metric."""
+        scored = (output, *self.layout.targets(batch, taker))
+        return map_tensors(widen, scored) if self.plan.halves else scored
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        if self._place or self._collector or self.context.depth:
+            with self.runner.forward():
+                yield
+            return
+        if torch.is_grad_enabled():
+            self._begin_own_step()
+        with self.memory.own_loop(), self.auditor.recording(self.runner.forward()):
+            yield
+
+    def _begin_own_step(self) -> None:
+        own = self.own_loop
+        if own.start is None and self.updates:
+            if own.steps + 1 >= self._survey_at:
+                self._survey(own.steps + 1)
+                own.buffers = Places(tensors=Places.of(self.weights.modules.values()).small_buffers)
+            own.start = (Savepoint(own.buffers),) if self.plan.halves else ()
+
+    def backward(self, loss: object, optimizer: Optimizer | str | None, retain: bool, weigh: Weigh) -> None:
+        with self.context.lifted():
             total = objective.loss_terms(loss)[0]
             self.runner.around_backward(partial(self._backward, optimizer, retain, weigh), total)
 
-    def _backward(
-        self, optimizer: Optimizer | str | None, retain: bool, weigh: Callable[[Any], float | None], total: Tensor
-    ) -> None:
-        name = self.gradients.names(optimizer)[0]
-        if self.collector and self.micro_batch:
-            params = None if optimizer is None or len(self.updates) == 1 else self.updates[name].params
-            return self.collector.backward(
-                partial(self.runner.backward, retain=retain), total, params, *self.micro_batch
+    def _backward(self, optimizer: Optimizer | str | None, retain: bool, weigh: Weigh, loss: Tensor) -> None:
+        if not loss.requires_grad:
+            raise PrectrainError(
+                f"The loss at {user_line()} has no gradient, so nothing can train.\nBetween the weights and "
+                "the loss lies a step that is not differentiable (argmax, round, a comparison, .detach(), "
+                ".item(), NumPy or no_grad), or every parameter is frozen. Compute the loss on the raw scores."
             )
-        share, last = self.micro_batch or self._own_micro_batch(name, weigh)
-        if self.scope.saw_fp16_gradient and not self.plan.loss_scaling:
-            self._start_scaling()
-        run = partial(self.runner.backward, retain=retain)
-        self.gradients.backward(run, total, None if optimizer is None else name, share, last)
+        names = self.updater.names(optimizer)
+        if self._collector:
+            run = partial(self.runner.backward, retain=retain)
+            return self._collector.backward(run, loss, self.updater.inputs(names), self._place or Place(1.0, True))
+        if self.context.saw_fp16_gradient and not self.plan.loss_scaling:
+            self._set_plan(replace(self.plan, loss_scaling=True))
+        place = self._place or self._own_place(loss, optimizer, names, weigh)
+        self.updater.backward(partial(self.runner.backward, retain=retain), loss, names, place, self._is_visible)
+
+    def _own_place(self, loss: Tensor, optimizer: Optimizer | str | None, names: list[str], weigh: Weigh) -> Place:
+        own = self.own_loop
+        self._begin_own_step()
+        self.auditor.before_backward(loss, partial(self.backward, optimizer=optimizer, retain=True, weigh=weigh))
+        place = Place(*own.share(names[0], 1.0 if own.batch is None else weigh(own.batch)))
+        own.loss = loss.detach()
+        if self.scaler.is_untested and not self.strategy.shards:
+            self.updater.fit_scale(partial(self.runner.backward, retain=True), loss, names, place.share)
+        return place
 
     def step(
-        self, optimizer: Optimizer | str | None, count: Callable[[bool], int], closure: Callable[[], Any] | None = None
+        self, optimizer: Optimizer | str | None, count: Callable[[bool], int], closure: Callable[[], object] | None
     ) -> bool | Tensor:
-        """Update if a window has ended. In the user's own loop, `count` keeps the number of the step."""
-        if self._repeating:
+        """Update, if an accumulation step has ended. In the user's own loop, `count` keeps the number of the step."""
+        if self._is_repeating:
             return False
-        if self.collector and self.micro_batch:
-            if closure and (loss := closure()) is not None and self.collector.loss is None:
-                self.backward(loss, optimizer, False, lambda _: 1.0)
-            for name in self.gradients.names(optimizer) if self.micro_batch.last else ():
-                self.collector.step(self.updates[name].params)
+        names, place, attempt = self.updater.names(optimizer), self._place, self.supervisor.current
+        passes = self._closure_passes(closure, optimizer, names) if closure else None
+        if place and not place.last:
             return False
-        again = self.repeat if self.micro_batch else None
-        if closure:
-            again = self._started(closure, optimizer)
-        lifted = Lifted(self.scope.mode)
-        with lifted, self.scope.computing_in(torch.float32):
-            names = self.gradients.names(optimizer)
-            evaluate = again and partial(self._evaluate, again, lifted)
-            if self.micro_batch:
-                return self.micro_batch.last and self.auditor.update(self.gradients.step, names, 1.0, evaluate)
-            if (correction := self.own_loop.close(names)) is None:
-                return False
-            moved = self.auditor.update(self.gradients.step, names, correction, evaluate)
-            self.guard.after_step(count(next(iter(self.updates)) in names), (), None)
-            self.guard.before_step()
-            return moved
+        if self._collector:
+            self._collector.in_stages |= closure is not None
+            self._collector.step([param for name in names for param in self.updates[name].params])
+            return False
+        if attempt and attempt.step and not passes:
+            passes = partial(self.run_passes, attempt.step)
+        with (lifted := self.context.lifted()), self.context.computing_in(torch.float32):
+            again = passes and partial(self._repeat, passes, lifted)
+            return self.supervisor.update(names, again) if attempt else self._own_step(names, again, count)
 
-    def _started(self, closure: Callable[[], Any], optimizer: Optimizer | str | None) -> Callable[[], Any]:
+    def _own_step(self, names: list[str], again: Callable[[], object] | None, count: Callable[[bool], int]) -> Any:
+        own = self.own_loop
+        if (correction := own.close(names)) is None:
+            return False
+        counts = next(iter(self.updates)) in names
+        attempt = Attempt(count(counts), start=own.start or (), loss=own.loss)
+        own.start, own.loss, own.steps = None, None, own.steps + counts
+        moved = self.supervisor.take_own(names, again, correction, attempt)
+        if counts:
+            self.auditor.after_step(attempt.number, self.supervisor.applied)
+        self.supervisor.poll()
+        return moved
+
+    def _closure_passes(
+        self, closure: Callable[[], object], optimizer: Optimizer | str | None, names: list[str]
+    ) -> Callable[[], object]:
         """Return a function for the forward and backward passes of the user's closure, which has run if need be."""
         if self.settings.accumulate > 1:
             raise PrectrainError(
                 f"step at {user_line()} was given a closure, which covers one batch, but accumulate is "
-                f"{self.settings.accumulate}. Use fit without a closure, which evaluates the whole window again."
+                f"{self.settings.accumulate}. Use fit without a closure, which evaluates the whole step again."
             )
-        names = self.gradients.names(optimizer)
         for name in names:
             self.updates[name].evaluates_again = self.updates[name].takes_closure
 
-        def passes() -> Any:
+        def has_gradients() -> bool:
+            return self._collector.has_gradients() if self._collector else self.updater.has_gradients(names)
+
+        def passes() -> object:
             with torch.enable_grad(), self.runner.forward():
                 loss = closure()
-            if loss is not None and not self.gradients.exist(names):
+            if loss is not None and not has_gradients():
                 self.backward(loss, optimizer, False, lambda _: 1.0)
             return loss
 
-        if not self.gradients.exist(names):
-            self.gradients.note_loss(names, passes())
+        if not has_gradients() and (loss := passes()) is not None and not self._collector:
+            self.updater.note_loss(names, loss)
         return passes
 
-    def _evaluate(self, passes: Callable[[], Any], lifted: Lifted) -> Any:
+    def _repeat(self, passes: Callable[[], object], lifted: Any) -> object:
         """Run passes from inside an optimizer's step as they ran outside it, with no update or log of their own."""
-        micro_batch, logged = self.micro_batch, self.logged
-        self.micro_batch, self.logged, self._repeating = MicroBatch(1.0, last=True), {}, True
-        try:
-            with torch.enable_grad(), self.scope.mode if lifted.was_on else nullcontext():
-                return passes()
-        finally:
-            self.micro_batch, self.logged, self._repeating = micro_batch, logged, False
+        during = [(self, "_place", Place(1.0, last=True)), (self, "logged", {}), (self, "_is_repeating", True)]
+        with patched(during), torch.enable_grad(), self.context.mode if lifted.was_on else nullcontext():
+            return passes()
 
     def true_gradients(self) -> dict[str, Tensor]:
-        if self.collector:
-            return self.collector.current()
-        with Lifted(self.scope.mode):
-            grads = self.gradients.true(self.own_loop.correction)
+        with self.context.lifted():
+            if self._collector:
+                return self._collector.current()
+            grads = self.updater.true_gradients(self.own_loop.correction)
             whole_grads = {param: whole(self.strategy.spread(grad, param)) for param, grad in grads.items()}
         return {name: whole_grads[param] for name, param in self.weights.params.items() if param in grads}
-
-    def _own_micro_batch(self, name: str, weigh: Callable[[Any], float | None]) -> tuple[float, bool]:
-        batch = self.own_loop.batch
-        return self.own_loop.share(name, 1.0 if batch is None else weigh(batch))
-
-    def _start_scaling(self) -> None:
-        self.gradients.start_scaling()
-        self._set_plan(replace(self.plan, loss_scaling=True))
 
     # Changes in mid-run.
 
     def current_plan(self) -> Plan:
-        """Return the plan with the frozen weights that a repair has widened since it was made."""
-        return self.scope.rulebook.frozen.amended(self.plan)
+        """Return the plan with the frozen weights that a repair has upcast since it was made."""
+        return self.context.amended(self.plan)
 
-    def change(self, **changes: Any) -> None:
+    def check_placed(self, device: torch.device | str) -> None:
+        """Refuse a Trainer whose `device` or model has been changed in a way that it cannot follow."""
+        if str(device) not in (str(self.device), self.device.type):
+            raise PrectrainError(
+                f"trainer.device was set to {device}, but this Trainer runs on {self.device}. "
+                "Save a checkpoint, and load it in a new Trainer on that device."
+            )
+        setup.check_dtypes(self.current_plan(), self.weights.params)
+
+    def change(self, **changes: object) -> None:
         """Go on with other settings."""
-        old, new = self.settings, replace(self.settings, **changes)
+        old, new = self.settings, replace(self.settings, **changes)  # type: ignore[arg-type]
+        self.synchronize()
         losses = [each.loss_fn for each in (old, new) if isinstance(each.loss_fn, nn.Module)]
         if new.policy != old.policy or "frozen" in changes or (losses and new.loss_fn is not old.loss_fn):
             convert.freeze(new)
-            self.rebuild(Plan.of(new.policy, {"": new.model, **new.frozen}, self.device), new)
+            plan = Plan.of(new.policy, {"": new.model, **new.frozen}, self.device)
+            self.rebuild(replace(plan, savings=self.plan.savings), new)
             self.auditor.start()
         else:
             self.settings = new
             self.runner.settings_changed()
             self._follow_settings()
+        if "memory" in changes:
+            self.memory.reset()
 
     def rebuild(self, plan: Plan, settings: Settings | None = None) -> None:
         """Go on under another plan, from the same weights at the best precision held and the same optimizer state."""
-        if self.strategy.shards:
-            raise PrectrainError(
-                "Under fsdp a model's layout is fixed. Save a checkpoint, and load it in a new Trainer."
-            )
-        self.guard.synchronize()
-        self.gradients.discard()
-        self.settings = replace(settings or self.settings, policy=plan.policy)
-        weights, trained = self.weights, convert.trained_modules(self.settings)
-        plan, remembered = self.scope.rulebook.frozen.amended(plan), self.scope.state_dict()
-        precise = weights.values(name for name, param in weights.params.items() if param in weights.extra)
-        precise, frozen = convert.to_be_rounded(plan) | precise, weights.frozen()
-        convert.place_all(plan, trained, quiet=True)
-        weights.modules, weights.params, weights.update = (trained, named_parameters(trained), plan.policy.update)
-        weights.extra.clear()
-        weights.assign(precise)
-        weights.note_frozen(frozen & weights.params.keys())
-        for update in self.updates.values():
-            update.rebind({})
-        adopt_loss_parameters(self.updates, weights)
-        self.step_state.set_scaling(plan.loss_scaling)
+        self.synchronize()
+        self.updater.discard()
+        settings = replace(settings or self.settings, policy=plan.policy)
+        trained = convert.trained_modules(settings)
+        plan = self.context.amended(plan)
+        with self.weights.converting(plan, trained), self.strategy.resharding(plan):
+            convert.convert(plan, trained, trains=bool(self.updates))
+        self.settings = settings
+        optimizers.follow(self.updates, self.weights, plan)
+        self.context.replan(plan, trained.get(LOSS))
         self._follow(plan)
-        self.scope.load_state_dict(remembered)
+        self.memory.reset()
+
+    def set_savings(self, savings: Savings) -> None:
+        self._set_plan(replace(self.plan, savings=savings))
+        self.runner.settings_changed()
 
     def _set_plan(self, plan: Plan) -> None:
-        for update in self.updates.values():
-            update.plan = plan
-        described = {name: how for name, update in self.updates.items() if (how := update.describe())}
-        self.plan = self.guard.plan = replace(plan, updates=described)
+        self.plan = self.context.plan = plan
+        self.scaler.enable(plan.loss_scaling)
 
     def _follow(self, plan: Plan) -> None:
-        self._set_plan(plan)
+        plan = replace(plan, updates={name: how for name, each in self.updates.items() if (how := each.describe())})
         self.report.strict, self.report.roots = plan.policy.repair == "strict", plan.roots
-        self.scope = Scope(self.plan, self.report, self.weights.modules.get(LOSS))
-        self.guard.on_non_finite = self.scope.after_non_finite
-        self.guard.revision = partial(getattr, self.scope, "revision")
-        self.runner = runner_for(self.settings, self.scope, self.weights)
+        self._set_plan(plan)
+        self.runner = runner_for(self.settings, self.context, self.weights, partial(Engine.trial, weakref.proxy(self)))
         self._follow_settings()
 
     def _follow_settings(self) -> None:
-        self.own_loop.accumulate, self.gradients.clip_norm = self.settings.accumulate, self.settings.clip_norm
+        self.own_loop.accumulate, self.updater.clip_norm = self.settings.accumulate, self.settings.clip_norm
         self.weighting = Weighting(self.settings.model, self.settings.loss_fn, self.layout)
-        self.gradients.sum_in_fp32 = self.settings.accumulate > 1 and any(
-            param.dtype in HALF for update in self.updates.values() for param in update.params
-        )
+        self._survey_at = 0
 
     # Checkpoints.
 
     def state_dict(self, trainable_only: bool = False) -> dict[str, Any]:
-        self.guard.synchronize()
+        self.synchronize()
         return {
             "policy": self.plan.policy.to_dict(),
             "device": self.device.type,
-            "rules": self.scope.state_dict(),
+            "rules": self.context.state_dict(),
             **self.weights.state_dict(trainable_only),
             "optimizers": {name: update.state_dict() for name, update in self.updates.items()},
             "schedulers": self.schedules.state_dict(),
-            **self.step_state.state_dict(),
+            "loss_scale": self.scaler.state_dict(),
+            "skipped_steps": self.supervisor.skipped,
             "audit": self.auditor.state_dict(),
+            "memory": self.memory.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.guard.reset()
+        self.supervisor.reset()
+        self._adopt_additions()
         if (policy := self.auditor.policy_for(state)) != self.plan.policy:
-            self.rebuild(Plan.of(policy, self.plan.roots, self.device))
+            self.rebuild(self.plan.under(policy))
         self.auditor.load_state_dict(state)
-        self.scope.load_state_dict(state.get("rules", {}))  # first, since it may widen weights
+        self.memory.load_state_dict(state.get("memory", {}))
+        self.context.load_state_dict(state.get("rules", {}))  # first, since it may upcast weights
         self.weights.load_state_dict(state)
-        self.gradients.discard()
-        self.own_loop = OwnLoop(self.settings.accumulate)
+        self.updater.discard()
+        self.own_loop, self._survey_at = OwnLoop(self.settings.accumulate), 0
         changed = [name for name, each in self.updates.items() if each.load_state_dict(state["optimizers"].get(name))]
         by_step = self.schedules.interval == "step"
         done = state["global_step"] - state["skipped_steps"] if by_step else state["epoch"]
         self.schedules.load_state_dict(state["schedulers"], changed, done)
-        if torch.float16 in self.plan.halves and state["loss_scale"] and not self.plan.loss_scaling:
-            self._start_scaling()
-        self.step_state.load_state_dict(state)
+        if torch.float16 in self.plan.halves and state["loss_scale"]:
+            self._set_plan(replace(self.plan, loss_scaling=True))
+        self.scaler.load_state_dict(state["loss_scale"])
+        self.supervisor.skipped = state["skipped_steps"]
+
+
+def _logged(logged: dict[str, Any], result: object) -> dict[str, Any]:
+    """Add what a step method has returned to what it has logged."""
+    if isinstance(result, Tensor | float | int):
+        logged["loss"] = result
+    elif isinstance(result, Mapping):
+        logged.update(result)
+    elif result is not None:
+        logged.update(objective.loss_terms(result)[1])
+    return logged
+
+
+MicroBatch = Place  # SHIM

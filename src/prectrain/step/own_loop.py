@@ -1,8 +1,11 @@
-"""Accumulation for `backward` and `step` outside `fit`, where the batches still to come are unknown."""
+"""What `backward` and `step` remember outside `fit`, where the batches still to come are unknown."""
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+
+from torch import Tensor
+
+from prectrain.step.savepoint import Places, Savepoint
 
 
 class OwnLoop:
@@ -13,7 +16,11 @@ class OwnLoop:
         self._weights: dict[str, list[float]] = {}  # by optimizer, of the window so far
         self._calls: Counter[str] = Counter()
         self._correction = 1.0
-        self.batch: Any = None  # the last one moved, whose weight the next backward has
+        self.batch: object = None  # the last one moved, whose weight the next backward has
+        self.loss: Tensor | None = None  # of the last backward
+        self.steps = 0
+        self.buffers = Places()  # the small ones, into which a step that is skipped must not leave NaN
+        self.start: Sequence[Savepoint] | None = None  # of those, once a step has begun
 
     def share(self, name: str, weight: float | None) -> tuple[float, bool]:
         """Return a batch's share of the gradient, and whether it ends its window. A sum has no `weight`."""

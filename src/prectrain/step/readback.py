@@ -1,57 +1,39 @@
-"""Reading scalars from the device late, in order, and many at a time."""
+"""Reading scalars from the device late and many at a time, so that the host can run ahead of it."""
 
-from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-_PER_COPY = 8
+_CUDA_PERIOD = 8
+# Elsewhere a read makes the host wait. It comes after as many steps as the run has taken, within these bounds.
+_SHORTEST_PERIOD, _LONGEST_PERIOD = 64, 256
+
+
+def overlaps(device: torch.device) -> bool:
+    """Whether values can be copied to the host while later steps run."""
+    return device.type == "cuda"
+
+
+def period(device: torch.device, step: int) -> int:
+    """Return the number of steps between two reads. It is the same on every rank."""
+    return _CUDA_PERIOD if overlaps(device) else min(max(step, _SHORTEST_PERIOD), _LONGEST_PERIOD)
 
 
 class Readback:
-    """A queue of values, each with the function that takes it once it is on the host.
+    """Values on their way to the host. Only CUDA can copy them without making the host wait."""
 
-    Those functions may run on one rank alone and inside any lookup, so they neither raise nor communicate.
-    """
+    def __init__(self, values: Sequence[Tensor | float | None], device: torch.device) -> None:
+        self._values = values
+        tensors = [value.float() for value in values if isinstance(value, Tensor)]
+        self._copy = torch.stack(tensors) if tensors else torch.empty(0, device="cpu")
+        self._arrived = None
+        if device.type == "cuda":
+            self._copy, self._arrived = self._copy.to("cpu", non_blocking=True), torch.cuda.Event()
+            self._arrived.record(torch.cuda.current_stream(device))
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._queue: deque[tuple[Any, Callable[[Any], None]]] = deque()
-        self._copying: tuple[int, Tensor, Any] | None = None  # how many entries, their values, and the event
-
-    def __len__(self) -> int:
-        return len(self._queue)
-
-    def add(self, value: Tensor | float | None, take: Callable[[Any], None]) -> None:
-        if self._queue or isinstance(value, Tensor):
-            self._queue.append((value, take))
-        else:
-            take(value)
-
-    def wait(self) -> None:
-        """Deliver everything, with one host sync."""
-        if self._queue:
-            self._copying = None
-            self._deliver(len(self._queue), self._stacked())
-
-    def poll(self) -> None:
-        """Deliver what has arrived. Only CUDA can copy to the host without making it wait."""
-        if self._copying and self._copying[2].query():
-            (count, values, _), self._copying = self._copying, None
-            self._deliver(count, values)
-        if self.device.type == "cuda" and not self._copying and len(self._queue) >= _PER_COPY:
-            values, done = self._stacked().to("cpu", non_blocking=True), torch.cuda.Event()
-            done.record(torch.cuda.current_stream(self.device))
-            self._copying = len(self._queue), values, done
-
-    def _stacked(self) -> Tensor:
-        tensors = [value.float() for value, _ in self._queue if isinstance(value, Tensor)]
-        return torch.stack(tensors) if tensors else torch.empty(0, device="cpu")
-
-    def _deliver(self, count: int, values: Tensor) -> None:
-        numbers = iter(values.tolist())
-        for _ in range(count):
-            value, take = self._queue.popleft()
-            take(next(numbers) if isinstance(value, Tensor) else value)
+    def read(self) -> list[float | None]:
+        if self._arrived:
+            self._arrived.synchronize()
+        numbers = iter(self._copy.tolist())
+        return [next(numbers) if isinstance(value, Tensor) else value for value in self._values]

@@ -1,12 +1,13 @@
 """Saving what a step's passes may change, so that the step can be run again."""
 
+import math
 import pickle
 import random
 import sys
 import sysconfig
 from argparse import Namespace
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, is_dataclass
 from functools import cache, partial
 from types import SimpleNamespace
@@ -20,12 +21,15 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset
 
+from prectrain.base.tensors import is_finite
+from prectrain.passes.outcome import MicroBatch
+
 Container = dict[Any, Any] | list[Any] | deque[Any] | set[Any]
 
 _LONGEST = 4096  # items. A longer container is taken for a log or a data set, and only cut back to its length.
 _COPIED_BYTES = 2**26  # of buffers and other tensors, smallest first. The rest may be a quantised model's weights.
-_SMALL_BYTES = 2**14  # a tensor that is cheaper to copy at every step than to be wrong about
-_STATEFUL = (nn.Module, Optimizer, LRScheduler, SimpleNamespace, Namespace)
+_SMALL_BYTES = 2**16  # a buffer that is cheaper to copy at every step than to be wrong about
+_STATEFUL = (nn.Module, LRScheduler, SimpleNamespace, Namespace)
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
@@ -42,32 +46,41 @@ class Places:
         containers: the `vars` of objects, and the dicts, lists, deques and sets among their values.
         tensors: those that a savepoint copies.
         large: the parameters and other tensors that it does not copy.
+        small_buffers: those of `tensors` that a step may write only now and then, or with no sign, as BatchNorm does.
     """
 
     containers: list[Container] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
     large: list[Tensor] = field(default_factory=list)
     generators: list[Generator] = field(default_factory=list)
+    small_buffers: list[Tensor] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.containers or self.tensors or self.generators)
 
     def __post_init__(self) -> None:
         # One `cat` for each dtype copies them all, which a step on a GPU needs.
-        flat = defaultdict(list)
+        alike = defaultdict(list)
         for tensor in self.tensors:
-            flat[tensor.device, tensor.dtype].append(tensor.data.view(-1))
-        self.flat = list(flat.values())
+            alike[tensor.device, tensor.dtype].append(tensor)
+        self.groups = list(alike.values())
+        self.views = [[tensor.data.view(-1) for tensor in group] for group in self.groups]
 
     @classmethod
     def of(cls, roots: Iterable[object], device: torch.device | None = None) -> "Places":
         """Find the state that `roots` reach. With a `device`, include the global random generators."""
         containers: list[Container] = []
         tensors: list[Tensor] = []
+        buffers: set[Tensor] = set()
         generators = _global_generators(device) if device else []
         for value in _reachable(roots):
             if isinstance(value, dict | list | deque | set):
                 containers.append(value)
             elif isinstance(value, Tensor) and _is_writable(value):
                 tensors.append(value)
-            elif generator := _as_generator(value):
+            elif isinstance(value, nn.Module):
+                buffers.update(value.buffers(recurse=False))
+            elif generator := as_generator(value):
                 generators.append(generator)
         copied, large, size = [], [], 0
         for tensor in sorted(tensors, key=lambda tensor: tensor.nbytes):
@@ -75,17 +88,19 @@ class Places:
                 copied.append(tensor)
             else:
                 large.append(tensor)
-        return cls(containers, copied, large, generators)
+        small = [tensor for tensor in copied if tensor in buffers and tensor.nbytes <= _SMALL_BYTES]
+        return cls(containers, copied, large, generators, small)
 
 
 class Savepoint:
     """The contents of `places` as they are now."""
 
-    def __init__(self, places: Places) -> None:
+    def __init__(self, places: Places, learn: bool = False) -> None:
+        """Only a savepoint that is to `learn` can tell what has changed."""
         self.places = places
         self._contents = [each.copy() if len(each) <= _LONGEST else len(each) for each in places.containers]
-        self._values = [torch.cat(views) for views in places.flat]
-        self._versions = [tensor._version for tensor in places.large]
+        self._values = [torch.cat(views) for views in places.views]
+        self._versions = {tensor: tensor._version for tensor in (*places.tensors, *places.large)} if learn else {}
         self._random = [generator.get_state() for generator in places.generators]
 
     @property
@@ -96,34 +111,65 @@ class Savepoint:
         for container, saved in zip(self.places.containers, self._contents, strict=True):
             if not _holds(container, saved):
                 _refill(container, saved)
-        for view, saved_values in self._saved_views():
+        for _, view, saved_values in self._saved_tensors():
             view.copy_(saved_values)
         for generator, state in zip(self.places.generators, self._random, strict=True):
             generator.set_state(state)
 
-    def changed(self, with_small: bool = True) -> Places:
-        """Return the places that have changed since, which are those to save before later steps.
+    def restore_non_finite(self) -> None:
+        """Put back only the values that have since become NaN or infinite, as a skipped step's statistics may."""
+        for container, saved in zip(self.places.containers, self._contents, strict=True):
+            if isinstance(container, dict) and isinstance(saved, dict):
+                changed = [key for key in saved if container.get(key, saved[key]) is not saved[key]]
+                container.update({key: saved[key] for key in changed if _is_non_finite(container[key])})
+        for _, view, saved_values in self._saved_tensors():
+            if view.is_floating_point():
+                view.copy_(torch.where(view.isfinite(), view, saved_values))
 
-        A small tensor counts as changed if `with_small`, since a step may write it only now and then.
-        """
+    def changed(self) -> Places:
+        """Return the places that have changed since, and the small buffers. Only a CPU compares values for that."""
         places = self.places
         containers = zip(places.containers, self._contents, strict=True)
-        views = [
-            view
-            for view, saved in self._saved_views()
-            if (with_small and view.nbytes <= _SMALL_BYTES) or not torch.equal(view, saved)
-        ]
-        large = zip(places.large, self._versions, strict=True)
         generators = zip(places.generators, self._random, strict=True)
+        written = [tensor for tensor, was in self._versions.items() if tensor._version != was and _is_copyable(tensor)]
+        written += [tensor for tensor, view, was in self._saved_tensors() if view.is_cpu and not torch.equal(view, was)]
         return Places(
             containers=[container for container, saved in containers if not _holds(container, saved)],
-            tensors=views + [tensor for tensor, was in large if tensor._version != was and _is_copyable(tensor)],
+            tensors=list(dict.fromkeys([*places.small_buffers, *written])),
             generators=[each for each, state in generators if not _same_state(each.get_state(), state)],
         )
 
-    def _saved_views(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for views, values in zip(self.places.flat, self._values, strict=True):
-            yield from zip(views, values.split([len(view) for view in views]), strict=True)
+    def _saved_tensors(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        for group, views, values in zip(self.places.groups, self.places.views, self._values, strict=True):
+            yield from zip(group, views, values.split([len(view) for view in views]), strict=True)
+
+
+class StepSaver:
+    """Saves before each step only what steps were seen to change, which for most models is next to nothing."""
+
+    def __init__(self) -> None:
+        self._places = Places()
+        self._is_learning = self._writes_to_batches = False
+
+    def look_again(self, places: Places) -> None:
+        """Have the next step save all of `places`, and learn from it."""
+        self._places, self._is_learning = places, True
+
+    def save(self, micro_batches: Sequence[MicroBatch]) -> Sequence[Savepoint]:
+        if self._is_learning or self._writes_to_batches:
+            batches = Places.of(each.batch for each in micro_batches)
+            return Savepoint(self._places, self._is_learning), Savepoint(batches, self._is_learning)
+        return (Savepoint(self._places),) if self._places else ()
+
+    def learn(self, saved: Sequence[Savepoint]) -> None:
+        """Call this after the step's passes, with what `save` returned."""
+        if self._is_learning:
+            self._places, self._writes_to_batches = saved[0].changed(), bool(saved[1].changed())
+            self._is_learning = False
+
+
+def _is_non_finite(value: object) -> bool:
+    return not is_finite(value) if isinstance(value, Tensor) else isinstance(value, float) and not math.isfinite(value)
 
 
 def _reachable(roots: Iterable[object]) -> Iterator[object]:
@@ -139,6 +185,8 @@ def _reachable(roots: Iterable[object]) -> Iterator[object]:
                 waiting.extend(value.values() if isinstance(value, dict) else value)
         elif isinstance(value, LazyModuleMixin) and value.has_uninitialized_params():
             continue  # taking a shape cannot be undone
+        elif isinstance(value, Optimizer):  # its state changes only in an update
+            waiting.append(value.param_groups)
         elif holds_state(type(value)) and hasattr(value, "__dict__"):
             waiting.append(vars(value))
 
@@ -181,7 +229,7 @@ def _global_generators(device: torch.device) -> list[Generator]:
     return generators
 
 
-def _as_generator(value: object) -> Generator | None:
+def as_generator(value: object) -> Generator | None:
     if isinstance(value, torch.Generator | np.random.RandomState):
         return Generator(value.get_state, value.set_state)
     if type(value) is random.Random:
@@ -221,3 +269,6 @@ def _refill(container: Container, saved: Any) -> None:
     else:
         container.clear()
         container.update(saved) if isinstance(container, set) else container.extend(saved)
+
+
+_as_generator = as_generator  # SHIM

@@ -16,16 +16,16 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from prectrain.base.modules import dotted
-from prectrain.base.tensors import map_tensors, named_tensors, widen
+from prectrain.base.tensors import named_tensors, widen
 from prectrain.optim.weights import Weights
+from prectrain.passes.outcome import Outcome, Step
 from prectrain.precision.plan import Plan
-from prectrain.rules.reporter import Draft, Reporter
-from prectrain.step.grads import multiply_grads, upcast_grads
+from prectrain.step.grads import Backward, fresh_gradients, multiply_grads, upcast_grads
 from prectrain.step.savepoint import Places, Savepoint, holds_state
 from prectrain.step.stand_ins import memory_of, stand_in
+from prectrain.step.update import Place
 
 Keep = Callable[[str, Tensor], Tensor]
-Backward = Callable[[Tensor, Tensor, Sequence[Tensor] | None], None]  # from a loss and its gradient, into inputs
 
 
 class Sandbox:
@@ -47,7 +47,7 @@ class Sandbox:
         with ExitStack() as undo:
             undo.enter_context(_replaying_iterators(self.places, Savepoint(self.places)))
             undo.callback(self.watch.restore)
-            undo.enter_context(_fresh_gradients({*self.places.large, *self.weights.params.values(), *self._held()}))
+            undo.enter_context(fresh_gradients([*self.places.tensors, *self.places.large, *self._trained()]))
             undo.enter_context(register_optimizer_step_pre_hook(_drop_gradients))
             self._install(undo.enter_context(self.weights.strategy.suspended(self.weights.precise)))
             self._undo = undo.pop_all()
@@ -56,8 +56,9 @@ class Sandbox:
     def __exit__(self, *error: object) -> None:
         self._undo.close()
 
-    def _held(self) -> list[Tensor]:
-        return [param for each in self.weights.optimizers for group in each.param_groups for param in group["params"]]
+    def _trained(self) -> list[Tensor]:
+        groups = (group for optimizer in self.weights.optimizers for group in optimizer.param_groups)
+        return [*self.weights.params.values(), *(param for group in groups for param in group["params"])]
 
     def _install(self, gathered: Mapping[Tensor, Tensor]) -> None:
         """Replace each parameter that the plan stores in another dtype, or that is sharded, by a stand-in."""
@@ -81,11 +82,11 @@ class Sandbox:
         found = (each for p in params for each in (p, self.stand_ins.get(shards.get(p, p))) if each is not None)
         return [leaf for leaf in dict.fromkeys(found) if leaf.requires_grad and not nn.parameter.is_lazy(leaf)]
 
-    def written(self) -> dict[str, Tensor]:
-        """Return the parameters that the passes have written to, by name."""
+    def written(self) -> list[str]:
+        """Return the names of the parameters that the passes have written to."""
         changed = self.watch.written()
         named = (each for prefix, root in self.modules.items() for each in root.named_parameters(prefix))
-        return {name: param for name, param in named if param in changed}
+        return [name for name, param in named if param in changed]
 
     def buffers(self) -> dict[str, Tensor]:
         """Return the buffers as they are now, with a copy of those that will be put back."""
@@ -101,28 +102,45 @@ class Collector:
         self.sandbox, self.scale, self.keep = sandbox, scale, keep
         self.loss: Tensor | None = None
         self.grads: dict[str, Tensor] = {}
+        self.in_stages = self._has_stepped = False
+        self._is_pending = False  # whether a backward pass has come since the last step
         named = reversed(sandbox.weights.params.items())  # a tied weight goes by its first name
         self.names = {leaf: name for name, param in named for leaf in sandbox.leaves([param])}
         for leaf in self.names if keep else []:
             leaf.register_post_accumulate_grad_hook(partial(self._take, unscale=1 / scale))
 
-    def backward(self, run: Backward, loss: Tensor, params: Sequence[Tensor] | None, share: float, last: bool) -> None:
-        self.add_loss(loss, share)
+    def backward(self, run: Backward, loss: Tensor, params: Sequence[Tensor] | None, place: Place) -> None:
+        share, last = place
+        self._add_loss(loss, share)
+        self.in_stages |= self._has_stepped
+        self._is_pending = True
         multiply_grads(self.names, self.scale)
         run(loss, torch.full_like(loss, share * self.scale), params and self.sandbox.leaves(params))
         multiply_grads(self.names, 1 / self.scale)
         if not last:
             upcast_grads(self.names)
 
-    def add_loss(self, loss: Tensor, share: float) -> None:
+    def _add_loss(self, loss: Tensor, share: float) -> None:
         part = widen(loss.detach()) * share
         self.loss = part if self.loss is None else self.loss + part
+
+    def has_gradients(self) -> bool:
+        return self._is_pending
+
+    def outcome(self, step: Step, results: list[object], peak: int | None) -> Outcome:
+        self.step(self.sandbox.weights.params.values())
+        for (_, share), result in zip(step.micro_batches, results, strict=True):
+            if not step.training and isinstance(result, Mapping) and isinstance(result.get("loss"), Tensor):
+                self._add_loss(result["loss"], share)
+        grads = {name: widen(self.grads.pop(name)) for name in list(self.grads)}
+        return Outcome(self.loss, grads, self.sandbox.buffers(), results, self.sandbox.written(), self.in_stages, peak)
 
     def current(self) -> dict[str, Tensor]:
         return {name: widen(leaf.grad).clone() for leaf, name in self.names.items() if leaf.grad is not None}
 
-    def step(self, params: Iterable[Tensor] | None = None) -> None:
-        for leaf in self.names if params is None else self.sandbox.leaves(params):
+    def step(self, params: Iterable[Tensor]) -> None:
+        self._is_pending, self._has_stepped = False, True
+        for leaf in self.sandbox.leaves(params):
             self._take(leaf)
 
     @torch.no_grad()
@@ -132,24 +150,8 @@ class Collector:
             return
         with torch._C.DisableTorchFunction():  # the policy's rules are on during a backward pass
             if self.keep:
-                grad = widen(self.keep(name, widen(grad))) * unscale
+                grad = widen(self.keep(name, grad)) * unscale
             self.grads[name] = widen(self.grads[name]) + grad if name in self.grads else grad
-
-
-class QuietReporter(Reporter):
-    """A repair is reported by the pass that really runs."""
-
-    def __init__(self, reporter: Reporter) -> None:
-        super().__init__(reporter.strict, reporter.roots)
-
-    def publish(self, draft: Draft) -> None:
-        if self.strict:
-            super().publish(draft)
-
-
-def own_copy(batch: object) -> object:
-    """Return a batch that a step may change in place."""
-    return map_tensors(lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad), batch)
 
 
 class _Watch(TorchDispatchMode):
@@ -199,24 +201,6 @@ class _Watch(TorchDispatchMode):
             tensor.data = self._data[tensor]
         for tensor, values in self.saved.items():
             self._data[tensor].copy_(values)
-
-
-@contextmanager
-def _fresh_gradients(tensors: Collection[Tensor]) -> Iterator[None]:
-    """Set aside each parameter's gradient, and the hooks that follow its accumulation, which may step or reduce."""
-    leaves = [tensor for tensor in tensors if tensor.is_leaf and not nn.parameter.is_lazy(tensor)]
-    saved = [(leaf.grad, leaf.requires_grad, dict(leaf._post_accumulate_grad_hooks or {})) for leaf in leaves]
-    try:
-        for leaf in leaves:
-            leaf.grad = None
-            (leaf._post_accumulate_grad_hooks or {}).clear()
-        yield
-    finally:
-        for leaf, (grad, requires_grad, hooks) in zip(leaves, saved, strict=True):
-            leaf.requires_grad_(requires_grad).grad = grad
-            if leaf._post_accumulate_grad_hooks is not None:
-                leaf._post_accumulate_grad_hooks.clear()
-                leaf._post_accumulate_grad_hooks.update(hooks)
 
 
 def _drop_gradients(optimizer: Optimizer, args: object, kwargs: object) -> None:

@@ -7,11 +7,14 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
-from toys import POLICIES, Net, assert_same, classes, mlp, precise_state, relative_error, trainer_for
+from toys import POLICIES, Net, assert_same, classes, mlp, precise_state, regression, relative_error, trainer_for
 
-from prectrain import PrectrainError
+from prectrain import Callback, PrecisionPolicy, PrectrainError, Trainer
 from prectrain.callbacks import Checkpoint
 from prectrain.optim import scale
+from prectrain.trainer import engine_of
+
+SGD = partial(torch.optim.SGD, lr=0.1)
 
 
 def with_module(forward):
@@ -19,19 +22,19 @@ def with_module(forward):
 
 
 @pytest.mark.parametrize("policy", ["fp16-amp", "fp16-pure"])
-def test_a_skipped_step_changes_nothing_but_the_scale(policy):
+def test_a_step_that_no_scale_makes_finite_changes_nothing(policy):
     def state():
         weights = {key: value for key, value in precise_state(trainer).items() if "tracked" not in key}
         return copy.deepcopy([weights, trainer.optimizers["model"].state_dict()["state"]])
 
     schedule = partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.9)
-    trainer = trainer_for(mlp(3, nn.BatchNorm1d(16)), policy, scheduler=schedule)
+    trainer = trainer_for(mlp(3, nn.BatchNorm1d(16)), PrecisionPolicy(policy, audit="off"), scheduler=schedule)
     last, before = trainer.fit(classes())[-1], state()
     with trainer.model[0].weight.register_hook(lambda grad: grad * torch.inf):
         trainer.model.eval().training = True
         row = trainer.fit(classes([4]))[-1]
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
-    assert (row["lr"], row["loss_scale"]) == (last["lr"], last["loss_scale"] / 2)
+    assert (row["lr"], row["loss_scale"]) == (last["lr"], last["loss_scale"])
     assert row["skipped_steps"] == last["skipped_steps"] + 1
 
 
@@ -39,7 +42,8 @@ def test_one_bad_batch_under_fp16_spoils_neither_batchnorm_nor_the_average():
     batches = classes()
     batches[1][0][0, 0] = torch.nan
     row = trainer_for(mlp(3, nn.BatchNorm1d(16)), "fp16-amp").fit(batches, classes())[-1]
-    assert row["skipped_steps"] >= 1 and row["train/loss"] < 2 and row["val/loss"] < 2
+    assert row["loss_scale"] == scale.START, "the forward pass is no fault of the scale's"
+    assert row["skipped_steps"] == 1 and row["train/loss"] < 2 and row["val/loss"] < 2
 
 
 def test_gradients_that_bypassed_the_scale_are_refused():
@@ -50,21 +54,96 @@ def test_gradients_that_bypassed_the_scale_are_refused():
         trainer.step()
 
 
-def test_clipping_scaled_gradients_by_hand_gets_a_notice_and_an_own_loop_keeps_batchnorm(caplog):
+def test_an_own_loop_skips_a_bad_batch_and_keeps_batchnorm_and_the_scale():
     trainer = trainer_for(mlp(3, nn.BatchNorm1d(16)), "fp16-amp")
     x, y = classes()[0]
     with trainer.autocast():
         trainer.backward(trainer.compute_loss((x * torch.inf, y)))
-    nn.utils.clip_grad_norm_(trainer.model.parameters(), 1.0)
-    assert not trainer.step() and "use clip_norm" in caplog.text
-    assert trainer.model[1].running_mean.isfinite().all()
+    assert not trainer.step() and trainer.skipped_steps == 1
+    assert trainer.model[1].running_mean.isfinite().all() and engine_of(trainer).scaler.value == scale.START
 
 
-def test_the_scale_has_a_floor_and_grows_back():
-    state = scale.LossScale()
-    for finite in [False] * 99 + [True] * scale.GROWTH_INTERVAL:
-        state.update(finite)
-    assert state.value == 2 * scale.FLOOR
+def train(trainer, batches, own_loop):
+    if not own_loop:
+        return trainer.fit(batches)
+    for batch in batches:
+        with trainer.autocast():
+            trainer.train_step(trainer.to_device(batch))
+
+
+class Clipping(Trainer):
+    def train_step(self, batch):
+        self.backward(self.compute_loss(batch))
+        nn.utils.clip_grad_norm_(self.model.parameters(), 0.05)
+        self.step()
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("own_loop", [False, True])
+@pytest.mark.parametrize("policy", ["fp16-amp", "fp16-pure"])
+def test_clipping_between_backward_and_step_sees_true_gradients(policy, own_loop, accumulate):
+    def moved(policy):
+        torch.manual_seed(0)
+        trainer = trainer_for(mlp(), policy, optimizer=SGD, kind=Clipping, accumulate=accumulate)
+        start = trainer.weights()["0.weight"]
+        train(trainer, classes(), own_loop)
+        return trainer.weights()["0.weight"] - start
+
+    assert relative_error(moved(policy), moved("fp32")) < 0.01
+
+
+@pytest.mark.parametrize("own_loop", [False, True])
+@pytest.mark.parametrize("policy", ["fp16-amp", "fp16-pure"])
+def test_no_batch_is_lost_while_the_scale_comes_down(policy, own_loop):
+    def run(policy):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.BatchNorm1d(6), nn.Dropout(0.1), nn.Linear(6, 1))
+        trainer = trainer_for(model, PrecisionPolicy(policy, audit="off"), nn.MSELoss(), partial(SGD, lr=0.01))
+        train(trainer, [(x, 40 + y) for x, y in regression([16] * 8)], own_loop)
+        return trainer
+
+    half, exact = run(policy), run("fp32")
+    assert half.skipped_steps == 0 and engine_of(half).scaler.value < scale.START / 16
+    assert_same(precise_state(half), precise_state(exact), rtol=0.02, atol=0.02)
+
+
+def test_a_gan_whose_second_update_overflows_applies_each_update_once():
+    class Staged(Trainer):
+        def train_step(self, batch):
+            x, gain = batch
+            for name, factor in (("a", 0.1), ("b", gain)):
+                self.backward(self.model[name](x).float().mean() * factor, name)
+                self.step(name)
+
+    class Count(Callback):
+        ends = 0
+
+        def on_step_end(self, trainer, logs):
+            self.ends += 1
+
+    def run(policy):
+        torch.manual_seed(0)
+        model, count = nn.ModuleDict({"a": nn.Linear(6, 1), "b": nn.Linear(6, 1)}), Count()
+        trainer = Staged(model, None, {"a": SGD, "b": SGD}, PrecisionPolicy(policy, audit="off"), "cpu", [count])
+        trainer.fit([(x, gain) for (x, _), gain in zip(classes(), (0.1, 0.1, 100.0, 0.1), strict=True)])
+        assert (count.ends, trainer.skipped_steps) == (4, 0)
+        return trainer.weights()
+
+    assert_same(run("fp16-amp"), run("fp32"), rtol=0.01, atol=0.01)
+
+
+def test_the_scale_grows_after_a_run_of_finite_steps():
+    scaler = scale.LossScaler(enabled=True)
+    scaler.set(0.0)
+    for _ in range(scale.GROWTH_INTERVAL):
+        scaler.count_step()
+    assert scaler.value == 2 * scale.FLOOR and scaler.is_untested
+
+
+@pytest.mark.parametrize("limit", [2.0**power for power in range(-9, 16)])
+def test_the_search_finds_a_finite_scale_near_the_highest(limit):
+    found = scale.highest_finite(scale.START, lambda value: value <= limit)
+    assert found is None if limit < scale.FLOOR else limit / 2 <= found <= limit
 
 
 @pytest.mark.parametrize("clip", [None, 1e-8])
@@ -96,7 +175,7 @@ def test_the_error_names_the_module_and_the_direction(policy, forward, direction
     with pytest.raises(PrectrainError, match=f"{direction} pass of module 'odd'") as raised:
         trainer.fit(classes(), epochs=100)
     assert trainer.global_step < 100 and all(param.isfinite().all() for param in model.parameters())
-    assert ("{odd:fp32}" in str(raised.value)) == (policy != "fp32")
+    assert ("not finite in fp32 either" in str(raised.value)) == (policy != "fp32")
 
 
 def test_an_overflow_is_traced_to_the_module_and_a_short_run_does_not_hide_it():
