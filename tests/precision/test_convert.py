@@ -87,6 +87,15 @@ def test_frozen_weights_come_back_when_their_layer_is_upcast():
     assert_same(teacher, exact[1])
 
 
+def test_a_frozen_layer_comes_back_under_amp_in_its_memory_format():
+    model = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last).requires_grad_(False)
+    exact = copy.deepcopy(model)
+    for policy in ("bf16-pure", "bf16-amp"):
+        Trainer(model, precision=policy)
+    assert_same(model, exact)
+    assert model.weight.stride() == exact.weight.stride()
+
+
 def test_what_was_written_after_the_cast_stands():
     model = nn.Linear(4, 4)
     Trainer(model, precision="bf16-pure")

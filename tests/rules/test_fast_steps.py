@@ -79,6 +79,14 @@ def test_a_hook_that_is_added_in_mid_run_is_repaired():
     assert [repair.op for repair in trainer.repairs] == ["matmul"]
 
 
+def test_a_tensor_that_is_assigned_in_mid_run_is_repaired():
+    loss, callback = nn.CrossEntropyLoss(), Callback()
+    callback.on_step_end = lambda t, _: t.global_step == 6 and setattr(loss, "weight", MIXING.sum(0))
+    trainer = trainer_for(mlp(), loss=loss, callbacks=[callback])
+    trainer.fit(classes() * 3)
+    assert [repair.what for repair in trainer.repairs] == ["cast the weight from fp64 to fp32"]
+
+
 @pytest.mark.parametrize(
     ("part", "message"), [(0, r"layer '0', Embedding\) got ids .* 0 to 9 \(12"), (1, r"labels .* 0 to 2 \(12")]
 )

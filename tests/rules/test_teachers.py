@@ -193,6 +193,15 @@ def test_torchs_averaged_model_moves_as_in_fp32(where):
     assert (moved("bf16-pure") - exact).norm() < 0.05 * exact.norm()
 
 
+def test_a_teacher_in_one_flat_half_precision_buffer():
+    teacher = mlp().bfloat16().requires_grad_(False)
+    nn.utils.vector_to_parameters(torch.ones(163).bfloat16(), teacher.parameters())
+    model = Net(lambda m, x: (m.teacher[0].bias.mul_(1 - RATE), m.student(x))[1], student=mlp(), teacher=teacher)
+    trainer_for(model, "bf16-pure").fit(classes() * 10)
+    assert [param.dtype == torch.float32 for param in teacher.parameters()] == [False, True, False, False]
+    assert float(teacher[0].bias.mean()) == pytest.approx((1 - RATE) ** 40, abs=2e-3)
+
+
 def test_views_that_the_code_has_kept_still_reach_the_teacher():
     views = []
 

@@ -52,7 +52,7 @@ class PrecisionContext:
         self.rulebook = Rulebook(plan, self.report)
         self.mode = PrecisionMode(self.rulebook)
         self.saw_fp16_gradient = False
-        self._bypass = Bypass(self.mode)
+        self._bypass = Bypass(self.mode, [*plan.roots.values(), *([] if loss is None else [loss])])
         self._half = bool(plan.halves)
         self._has_mode = repairs(plan) or self._half or bool(plan.policy.fp32_ops)
         self._patches: dict[tuple[nn.Module, str], ModuleCall] = {}
@@ -232,7 +232,7 @@ class PrecisionContext:
 
     def invalidate(self) -> None:
         """Forget which batches need no function mode, as the step's code may have changed."""
-        self._bypass.verdicts.clear()
+        self._bypass.forget()
 
     @property
     def revision(self) -> int:

@@ -63,8 +63,8 @@ def attach(param: Tensor, record: Record | None) -> None:
 
 
 def keep(values: Mapping[Tensor, Tensor]) -> None:
-    """Record the fp32 value from which each half-precision parameter has just been set."""
-    for param, record in write({p: value for p, value in values.items() if storage_of(p) is not None}).items():
+    """Record the fp32 value from which each parameter has just been set, unless the user gave it in half precision."""
+    for param, record in write({p: value for p, value in values.items() if was_rounded(p)}).items():
         attach(param, record)
 
 
@@ -84,6 +84,6 @@ def of(param: Tensor) -> Tensor | None:
         return None
     value = _records[param.untyped_storage()].read().to(param.device)
     if value.shape == param.shape and torch.equal(value.to(param.dtype), param.detach()):
-        return value
+        return torch.empty_like(param, dtype=torch.float32).copy_(value)  # in its memory format
     attach(param, None)
     return None

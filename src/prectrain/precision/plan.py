@@ -13,7 +13,7 @@ from prectrain.base.device import has_native_kernels, require_dtype
 from prectrain.base.errors import PrectrainError, did_you_mean
 from prectrain.base.modules import dotted, is_stock, overlapping
 from prectrain.base.tensors import is_castable
-from prectrain.precision import fp8
+from prectrain.precision import fp8, originals
 from prectrain.precision.patterns import matches, widened_policy
 from prectrain.precision.policy import FORMATS, HALF, PrecisionPolicy, dtype_name
 from prectrain.precision.savings import Savings
@@ -257,7 +257,12 @@ class _Resolver:
         """A tied parameter is stored once, as its last rule says, and computed as each of its places says."""
         pattern, name = self._rules[max(place[0] for place in places)]
         stored, why = FORMATS[name].stored, f"layers[{pattern!r}]" if pattern else "policy"
-        if not param.requires_grad and param.dtype in HALF and name.endswith("-amp"):
+        if (
+            not param.requires_grad
+            and param.dtype in HALF
+            and name.endswith("-amp")
+            and not originals.was_rounded(param)
+        ):
             stored, why = param.dtype, "frozen, keeps its dtype"
         if shares:  # one dtype keeps the tie, and two half-precision views could not share a residual
             stored, why = torch.float32, "shares memory with another tensor"

@@ -8,13 +8,13 @@ might take.
 
 import dis
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from prectrain.base.errors import is_user_frame
@@ -23,32 +23,47 @@ from prectrain.precision.policy import HALF
 from prectrain.rules import bounds
 from prectrain.rules.mode import PrecisionMode
 
-_MOST_PROBES = 8  # kinds of batch
+_MOST_PROBES = 8
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _FIXED_SUBSCRIPTS = ("LOAD_CONST", "BUILD_SLICE", "BUILD_TUPLE")
 _ATTENTION = "multi_head_attention_forward"  # with no mode, it may take a fused path that rounds differently
 
 
 class Bypass:
-    """Remembers for which kinds of batch a probe has found no need of the mode."""
+    """Remembers for which kinds of batch a probe has found no need of the mode, while `modules` stay as they are."""
 
-    def __init__(self, mode: PrecisionMode) -> None:
-        self.mode = mode
-        self.verdicts: dict[Hashable, bool] = {}
-        self._hooks = -1
+    def __init__(self, mode: PrecisionMode, modules: Sequence[nn.Module]) -> None:
+        self.mode, self.modules = mode, modules
+        self._verdicts: dict[Hashable, bool] = {}
+        self._tables: list[dict[object, object]] = []  # the modules' attributes, buffers and children
+        self._fingerprint: list[int] = []
+        self._probes = 0  # since a pass last ran with no mode
+
+    def forget(self) -> None:
+        self._verdicts.clear()
+        self._probes = 0
 
     def mode_for(self, batch: object) -> PrecisionMode | None:
         """Return the mode for a fast training pass on `batch`, or None if that needs none."""
-        if self._hooks != RemovableHandle.next_id:  # a new hook is new code in the step
-            self._hooks = RemovableHandle.next_id
-            self.verdicts.clear()
-            return self.mode
         kind = _kind_of(batch)
-        if (verdict := self.verdicts.get(kind)) is not None:
-            return None if verdict else self.mode
-        if kind is None or len(self.verdicts) == _MOST_PROBES:
+        if (verdict := self._verdicts.get(kind)) and self._fingerprint == _fingerprint_of(self._tables):
+            self._probes = 0
+            return None
+        if verdict:
+            self._verdicts.clear()
+        if kind is None or verdict is False or max(self._probes, len(self._verdicts)) >= _MOST_PROBES:
             return self.mode
-        return _Probe(self.mode, lambda verdict: self.verdicts.update({kind: verdict}))
+        if not self._verdicts:
+            attributes: list[Any] = [vars(module) for root in self.modules for module in root.modules()]
+            self._tables = attributes + [v for each in attributes for v in each.values() if isinstance(v, dict) and v]
+            self._fingerprint = _fingerprint_of(self._tables)
+        self._probes += 1
+        return _Probe(self.mode, lambda verdict: self._verdicts.update({kind: verdict}))
+
+
+def _fingerprint_of(tables: list[dict[object, object]]) -> list[int]:
+    """This changes when an entry is assigned, or any hook is registered."""
+    return [RemovableHandle.next_id, *map(id, chain.from_iterable(map(dict.values, tables)))]
 
 
 def _kind_of(batch: object) -> Hashable:

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from prectrain.base.errors import is_user_frame
-from prectrain.base.modules import storage_of
+from prectrain.base.modules import extent, storage_of
 from prectrain.base.torch_internals import no_subclass_torch_function
 from prectrain.precision import originals
 from prectrain.precision.calls import Call, Run, op_name
@@ -69,7 +69,7 @@ class Teachers(RuleSet):
         self._passes = 0
         self._last_write: dict[str, int] = {}  # the pass after which each was last written
         self._classes: dict[Tensor, type] = {}  # those of the watched parameters
-        self._former = WeakIdKeyDictionary()  # the names of the upcast parameters, by their old storage
+        self._former = WeakIdKeyDictionary()  # like `_by_storage`, for where the upcast parameters were
         self._copies = WeakIdKeyDictionary()  # by the storage of an fp32 copy: its source, and its strides
         if self.params:
             weakref.finalize(self, _restore_classes, self._classes).atexit = False
@@ -105,8 +105,9 @@ class Teachers(RuleSet):
         param = self.params[name]
         if call.name == "__set__":
             vars(self).pop("_by_storage", None)
-        if param.dtype not in HALF:  # the code has kept a view from before the upcast
-            _point(tensor, param.detach().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()))
+        if param.dtype not in HALF and tensor.untyped_storage() in self._former:  # a view from before the upcast
+            offset = tensor.storage_offset() - dict(self._former[tensor.untyped_storage()])[name].start
+            _point(tensor, param.detach().as_strided(tensor.shape, tensor.stride(), offset))
         elif name in self._untrained and name not in self.due and param.grad is None and self._is_repeated(name):
             module = name.partition(".")[0]
             what = f"stored the weights of {module!r} in fp32, as {dtype_name(param.dtype)} loses small updates"
@@ -123,11 +124,16 @@ class Teachers(RuleSet):
         """Return the name of the parameter whose memory `tensor` shares, as `.data` and views do."""
         if (storage := storage_of(tensor)) is None:
             return None
-        return self._by_storage.get(storage) or self._former.get(storage)
+        places = (*self._by_storage.get(storage, ()), *self._former.get(storage, ()))
+        return next((name for name, place in places if tensor.storage_offset() in place), None)
 
     @cached_property
     def _by_storage(self) -> WeakIdKeyDictionary:
-        return WeakIdKeyDictionary({param.untyped_storage(): name for name, param in self.params.items()})
+        """The names and extents of the parameters in each storage. An RNN's all lie in one."""
+        places = WeakIdKeyDictionary()
+        for name, param in self.params.items():
+            places.setdefault(param.untyped_storage(), []).append((name, extent(param)))
+        return places
 
     def _note_copy(self, source: Tensor, copy: Tensor) -> None:
         """In the fp32 model that the user gave, `weight.float()` was the weight itself, so a write to it counted."""
@@ -205,7 +211,7 @@ class Teachers(RuleSet):
 
     def _upcast(self, name: str) -> None:
         if (param := self.params.get(name)) is not None and param.dtype in HALF:
-            self._former[param.untyped_storage()] = name
+            self._former.setdefault(param.untyped_storage(), []).append((name, extent(param)))
             _point(param, param.detach().float())
             vars(self).pop("_by_storage", None)
             vars(self).pop("_followers", None)
