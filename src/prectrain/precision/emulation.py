@@ -75,7 +75,7 @@ def _emulated(name: str, users: Counter[torch.dtype]) -> Callable[..., Any]:
     stock = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
     rounded = 1 if name == _ATTENTION else 3  # attention's second result, logsumexp, is fp32
 
-    def kernel(keyset: object, *args: Any, **kwargs: Any) -> Any:
+    def kernel(keyset: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         # These casts are no part of the user's program, and a function mode would slow them down.
         with no_torch_function():
             dtype = args[0].dtype
@@ -115,7 +115,7 @@ def _by_columns(product: Callable[..., Tensor], *operands: Tensor) -> Tensor:
 def _with_out(name: str, kernel: Callable[..., Tensor], users: Counter[torch.dtype]) -> Callable[..., Tensor]:
     stock = torch.library.get_kernel(f"aten::{name}.out", "CPU").call_boxed
 
-    def out_kernel(keyset: object, *args: Any, out: Tensor, **kwargs: Any) -> Tensor:
+    def out_kernel(keyset: torch.DispatchKeySet, *args: Any, out: Tensor, **kwargs: Any) -> Tensor:
         if not users[out.dtype] or not _alike(args, out.dtype):
             return stock(keyset, *args, out=out, **kwargs)
         result = kernel(keyset, *args, **kwargs)
@@ -127,7 +127,7 @@ def _with_out(name: str, kernel: Callable[..., Tensor], users: Counter[torch.dty
 def _in_place(name: str, users: Counter[torch.dtype]) -> Callable[..., Tensor]:
     stock = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
 
-    def kernel(keyset: object, *args: Any, **kwargs: Any) -> Tensor:
+    def kernel(keyset: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Tensor:
         with no_torch_function():
             total, dtype = args[0], args[0].dtype
             adds = name != "_index_put_impl_" or (len(args) > 3 and args[3])

@@ -109,7 +109,7 @@ class _Probe(PrecisionMode):
             sys.setprofile(self._profiler)
         super().suspend()
 
-    def _see_frame(self, frame: FrameType, event: str, arg: object) -> None:
+    def _see_frame(self, frame: FrameType, event: Any, arg: object) -> None:
         if self._profiler is not None:
             self._profiler(frame, event, arg)
         if event == "call" and _may_branch(frame):
