@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from prectrain.base.errors import PrectrainError, did_you_mean, require
 from prectrain.base.modules import dotted
+from prectrain.base.torch_internals import all_children
 from prectrain.precision.patterns import matches
 from prectrain.precision.plan import STATISTICS_NORM
 
@@ -23,7 +24,9 @@ class Groups:
         self.rules = dict(_flattened(given or {}))
         self._modules = modules
         self._patterns: dict[str, set[str]] = {}  # by the name of a parameter or a module
-        for prefix, root in modules.items() if self.rules else ():
+        if not self.rules:
+            return
+        for prefix, root in modules.items():
             self._visit(prefix, root, set())
         for pattern in self.rules:
             if not any(pattern in found for found in self._patterns.values()):
@@ -38,9 +41,8 @@ class Groups:
         if module is not None:
             for key, _ in module.named_parameters(recurse=False, remove_duplicate=False):
                 self._visit(dotted(name, key), None, found)
-            for key, child in module._modules.items():  # named_children() leaves out second names
-                if child is not None:
-                    self._visit(dotted(name, key), child, found)
+            for key, child in all_children(module):
+                self._visit(dotted(name, key), child, found)
 
     def _options(self, names: list[str]) -> dict[str, Any]:
         """Return the options for a parameter or a module with these names, and a name for their combination."""
@@ -50,7 +52,9 @@ class Groups:
 
     def freeze(self) -> None:
         """A frozen BatchNorm's statistics stand still too."""
-        for prefix, root in self._modules.items() if self.rules else ():
+        if not self.rules:
+            return
+        for prefix, root in self._modules.items():
             for param, names in names_by_parameter(dict(root.named_parameters(prefix, remove_duplicate=False))).items():
                 if (frozen := self._options(names).get(FROZEN)) is not None:
                     param.requires_grad_(not frozen)
@@ -60,9 +64,11 @@ class Groups:
 
     def split(self, optimizer: Optimizer, params: Mapping[Tensor, list[str]]) -> None:
         """Move the parameters that have options into groups of their own, after the others."""
+        if not self.rules:
+            return
         plain: list[dict[str, Any]] = []
         special: list[dict[str, Any]] = []
-        for group in optimizer.param_groups if self.rules else ():
+        for group in optimizer.param_groups:
             parts: dict[str, tuple[dict[str, Any], list[int]]] = {"": ({}, [])}
             for index, param in enumerate(group["params"]):
                 options = self._options(params.get(param, []))
