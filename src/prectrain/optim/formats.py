@@ -120,7 +120,7 @@ class Master(Nearest):
 
 
 class Fp32Moments:
-    name, dtype = "fp32", torch.float32
+    name, dtype = "fp32", torch.float32  # of each moment
     in_blocks = False  # whether a weight's moments must be encoded apart from its neighbours'
 
     def zeros(self, param: Tensor, keys: Collection[str]) -> dict[str, Tensor]:
@@ -161,10 +161,10 @@ class ByteMoments(Fp32Moments):
     the ratio's signed root. Both are rounded stochastically, since a moment moves by less than one code in a step.
     """
 
-    name, in_blocks = "8bit", True
+    name, dtype, in_blocks = "8bit", torch.uint8, True
 
     def zeros(self, param: Tensor, keys: Collection[str]) -> dict[str, Tensor]:
-        codes = {key: torch.zeros_like(param, dtype=torch.int8 if key == MEAN else torch.uint8) for key in keys}
+        codes = {key: torch.zeros_like(param, dtype=torch.int8 if key == MEAN else self.dtype) for key in keys}
         return codes | {SCALE: param.new_zeros(count_blocks(param.numel()), dtype=torch.uint8)}
 
     def decode(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -13,7 +13,7 @@ from prectrain.precision.policy import HALF
 _FORMAT, _PLAIN = attrgetter("dtype", "layout"), {(torch.float32, torch.strided)}
 
 
-def norms_of(grads: Iterable[Tensor], in_chunks: bool = True) -> list[Tensor]:
+def norms_of(grads: Iterable[Tensor]) -> list[Tensor]:
     """Return each gradient's norm, in fp32 at least. A CPU would upcast a large half-precision one whole."""
     dense = list(grads)
     if set(map(_FORMAT, dense)) == _PLAIN:  # a tiny model feels the rest

@@ -28,14 +28,11 @@ class Closure(NamedTuple):
     evaluate: Callable[[], tuple[Any, Mapping[Tensor, Tensor], Tensor | float]]
 
 
-def is_one(factor: Tensor | float) -> bool:
-    """Whether the host knows that multiplying by `factor` can be left out."""
-    return not isinstance(factor, Tensor) and factor == 1
-
-
 def multiply_plain(grads: Mapping[Tensor, Tensor], factor: Tensor | float) -> None:
     """Leave out the gradients of half-precision weights, which would underflow until they are upcast."""
-    if not is_one(factor) and (plain := [grad for param, grad in grads.items() if param.dtype not in HALF]):
+    if not isinstance(factor, Tensor) and factor == 1:
+        return
+    if plain := [grad for param, grad in grads.items() if param.dtype not in HALF]:
         torch._foreach_mul_(plain, factor)
 
 

@@ -17,13 +17,11 @@ from prectrain.optim.fused import Fused, kernel_for
 from prectrain.optim.general import ELEMENTWISE, TENSORWISE, General, Step, skips_by_itself
 from prectrain.optim.modes import Modes, has_modes
 from prectrain.optim.norms import norms_of
-from prectrain.optim.opaque import Closure, Opaque, is_one, multiply_plain
+from prectrain.optim.opaque import Closure, Opaque, multiply_plain
 from prectrain.optim.undo import Snapshot
 from prectrain.optim.weights import Weights
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import HALF, dtype_name
-
-__all__ = ["Closure", "NotFinite", "Undo", "Update", "is_one", "multiply_plain", "options_of"]
 
 _KERNEL_CHOICES = ("fused", "foreach", "capturable")  # these go with the machine, not with the run
 _NOT_OPTIONS = ("params", "param_names", *_KERNEL_CHOICES)
@@ -47,8 +45,6 @@ class Update:
         evaluates_again: whether `step` gets a closure. None until the first step has shown whether it needs one.
     """
 
-    scheduled = False  # SHIM
-
     def __init__(self, optimizer: Optimizer, weights: Weights, seed: int) -> None:
         self.optimizer, self.weights, self.seed, self.steps = optimizer, weights, seed, 0
         self.configured = [options_of(group) for group in optimizer.param_groups]
@@ -71,7 +67,6 @@ class Update:
     def follow(self, plan: Plan) -> None:
         """Choose the paths for the weights as they now are. Call it on every rank, as they must choose alike."""
         storage, fused = self.weights.storage, self._fused
-        storage.state = plan.policy.state  # SHIM
         storage.check(self.optimizer)
         encoded = any(storage.encodes(param.dtype) for param in (*self.params, *self.weights.params.values()))
         size = sum(
@@ -85,8 +80,6 @@ class Update:
             for dtype in dict.fromkeys(param.dtype for param in group["params"] if param.requires_grad)
         ]
         self._is_plain = not (encoded or any(self._kernels) or self.modes)
-
-    plan = property(None, follow)  # SHIM
 
     def describe(self) -> str | None:
         """How this optimizer is stepped, or None if just as in a plain loop."""

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -35,8 +34,6 @@ class Weights:
     """
 
     def __init__(self, modules: Mapping[str, nn.Module], plan: Plan, strategy: Strategy) -> None:
-        if isinstance(plan, str):  # SHIM
-            plan = SimpleNamespace(device=None, roots={}, policy=SimpleNamespace(update=plan, state="auto"))
         self.modules, self.device, self.strategy = dict(modules), plan.device, strategy
         self.params: dict[str, Any] = named_parameters(modules) | strategy.shards
         self.storage = Storage(plan.policy.update, plan.policy.state)
@@ -58,10 +55,6 @@ class Weights:
     @property
     def update(self) -> str:
         return self.storage.update
-
-    @update.setter
-    def update(self, update: str) -> None:  # SHIM
-        self.storage.update = update
 
     def buffers(self) -> list[Tensor]:
         return [buffer for module in self.modules.values() for buffer in module.buffers()]

@@ -38,7 +38,6 @@ def make_updates(
     optimizer: Any, weights: Weights, old_names: Mapping[Tensor, str], groups: Groups, plan: Plan
 ) -> dict[str, Update]:
     """`old_names` are the parameters as they were before they were placed, which a built optimizer holds."""
-    weights.device, weights._teachers = plan.device, {k: v for k, v in plan.roots.items() if k}  # SHIM
     replaced = {param: weights.params[name] for param, name in old_names.items()}
     # A factory may ignore its argument, and make groups from the sharded model.
     replaced |= {param: local for local, param in weights.strategy.global_of.items()}
@@ -92,11 +91,6 @@ def follow(updates: Mapping[str, Update], weights: Weights, plan: Plan) -> None:
     _adopt_parameters(list(updates.values()), weights)
     for update in updates.values():
         update.follow(plan)
-
-
-def adopt_loss_parameters(updates: Mapping[str, Update], weights: Weights) -> None:  # SHIM
-    weights.added = dict.fromkeys(p for name, p in weights.params.items() if name.startswith("loss_fn."))
-    _adopt_parameters(list(updates.values()), weights)
 
 
 def _adopt_parameters(updates: list[Update], weights: Weights) -> None:
