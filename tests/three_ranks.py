@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from rank_jobs import SGD, cases, checks_of, notices, run_checks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, random_split
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, TensorDataset, random_split
 from torchdata.stateful_dataloader import StatefulDataLoader
-from toys import Net, assert_same, classes, mlp, precise_state, trainer_for
+from toys import Net, assert_same, classes, mlp, plain_loop, precise_state, trainer_for
 
 from prectrain import Callback, PrecisionPolicy, PrectrainError, Trainer
 from prectrain.callbacks import EMA, BestWeights, Checkpoint
@@ -239,14 +239,9 @@ def check_fp8_matches_one_process(strategy, world, folder):
 
 class Seen(Trainer):
     def compute_loss(self, batch):
-        self.seen.extend(batch[1].flatten().tolist())
-        return super().compute_loss(batch)
-
-    def train_step(self, batch):
-        before = len(self.seen)
-        loss = super().train_step(batch)
-        if not engine_of(self).micro_batch.share:  # a stand-in, on a rank that is short of batches
-            del self.seen[before:]
+        loss, labels = super().compute_loss(batch), batch[1].flatten().tolist()
+        if loss.requires_grad:  # a stand-in, on a rank that is short of batches, has a weight of 0
+            loss.register_hook(lambda weight: self.seen.extend(labels if weight else []))
         return loss
 
 
@@ -312,6 +307,11 @@ SOURCES = {
     "private_augmentation": lambda rank: DataLoader(Augmented(), 4, shuffle=True),
     "stateful": lambda rank: StatefulDataLoader(_items(), 4, shuffle=True),
     "split_stateful": lambda rank: StatefulDataLoader(_items(_own(rank)), 4, shuffle=True),
+    "split_padded": lambda rank: DataLoader(_items(), 4, sampler=DistributedSampler(_items())),
+    "split_padded_batches": lambda rank: DataLoader(
+        _items(), batch_sampler=BatchSampler(DistributedSampler(_items()), 4, False)
+    ),
+    "split_padded_subclass": lambda rank: StatefulDataLoader(_items(), 4, sampler=DistributedSampler(_items())),
     "stated_same": lambda rank: DataLoader(Shuffled(random.Random(rank).randrange), 4),
 }
 
@@ -335,8 +335,9 @@ def check_every_example_comes_once_an_epoch(name, world, folder):
         if world.is_main and "stated" not in name:
             assert ("already split" if "split" in name else "the same on all") in said[0] and len(said) == 1
     assert orders[0] != orders[1] or name in ("split_sampler", "shuffled_list", "private_order")
-    trainer.metrics = {"mean": lambda _, y: y.mean()}
-    assert trainer.evaluate(source)["mean"] == pytest.approx(24.5)
+    trainer.metrics = {"mean": lambda _, y: y.mean(), "median": lambda _, y: y.quantile(0.5)}
+    scores = trainer.evaluate(source)
+    assert (scores["mean"], scores["median"]) == pytest.approx((24.5, 24.5))
 
 
 class StatefulShuffled(IterableDataset):
@@ -390,6 +391,31 @@ def check_a_stated_split_stands_and_is_checked(world, folder):
         trainer.fit(DataLoader(_items(), 4))
     assert trainer.examples_seen == 150
     assert not world.is_main or "100 of the first 150" in said[0]
+
+
+def check_a_loss_of_ones_own_counts_its_tokens_on_all_ranks(world, folder):
+    def loss(out, y):
+        return F.cross_entropy(out[y > 0], y[y > 0])
+
+    generator, model = torch.Generator().manual_seed(0), mlp()
+    x, y = torch.randn(8, 9, 6, generator=generator), torch.randint(1, 3, (8, 9), generator=generator).tril(2)
+    trainer = trainer_for(model, "fp32", loss, SGD, accumulate=2)
+    expected, batches = plain_loop(model, [(x, y)], SGD, loss), list(zip(x.split(2), y.split(2), strict=True))
+    assert trainer.evaluate(batches)["loss"] == pytest.approx(loss(model(x), y).item())
+    trainer.fit(batches)
+    assert_same(model, expected, rtol=1e-4, atol=1e-6)
+
+
+@cases("step_end", "validation_end", "epoch_end", "fit_end")
+def check_a_callbacks_error_on_one_rank_costs_no_checkpoint(hook, world, folder):
+    def fail(self, trainer, *_):
+        if world.rank == 1 and trainer.global_step == 2:
+            raise ConnectionError("the upload failed")
+
+    trainer = trainer_for(mlp(), callbacks=[type("Failing", (Callback,), {f"on_{hook}": fail})(), Checkpoint(folder)])
+    with pytest.raises(ConnectionError if world.rank == 1 else PrectrainError, match="the upload failed"):
+        trainer.fit(classes([4] * 6), classes())
+    assert torch.load(folder / "last.pt")["global_step"] == 2
 
 
 # Sharded checkpoints.

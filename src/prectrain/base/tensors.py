@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+_SCALARS = frozenset({bool, int, float, str, type(None)})
+
 
 class Deferred:
     """A tensor that is made only when it is needed, so that a checkpoint is written one tensor at a time."""
@@ -79,14 +81,19 @@ def concatenated(batches: Sequence[Any]) -> Any:
     return _rebuild(first, dict(zip(parts[0], map(concatenated, columns), strict=True)))
 
 
-def named_tensors(value: object, name: str = "batch") -> Iterator[tuple[str, Tensor]]:
-    """Yield each tensor in `value` with the expression that reaches it, such as batch[0]['mask']."""
-    if isinstance(value, Tensor):
+def named_leaves(value: object, name: str = "batch") -> Iterator[tuple[str, object]]:
+    """Yield each of `leaves` with the expression that reaches it, such as batch[0]['mask']."""
+    parts = None if isinstance(value, Tensor) else _parts(value)
+    if parts is None:
         yield name, value
         return
-    for key, part in (_parts(value) or {}).items():
+    for key, part in parts.items():
         by_index = isinstance(key, int) or isinstance(value, Mapping)
-        yield from named_tensors(part, f"{name}[{key!r}]" if by_index else f"{name}.{key}")
+        yield from named_leaves(part, f"{name}[{key!r}]" if by_index else f"{name}.{key}")
+
+
+def named_tensors(value: object, name: str = "batch") -> Iterator[tuple[str, Tensor]]:
+    return ((path, leaf) for path, leaf in named_leaves(value, name) if isinstance(leaf, Tensor))
 
 
 def count_examples(batch: Any) -> int:
@@ -184,6 +191,8 @@ def checksum(tensor: Tensor) -> Tensor:
 
 
 def _parts(value: Any) -> dict[Any, Any] | None:
+    if type(value) in _SCALARS:
+        return None
     if isinstance(value, PackedSequence):  # torch wants batch_sizes on the CPU whatever the device
         return {0: value.data, 2: value.sorted_indices, 3: value.unsorted_indices}
     if isinstance(value, (tuple, list, deque)):

@@ -1,14 +1,13 @@
 """One pass over data without training, in which each example counts once however many ranks there are."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import chain, repeat
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.tensors import count_examples, map_tensors, named_tensors, widen
@@ -18,7 +17,7 @@ from prectrain.run import non_finite
 from prectrain.run.averages import Averages, as_numbers
 from prectrain.run.scoring import Metrics
 from prectrain.run.steps import Steps, Weigher, Weight, is_default
-from prectrain.step.denominators import CountRules, Denominators
+from prectrain.step.denominators import CountRules, Watched
 from prectrain.step.engine import Engine
 
 NO_BATCH = object()  # stands in on a rank whose data has ended
@@ -94,16 +93,8 @@ class _Scorer:
             return self.run(batch), weight
         if (count := self._rules.known(batch)) is not None:
             return self.run(batch), Weight(weight.examples, count)
-        found: dict[int, Tensor | float | None] = {}  # by the examples in a pass, which may be of a part of the batch
-
-        def watched(part: object) -> object:
-            with Denominators(count_examples(part)) as watch:
-                result = self.steps.eval_step(part)
-            found[count_examples(part)] = watch.of(result.get("loss") if isinstance(result, Mapping) else result)
-            return result
-
-        logged = self.run(batch, watched)
-        return logged, Weight(weight.examples, self._rules.learn(batch, found.get(count_examples(batch))))
+        logged = self.run(batch, watched := Watched(self.steps.eval_step))
+        return logged, Weight(weight.examples, self._rules.learn(batch, watched.denominator(batch)))
 
     def run(self, batch: object, method: Method | None = None) -> dict[str, Any]:
         step = Step(method or self.steps.eval_step, [MicroBatch(batch)], False, self._loss_weight)
@@ -116,7 +107,10 @@ class _Scorer:
             return self.engine.evaluate(step, before=self.metrics.pending.clear)
 
     def _loss_weight(self, batch: object) -> float | None:
-        return self._weigher.loss_weight(batch, self._rules)
+        pending = list(self.metrics.pending)
+        weight = self._weigher.loss_weight(batch, self._rules, may_run=True)
+        self.metrics.pending[:] = pending  # without what a trial has added
+        return weight
 
 
 def _in_step(batches: Iterable[Any], world: World) -> Iterator[tuple[Any, bool]]:

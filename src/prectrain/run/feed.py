@@ -14,8 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 from prectrain.base.errors import PrectrainError, notice
 from prectrain.base.randomness import preserved_randomness, random_state, set_random_state
 from prectrain.base.tensors import count_examples
-from prectrain.parallel.loaders import is_indexed
-from prectrain.parallel.split import Split
+from prectrain.parallel.split import Split, is_indexed, is_stateful, samplers_of
 from prectrain.parallel.world import World
 from prectrain.run.position import Fingerprint, Position
 
@@ -65,11 +64,10 @@ class Feed:
     def __init__(self, source: Any, world: World, rank_data: str = "auto", name: str = "training") -> None:
         """`name` is training, validation or evaluation."""
         self.source, self.world = source, world
-        samplers = [getattr(source, "sampler", None), getattr(getattr(source, "batch_sampler", None), "sampler", None)]
-        self._parts = list({id(part): part for part in (source, *samplers) if part is not None}.values())
+        self._parts = samplers_of(source)
         generators = [getattr(part, "generator", None) for part in self._parts]
         self.generators = list({id(g): g for g in generators if isinstance(g, torch.Generator)}.values())
-        self.stateful = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+        self.stateful = is_stateful(source)
         self.number = 0  # tells a pass from the others of the run. The first has 0.
         self._iterator: Iterator[Any] = iter(())
         self._begun: Iterator[Any] | None = None  # a pass of a generator, which cannot be started again
@@ -80,9 +78,7 @@ class Feed:
         self._may_reshuffle = not (is_indexed(source) or self.stateful or isinstance(source, list | tuple))
         self._after_fetch: torch.Tensor | None = None
         self._mark: tuple[dict[str, Any], dict[str, Any] | None] | None = None
-        self.split = (
-            Split(source, world, self._parts, self.generators, rank_data, name, self._start) if world.size > 1 else None
-        )
+        self.split = Split(source, world, self.generators, rank_data, name, self._start) if world.size > 1 else None
         self.loader = self.split.loader if self.split else source
 
     def length(self) -> int | None:

@@ -1,6 +1,6 @@
 """Calling the callbacks of one `fit`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from functools import partial
 
 from prectrain.parallel.world import World
@@ -48,9 +48,9 @@ class Hooks:
         for callback in self.listeners(hook):
             getattr(callback, hook)(self.trainer, *args)
 
-    def emit(self, hook: str, *args: object) -> None:
+    def emit(self, hook: str, *args: object, stages: Container[Stage] = tuple(Stage)) -> None:
         """Call a hook in or between steps."""
-        listeners = self.listeners(hook)
+        listeners = [callback for callback in self.listeners(hook) if callback._runs_at in stages]
         for callback in listeners:
             try:
                 self._call(callback, hook, *args)

@@ -1,17 +1,15 @@
 """What a run needs of the Trainer: the public names that subclasses override."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from torch import Tensor, nn
+from torch import nn
 
 from prectrain.base.errors import PrectrainError
-from prectrain.base.tensors import count_examples
 from prectrain.passes.outcome import MicroBatch, Step
-from prectrain.step.denominators import CountRules, Denominators, has_one_label_per_example
+from prectrain.step.denominators import CountRules, Watched, has_one_label_per_example
 from prectrain.step.engine import Engine
-from prectrain.step.objective import loss_terms
 
 
 class Steps(Protocol):
@@ -74,10 +72,13 @@ class Weigher:
         terms = engine.weighting.terms(batch, may_wait)
         return Weight(examples, examples if terms is None else float(terms))
 
-    def loss_weight(self, batch: object, rules: CountRules) -> float | None:
-        """Return the loss weight of a batch, or of a part of one, without running it. A summed loss has none."""
-        if (learned := rules.guess(batch)) is not None:
-            return learned
+    def loss_weight(self, batch: object, rules: CountRules, may_run: bool) -> float | None:
+        """Return the loss weight of a batch on this rank alone. A summed loss has none."""
+        if may_run and self.measures and self.engine.world.size == 1:
+            count = rules.known(batch)
+            return rules.learn(batch, self._measure(batch)) if count is None else count
+        if (count := rules.guess(batch)) is not None:
+            return count
         weight = self.weigh(batch)
         return None if weight.is_sum else weight.loss
 
@@ -102,23 +103,23 @@ class Weigher:
             if waiting:
                 counts.append(rules.learn(waiting[0], measured))
 
-    def _measure(self, batch: object) -> Tensor | float | None:
+    def _measure(self, batch: object) -> float | None:
         """Return what the loss of `batch` is a mean over, from a trial."""
-        engine, watch = self.engine, Denominators(count_examples(batch))
-        if self._has_own_step:
-            step = Step(self.steps.train_step, [MicroBatch(batch)])
-            (result,) = engine.trial(step, engine.plan, around=watch, keep=lambda _, grad: grad.sum()).results
-            return watch.of(result.get("loss", result) if isinstance(result, Mapping) else result)
-        found = []
-
-        def watched(batch: object) -> None:
-            with watch:
-                found.append(watch.of(loss_terms(self.steps.compute_loss(batch))[0]))
-
-        # With gradients, as in training: the loss may take one itself, or be another without them.
-        engine.trial(Step(watched, [MicroBatch(batch)]), engine.plan)
-        return found[0]
+        steps, engine = self.steps, self.engine
+        if self.training and self._has_own_step:  # `backward` expects the policy's mode to be the innermost
+            watched = Watched(steps.train_step, outside=True)
+        else:
+            watched = Watched(steps.compute_loss if self.training else steps.eval_step)
+        step, around = Step(watched, [MicroBatch(batch)], self.training), watched.mode if watched.outside else None
+        engine.trial(step, engine.plan, around=around, keep=lambda _, grad: grad.sum())
+        return watched.denominator(batch)
 
 
 def own_loop_weight(steps: Steps, engine: Engine, batch: object) -> float | None:
-    return Weigher(steps, engine).loss_weight(batch, engine.weighting.learned)
+    """Return the loss weight of a batch whose passes are under way, so that no trial may run."""
+    return Weigher(steps, engine).loss_weight(batch, engine.weighting.learned, may_run=False)
+
+
+def part_weight(steps: Steps, engine: Engine, part: object) -> float | None:
+    """Return the loss weight of a part of a training batch that is split to save memory."""
+    return Weigher(steps, engine).loss_weight(part, engine.weighting.learned, may_run=True)

@@ -5,6 +5,7 @@ so that later passes need no watching.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from enum import Flag, auto
 from math import isclose
 from typing import Any, Literal, NamedTuple
@@ -115,6 +116,37 @@ class Denominators(TorchFunctionMode):
         if not terms or is_over_examples:
             return [count]
         return [_Count(term.value * count.value, term.varies or count.varies) for term in terms]
+
+
+class Watched:
+    """Wraps a step's method, to find what the loss that it returns is a mean over.
+
+    Attributes:
+        mode: entered around each call, unless it is `outside`: then the caller enters it.
+    """
+
+    def __init__(self, method: Callable[[Any], object], outside: bool = False) -> None:
+        self.method, self.outside, self.mode = method, outside, Denominators(0)
+        self._passes: list[tuple[int, Tensor | float | None]] = []  # the examples and the denominator of each
+
+    def __call__(self, batch: object) -> object:
+        self.mode.examples = count_examples(batch)
+        with nullcontext() if self.outside else self.mode:
+            result = self.method(batch)
+        loss = result.get("loss", result) if isinstance(result, Mapping) else result
+        self._passes.append((self.mode.examples, self.mode.of(loss)))
+        return result
+
+    def denominator(self, batch: object) -> float | None:
+        """Add up the last passes that make up `batch`. To fit the memory it may have been split, and tried again."""
+        left, total = count_examples(batch), 0.0
+        for examples, count in reversed(self._passes):
+            if count is None:
+                return None
+            left, total = left - examples, total + float(count)
+            if left <= 0:
+                break
+        return total
 
 
 def _labels(scores: Tensor, labels: Tensor, options: Mapping[str, Any]) -> Tensor | int:
