@@ -45,6 +45,7 @@ def rows(batches):
         ("commas.csv", CSV.replace("pos\n", "pos,\n").replace("neg\n", "neg,,\n")),
         ("title.csv", '"My\nreviews"\n' + CSV.replace("label\n", 'label,"more\nnotes"\n')),
         ("records.txt", LINES),
+        ("typed.csv", 'label,text\npos, "good, really"\nneg, NA\nneg, bad film\npos, good film\n'),
         ("a.jsonl", LINES.replace("\n", "\r\n\r\n")),
         ("a.json", json.dumps([{"label": label, "text": text} for text, label in ROWS], indent=1)),
     ],
@@ -174,7 +175,7 @@ def test_measurements_are_regression_and_ratings_are_classes(read):
 @pytest.mark.parametrize(
     ("name", "content", "expected"),
     [
-        ("a.csv", "id,Text\n1,a\n2,\n,\n\n3,b\n\n", [["1", "a"], ["2", ""], ["", ""], ["3", "b"]]),
+        ("a.csv", "id,Text\n1, a \n2,\n,\n\n3,b\n\n", [["1", " a "], ["2", ""], ["", ""], ["3", "b"]]),
         ("a.csv", 'text\na, b\n\n""\n', [["a, b"], [""], [""]]),
         ("a.jsonl", '{"text": "a"}\n{"id": 2}\n{"id": 3, "text": null}', [["a", None], [None, 2], [None, 3]]),
     ],
@@ -188,9 +189,11 @@ def test_predicting_keeps_every_row_and_needs_no_training_file(tokenizer, tmp_pa
     assert batches.classes == ["pos", "neg"]
 
 
-def test_a_trained_model_decides_the_numbers_of_the_labels(read):
+def test_a_trained_model_decides_the_numbers_of_the_labels(read, tmp_path):
     train = read("a.csv", CSV, fitted={"classes": ["pos", "other", "neg"]})["train"]
     assert train.fetch(torch.arange(4))["labels"].tolist() == [0, 2, 2, 0]
+    [val] = read("gone.csv", "", val=tmp_path / "a.csv", fitted=train.fitted, predict_only=True).values()
+    assert next(iter(val))["labels"].tolist() == [0, 2, 2, 0]
 
 
 def test_a_repeated_text_is_never_on_both_sides(read):
@@ -216,3 +219,8 @@ def test_token_windows_cover_the_text_and_its_end_is_held_out(tokenizer, tmp_pat
     assert [tiny_tokenizer().decode(each["labels"].flatten()) for each in (train, val)] == [text[:128], text[128:]]
     with pytest.raises(PrectrainError, match="has 160 tokens"):
         token_text(tokenizer, tmp_path / "a.txt", context=100)
+
+
+def test_the_share_of_texts_that_are_cut_is_stated(read, caplog):
+    read("a.csv", CSV, max_length=8)
+    assert "50.0% of the texts are cut" in caplog.text

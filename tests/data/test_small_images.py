@@ -108,3 +108,11 @@ def test_labels_from_another_split_are_refused(tmp_path):
     (tmp_path / "train-labels-idx1-ubyte.gz").write_bytes((tmp_path / "t10k-labels-idx1-ubyte.gz").read_bytes())
     with pytest.raises(PrectrainError, match="12 images but 5 labels"):
         mnist(tmp_path, url="file:///nowhere")
+
+
+def test_the_other_data_set_is_refused(tmp_path):
+    write_set(tmp_path, "")
+    labels = tmp_path / "train-labels-idx1-ubyte"
+    labels.write_bytes(labels.read_bytes()[:8] + bytes([9, 0, 0, 3, 0, 2, 7, 2, 5, 5, 0, 9]))
+    with pytest.raises(PrectrainError, match="hold FashionMNIST"):
+        mnist(tmp_path, url="file:///nowhere")

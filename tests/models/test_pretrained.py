@@ -32,7 +32,8 @@ def test_a_saved_regressor_is_a_stock_model_that_returns_the_targets_unit(tmp_pa
     from transformers import AutoModelForSequenceClassification
 
     save(tmp_path / "base")
-    model = text_classifier(tmp_path / "base", ["price", "year"], "regression", [[5e5, 1e5], [2000, 10]]).eval()
+    targets = ["price", "year"], "regression", [[5e5, 1e5], [2000, 10]]
+    model = text_classifier(tmp_path / "base", *targets).eval()
     ids = torch.randint(1, 100, (3, 8))
     values = model(ids).logits
     assert model(ids, labels=values).loss.item() == pytest.approx(0, abs=1e-6)
@@ -40,6 +41,8 @@ def test_a_saved_regressor_is_a_stock_model_that_returns_the_targets_unit(tmp_pa
     stock = AutoModelForSequenceClassification.from_pretrained(tmp_path / "saved")
     torch.testing.assert_close(stock(ids).logits, values, rtol=1e-4, atol=0)
     assert torch.equal(model(ids).logits, values)
+    tuned_again = text_classifier(tmp_path / "saved", *targets).eval()
+    torch.testing.assert_close(tuned_again(ids).logits, values, rtol=1e-4, atol=0)
 
 
 def test_a_trained_head_is_kept(tmp_path):

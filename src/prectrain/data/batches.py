@@ -34,9 +34,9 @@ def attribute(split: object, name: str) -> Any:
     return next((value for value in found if value is not None), None)
 
 
-def check_predict_only(predict: object, fitted: Fitted | None) -> Fitted:
-    if predict is None or not fitted or "classes" not in fitted:
-        raise PrectrainError("predict_only needs the data to predict on as `predict`, and the classes in `fitted`.")
+def check_predict_only(new_data: object, fitted: Fitted | None) -> Fitted:
+    if new_data is None or not fitted or "classes" not in fitted:
+        raise PrectrainError("predict_only needs new data, such as `predict`, and the model's classes in `fitted`.")
     return fitted
 
 

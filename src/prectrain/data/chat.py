@@ -135,9 +135,9 @@ def _render(
 ) -> tuple[list[int], list[int] | None]:
     """Apply the chat template. Return the tokens, and which are the assistant's if the template marks them."""
     try:
-        tools = json.loads(cell) if isinstance(cell := row.get("tools"), str) and cell else cell
+        tools: Any = json.loads(cell) if isinstance(cell := row.get("tools"), str) and cell else cell
         with_marks = with_marks and "endgeneration" in tokenizer.get_chat_template(tools=tools or None)
-        rendered = tokenizer.apply_chat_template(
+        rendered: Any = tokenizer.apply_chat_template(
             messages,
             tools=tools or None,
             add_generation_prompt=as_prompt,

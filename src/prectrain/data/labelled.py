@@ -1,6 +1,9 @@
 """Texts and their labels, tokenized for a pretrained classifier."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -10,6 +13,9 @@ from prectrain.data.files import File, as_path
 from prectrain.data.labels import PROBLEMS, encode_labels, fit_labels
 from prectrain.data.table import Row, aligned_cells, is_empty, read_table, require_columns
 from prectrain.data.tokenizer import load_tokenizer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _SAMPLE_TOPICS = ("compound", "debugger", "formatstrings", "specialnames", "string-methods")
 
@@ -44,7 +50,7 @@ def labelled_text(
         max_length: the tokens that a longer text is cut to.
         problem: classification, multi_label or regression. By default the labels decide.
         fitted: the `fitted` of the batches that a model was trained on, to number labels as they did.
-        predict_only: return only the split "predict", and leave the other files unread.
+        predict_only: leave `path` unread, and return only the splits that `val` and `predict` name.
     """
     text_columns, label_columns = _as_list(text), _as_list(label)
     require(len(text_columns) in (1, 2), "data.text", text, "one column or two")
@@ -56,13 +62,14 @@ def labelled_text(
         return _labelled_rows(file, text_columns, label_columns, encoding)
 
     if predict_only:
-        train, fitted = [], check_predict_only(predict, fitted)
+        train, fitted = [], check_predict_only(predict or val, fitted)
     else:
         train = _sample(text_columns[0], label_columns[0]) if path is None else read(path)
     # The first checkpoints to name classes name no problem.
     known: Fitted = {"problem": "classification", **fitted} if fitted else fit_labels(train, label_columns, problem)
     encode = load_tokenizer(tokenizer)
     max_length = min(max_length, encode.model_max_length)
+    _note_long_texts([_texts(row, text_columns) for row in train], encode, max_length)
 
     def batches(rows: list[Row], shuffle: bool = False, has_labels: bool = True) -> Batches[Keywords]:
         texts = [_texts(row, text_columns) for row in rows]
@@ -85,17 +92,15 @@ def labelled_text(
         rows = read_table(as_path(predict), text_columns, encoding)
         require_columns(as_path(predict), rows, text_columns, "Set data.text.")
         splits["predict"] = batches(rows, has_labels=False)
-    if predict_only:
-        return splits
     if isinstance(val, Mapping):
         splits["val"] = {name: batches(read(file)) for name, file in val.items()}
     elif val is not None:
         splits["val"] = batches(read(val))
-    else:
+    elif not predict_only:
         train, held_out = _split_off(train, text_columns, encode_labels(train, label_columns, known), val_fraction)
         if held_out:
             splits["val"] = batches(held_out)
-    return {"train": batches(train, shuffle=True), **splits}
+    return splits if predict_only else {"train": batches(train, shuffle=True), **splits}
 
 
 def _as_list(columns: str | Sequence[str]) -> list[str]:
@@ -128,6 +133,13 @@ def _labelled_rows(file: File, text_columns: list[str], label_columns: list[str]
     if not kept:
         raise PrectrainError(f"No row of {path} has any text. Check data.text.")
     return kept
+
+
+def _note_long_texts(texts: list[tuple[str, ...]], tokenizer: PreTrainedTokenizerBase, max_length: int) -> None:
+    """Say what share of the texts is cut, judging by an even sample."""
+    sample = texts[:: len(texts) // 1000 + 1]
+    if cut := sum(len(tokenizer(*each, verbose=False)["input_ids"]) > max_length for each in sample):
+        notice(f"about {cut / len(sample):.1%} of the texts are cut to data.max_length={max_length} tokens.")
 
 
 def _split_off(

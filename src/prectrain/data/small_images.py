@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from prectrain.base.errors import PrectrainError, notice, whole_number
+from prectrain.base.errors import PrectrainError, whole_number
 from prectrain.data.batches import Batches, Pair
 from prectrain.data.files import File, as_path
 from prectrain.data.idx import read_split
@@ -78,7 +78,7 @@ def _read(name: str, root: File, url: str | None) -> tuple[Images, Images]:
     train, val = (read_split(name, as_path(root), split, url) for split in ("train", "t10k"))
     for other, labels in _FIRST_LABELS.items():  # the two sets use the same file names
         if other != name and train[1][: len(labels)].tolist() == labels:
-            notice(f"{name} was asked for, but the files in {root} hold {other}. Check data.root.")
+            raise PrectrainError(f"{name} was asked for, but the files in {root} hold {other}. Change data.root.")
     return train, val
 
 

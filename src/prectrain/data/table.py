@@ -216,11 +216,13 @@ def _unlimited_cells(size: int) -> Iterator[None]:
 
 
 def _reader(text: str, delimiter: str, quotes: bool = True, strict: bool = False) -> Iterator[list[str]]:
+    # Spaces after a delimiter belong to the cell, unless the first line has them too, or a quoted cell follows them.
+    is_spaced = delimiter != "\t" and re.search(rf'\A.*[{delimiter}] |[{delimiter}] +"(?!")', text)
     return csv.reader(
         io.StringIO(text),
         delimiter=delimiter,
         quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
-        skipinitialspace=delimiter != "\t",
+        skipinitialspace=bool(is_spaced),
         strict=strict,
     )
 

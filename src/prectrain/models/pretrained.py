@@ -6,7 +6,7 @@ import copy
 import inspect
 import math
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -133,22 +133,24 @@ def text_classifier(
             model.config.pad_token_id = (
                 tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
             )
-    if problem == "regression":
-        unscaled = target_scale is None or isinstance(target_scale, str)
-        model = Regressor(model, [[0.0, 1.0]] * len(classes) if unscaled else target_scale)
-    else:
-        _initialise_head(model, loading["missing_keys"])
-    return model.train()
+    new_weights = {*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])}
+    new_layers = [layer for key, layer in model.named_modules() if f"{key}.weight" in new_weights]
+    if problem != "regression":
+        _initialise_head(new_layers)
+        return model.train()
+    if target_scale is None or isinstance(target_scale, str):
+        target_scale = [[0.0, 1.0]] * len(classes)
+    return Regressor(model, target_scale, is_trained=_last_linear(model) not in new_layers).train()
 
 
-def _initialise_head(model: PreTrainedModel, new_weights: Collection[str]) -> None:
+def _initialise_head(layers: Iterable[nn.Module]) -> None:
     """Give an encoder's new layers He's initialisation, which is about 2.5 times as large as transformers' own.
 
     At a fine-tuning rate a head barely grows in the few dozen steps that a small file gives, and while it is small,
     what the encoder learns hardly reaches the logits. A decoder's head has no bias, and large inputs already.
     """
-    for name, layer in model.named_modules():
-        if isinstance(layer, nn.Linear) and layer.bias is not None and f"{name}.weight" in new_weights:
+    for layer in layers:
+        if isinstance(layer, nn.Linear) and layer.bias is not None:
             nn.init.kaiming_normal_(layer.weight)
 
 
@@ -157,9 +159,12 @@ class Regressor(nn.Module):
 
     A new head starts near 0 and moves by about the learning rate a step, so it would never reach a price or a year.
     The loss is the mean squared error of the standardised targets.
+
+    Args:
+        is_trained: the head already returns the targets' unit. It is rescaled so that the outputs stay the same.
     """
 
-    def __init__(self, model: PreTrainedModel, scale: Sequence[Sequence[float]]) -> None:
+    def __init__(self, model: PreTrainedModel, scale: Sequence[Sequence[float]], is_trained: bool) -> None:
         super().__init__()
         self.model = model
         # A decoder's head has no bias, which `save_pretrained` could put the mean in. Its targets are only divided.
@@ -167,6 +172,8 @@ class Regressor(nn.Module):
         self.scale = [  # plain numbers, which no precision policy rounds
             (float(mean), float(std)) if has_bias else (0.0, math.hypot(mean, std)) for mean, std in scale
         ]
+        if is_trained:
+            _rescale(_last_linear(model), [(-mean / std, 1 / std) for mean, std in self.scale])
 
     @property
     def config(self) -> PreTrainedConfig:
@@ -195,13 +202,17 @@ class Regressor(nn.Module):
         stock = copy.deepcopy(self.model).float().cpu()
         if state_dict is not None:
             stock.load_state_dict({key.removeprefix("model."): value for key, value in state_dict.items()})
-        head = _last_linear(stock)
-        mean, std = torch.tensor(self.scale).unbind(1)
-        with torch.no_grad():
-            head.weight.mul_(std[:, None])
-            if head.bias is not None:
-                head.bias.mul_(std).add_(mean)
+        _rescale(_last_linear(stock), self.scale)
         stock.save_pretrained(folder, **options)
+
+
+@torch.no_grad()
+def _rescale(layer: nn.Linear, scale: Sequence[tuple[float, float]]) -> None:
+    """Make each output of `layer` its factor times as large, and add its offset."""
+    offsets, factors = torch.tensor(scale, device=layer.weight.device).unbind(1)
+    layer.weight.mul_(factors[:, None])
+    if layer.bias is not None:
+        layer.bias.mul_(factors).add_(offsets)
 
 
 def _last_linear(model: nn.Module) -> nn.Linear:
