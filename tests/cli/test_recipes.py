@@ -1,12 +1,13 @@
 """Each bundled recipe learns. Only the first runs at full length."""
 
 import csv
+import json
 import sys
 
 import pytest
 import torch
 from PIL import Image
-from pretrained import save_tiny_llama
+from pretrained import save_tiny_bert, save_tiny_llama
 
 MOODS = {"yay": "glad", "boo": "sad", "hmm": "unsure"}
 
@@ -83,12 +84,39 @@ def test_text_classifier_learns_a_table_and_labels_another(cli, project, llama):
     assert predictions(labelled) == [("new.jsonl line 1", "glad"), ("new.jsonl line 2", "sad")]
 
 
+@pytest.mark.parametrize("precision", ["bf16-amp", "bf16-pure"])
+def test_text_classifier_learns_numbers_far_from_zero(cli, project, precision):
+    from transformers import pipeline
+
+    years = {"aaa": 2001, "bbb": 2003, "ccc": 2005}  # which bf16 cannot tell apart
+    save_tiny_bert(project / "bert")
+    rows = "".join(f"{word}{number},{year}\n" for number in range(10) for word, year in years.items())
+    (project / "years.csv").write_text("text,label\n" + rows)
+    command = f"recipe=text_classifier model.name=bert data.path=years.csv data.problem=regression {precision=!s}"
+    trained = cli(f"{command} optimizer.lr=0.01 epochs=15 callbacks.tensorboard=null")
+    assert trained.summary["metrics"]["val/mae"] < 0.5
+    exported = cli(f"resume={trained.folder} task=export")
+    assert exported.status == 0, exported.output
+    scores = pipeline("text-classification", str(exported.folder / "pretrained"))([f"{word}1" for word in years])
+    assert [each["score"] for each in scores] == pytest.approx(list(years.values()), abs=0.5)
+
+
+def test_text_classifier_learns_several_labels_in_a_row(cli, project):
+    save_tiny_bert(project / "bert")
+    tags = {"aaa": ["x"], "bbb": ["x", "y"], "ccc": []}
+    records = [{"text": f"{word}{number}", "label": each} for number in range(10) for word, each in tags.items()]
+    (project / "tags.json").write_text(json.dumps(records))
+    trained = cli("recipe=text_classifier model.name=bert data.path=tags.json optimizer.lr=0.01 epochs=15")
+    metrics = trained.summary["metrics"]
+    assert (metrics["val/accuracy"], metrics["val/f1"], trained.summary["classes"]) == (1, 1, ["x", "y"])
+
+
 def test_image_classifier_learns_a_folder_and_labels_another(cli, project):
     for path in [*(f"photos/{name}/{n}.jpg" for name in ("red", "blue") for n in range(10)), "new/red/a.png"]:
         (project / path).parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (40, 30), path.split("/")[1]).save(project / path)
     command = "recipe=image_classifier model.name=test_convnext model.pretrained=false data.root=photos data.size=32"
-    trained = cli(f"{command} data.workers=1 data.batch_size=4 epochs=2")
+    trained = cli(f"{command} data.workers=1 data.batch_size=4 epochs=2 data.mixup=0.2 data.cutmix=0.2")
     assert (trained.summary["metrics"]["val/accuracy"], trained.summary["classes"]) == (1, ["blue", "red"])
     command += f" data.workers=0 task=predict data.predict=new resume={trained.folder}/checkpoints/last.pt"
     assert predictions(cli(command)) == [("new/red/a.png", "red")]
