@@ -1,20 +1,18 @@
 """One pass over data without training, in which each example counts once however many ranks there are."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
-from functools import partial
 from itertools import chain, repeat
 from typing import Any
 
 import torch
 
 from prectrain.base.errors import PrectrainError, user_line
-from prectrain.base.tensors import count_examples, map_tensors, named_tensors, widen
+from prectrain.base.tensors import count_examples, map_tensors, widen
 from prectrain.parallel.world import World
-from prectrain.passes.outcome import Method, MicroBatch, Step
-from prectrain.run import non_finite
+from prectrain.passes.outcome import MicroBatch, Step
 from prectrain.run.averages import Averages, as_numbers
+from prectrain.run.feed import Feed
+from prectrain.run.finite import LossWatch, finite_prediction
 from prectrain.run.scoring import Metrics
 from prectrain.run.steps import Steps, Weigher, Weight, is_default
 from prectrain.step.denominators import CountRules, Watched
@@ -23,97 +21,82 @@ from prectrain.step.engine import Engine
 NO_BATCH = object()  # stands in on a rank whose data has ended
 
 
-def eval_mode(engine: Engine) -> AbstractContextManager[None]:
-    return engine.evaluating()
-
-
 def evaluate(
-    steps: Steps, engine: Engine, metrics: Metrics, batches: Iterable[Any], first: Callable[[Any], None] | None = None
+    steps: Steps, engine: Engine, metrics: Metrics, feed: Feed, read: Callable[[Feed], Iterable[object]] = iter
 ) -> dict[str, float]:
-    """Return the loss and the metrics on all ranks' `batches`. `first` is shown this rank's first batch."""
-    with engine.evaluating():
-        try:
-            averages, count = _summed(steps, engine, metrics, batches, first, is_real=True)
-            if not count:
+    """Return the loss and the metrics on all ranks' batches. `read` starts a pass over this rank's."""
+    with engine.evaluating(), metrics.releasing():
+        while True:
+            evaluation = _Evaluation(steps, engine, metrics, is_real=True)
+            if not evaluation.run(read(feed)):
                 raise PrectrainError(
                     f"The data to evaluate at {user_line()} is empty: it gave no batches. If it is a generator, "
                     "which can be read only once, pass a list or a DataLoader."
                 )
-            return metrics.compute(averages.over_ranks(engine.world).means())
-        finally:
-            metrics.release()
+            if not evaluation.losses.finish(can_repeat=not isinstance(feed.source, Iterator)):
+                return metrics.compute(evaluation.averages.over_ranks(engine.world).means())
 
 
-def try_batches(steps: Steps, engine: Engine, metrics: Metrics, batches: Iterable[Any]) -> None:
+def sanity_check(steps: Steps, engine: Engine, metrics: Metrics, batches: Iterable[object]) -> None:
     """Like `evaluate`, but with no result, which a metric may be unable to give for so few examples."""
-    with engine.auditor.evaluation_unaudited(), engine.evaluating():
-        _summed(steps, engine, metrics, batches, None, is_real=False)
-    metrics.reset(steps.metrics, engine)
-    metrics.release()
+    with engine.evaluating(), metrics.releasing():
+        _Evaluation(steps, engine, metrics, is_real=False).run(batches)
+        metrics.reset(steps.metrics, engine)
 
 
-def _summed(
-    steps: Steps,
-    engine: Engine,
-    metrics: Metrics,
-    batches: Iterable[Any],
-    first: Callable[[Any], None] | None,
-    is_real: bool,
-) -> tuple[Averages, int]:
-    averages, count, scorer = Averages(), 0, _Scorer(steps, engine, metrics)
-    losses, has_own_step = non_finite.LossWatch(engine, scorer.run), not is_default(steps, "eval_step")
-    metrics.reset(steps.metrics, engine)
-    for count, (batch, is_own) in enumerate(_in_step(batches, engine.world), start=1):
-        if first and count == 1:
-            first(batch)
-        logged, weight = scorer.run_and_weigh(batch) if is_own else (scorer.run(batch), Weight(0.0, 0.0))
-        values = as_numbers(logged, count_examples(batch))
-        if is_real and engine.auditor.widens:
-            is_finite = not weight.loss or math.isfinite(values.get("loss", 0.0))
-            if engine.auditor.cure_evaluation(partial(scorer.run, batch), is_finite):
-                values = as_numbers(logged := scorer.run(batch), count_examples(batch))
-        losses.see(batch, values.get("loss") if is_real and weight.loss else None)
-        if weight.examples:
-            averages.add(values, weight, part=count == 1 and engine.world.is_main)
-        metrics.update(engine, is_own and bool(weight.examples), logged if has_own_step else None)
-    losses.finish()
-    return averages, count
+class _Evaluation:
+    """Runs `eval_step` on each batch, and adds up what it returns."""
 
-
-class _Scorer:
-    """Runs `eval_step`. A loss of the user's own is watched until it is clear what it is a mean over."""
-
-    def __init__(self, steps: Steps, engine: Engine, metrics: Metrics) -> None:
-        self.steps, self.engine, self.metrics = steps, engine, metrics
+    def __init__(self, steps: Steps, engine: Engine, metrics: Metrics, is_real: bool) -> None:
+        self.steps, self.engine, self.metrics, self.is_real = steps, engine, metrics, is_real
+        self.averages, self.losses = Averages(), LossWatch(engine)
         self._weigher, self._rules = Weigher(steps, engine, training=False), CountRules()
+        self._has_own_step = not is_default(steps, "eval_step")
+        metrics.reset(steps.metrics, engine)
 
-    def run_and_weigh(self, batch: object) -> tuple[dict[str, Any], Weight]:
+    def run(self, batches: Iterable[object]) -> int:
+        """Return the number of batches of the rank that has most."""
+        count, world = 0, self.engine.world
+        for count, (batch, is_own) in enumerate(_in_step(batches, world), start=1):
+            step, again = Step(self.steps.eval_step, [MicroBatch(batch)], False, self._part_weight), True
+            while again:  # after a NaN has been cured
+                logged, weight = self._run_and_weigh(step) if is_own else (self._run(step), Weight(0.0, 0.0))
+                values, pending = as_numbers(logged, count_examples(batch)), list(self.metrics.pending)
+                again = self.losses.see(step, values.get("loss") if self.is_real and weight.loss else None)
+            if weight.examples:
+                self.averages.add(values, weight, part=count == 1 and world.is_main)
+            self.metrics.update(self.engine, pending if weight.examples else [], logged if self._has_own_step else None)
+        return count
+
+    def _run_and_weigh(self, step: Step) -> tuple[dict[str, Any], Weight]:
+        """A loss of the user's own is watched until it is clear what it is a mean over."""
+        batch = step.micro_batches[0].batch
         weight = self._weigher.weigh(batch)
         if not self._weigher.measures:
-            return self.run(batch), weight
+            return self._run(step), weight
         if (count := self._rules.known(batch)) is not None:
-            return self.run(batch), Weight(weight.examples, count)
-        logged = self.run(batch, watched := Watched(self.steps.eval_step))
+            return self._run(step), Weight(weight.examples, count)
+        watched = Watched(step.method)
+        logged = self._run(step._replace(method=watched))
         return logged, Weight(weight.examples, self._rules.learn(batch, watched.denominator(batch)))
 
-    def run(self, batch: object, method: Method | None = None) -> dict[str, Any]:
-        step = Step(method or self.steps.eval_step, [MicroBatch(batch)], False, self._loss_weight)
+    def _run(self, step: Step) -> dict[str, Any]:
         try:
-            return self.engine.evaluate(step, before=self.metrics.pending.clear)
+            return self.engine.evaluate(step, self.metrics.pending.clear, audited=self.is_real)
         except RuntimeError as error:
             if "does not require grad" not in str(error):
                 raise
         with torch.enable_grad():  # the loss itself takes a gradient, as a penalty does
-            return self.engine.evaluate(step, before=self.metrics.pending.clear)
+            return self.engine.evaluate(step, self.metrics.pending.clear, audited=self.is_real)
 
-    def _loss_weight(self, batch: object) -> float | None:
+    def _part_weight(self, part: object) -> float | None:
         pending = list(self.metrics.pending)
-        weight = self._weigher.loss_weight(batch, self._rules, may_run=True)
+        weight = self._weigher.loss_weight(part, self._rules, may_run=True)
         self.metrics.pending[:] = pending  # without what a trial has added
         return weight
 
 
-def _in_step(batches: Iterable[Any], world: World) -> Iterator[tuple[Any, bool]]:
+def _in_step(batches: Iterable[object], world: World) -> Iterator[tuple[object, bool]]:
     """Yield (batch, whether it counts). A rank whose data has ended repeats a batch until all have ended."""
     if world.size == 1:
         yield from zip(batches, repeat(True))
@@ -127,27 +110,15 @@ def _in_step(batches: Iterable[Any], world: World) -> Iterator[tuple[Any, bool]]
         yield (lent, False) if batch is NO_BATCH else (batch, True)
 
 
-def predict(steps: Steps, engine: Engine, batches: Iterable[Any]) -> list[Any]:
-    def run(batch: Any) -> Any:
-        output = engine.predict(Step(steps.forward, [MicroBatch(batch)], training=False))
-        return map_tensors(lambda tensor: widen(tensor.detach().cpu()), output)
+def predict(steps: Steps, engine: Engine, batches: Iterable[object]) -> list[Any]:
+    def on_host(step: Step) -> object:
+        return map_tensors(lambda tensor: widen(tensor.detach().cpu()), engine.predict(step))
 
     outputs = []
     with engine.evaluating():
         # Under fsdp, a forward pass takes every rank.
         for batch, is_own in _in_step(batches, engine.world if engine.strategy.shards else World()):
-            output = run(batch)
-            if not is_own:
-                continue
-            if engine.auditor.widens and engine.auditor.cure_evaluation(partial(run, batch), _is_sound(output)):
-                output = run(batch)
-            if torch.float16 in engine.plan.halves and not _is_sound(output):
-                non_finite.explain(engine, run, [batch], "prediction", alone=True)
-            outputs.append(output)
+            output = finite_prediction(engine, Step(steps.forward, [MicroBatch(batch)], training=False), on_host)
+            if is_own:
+                outputs.append(output)
     return outputs
-
-
-def _is_sound(output: Any) -> bool:
-    """-inf is how scores say "never"."""
-    tensors = [tensor for _, tensor in named_tensors(output) if tensor.is_floating_point()]
-    return not any(tensor.isnan().any() or tensor.isposinf().any() for tensor in tensors)

@@ -18,8 +18,7 @@ from prectrain.base.tensors import checksum, map_tensors, named_tensors
 from prectrain.precision.policy import HALF
 from prectrain.run.callback import Callback
 from prectrain.step.engine import Engine
-from prectrain.step.savepoint import _as_generator as as_generator
-from prectrain.step.savepoint import holds_state
+from prectrain.step.savepoint import as_generator, holds_state
 
 Values = dict[str, dict[Any, object]]  # encoded, by the name of their namespace and their key in it
 

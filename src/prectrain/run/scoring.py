@@ -5,7 +5,7 @@ are pooled instead, in a way that has been tested to give the same.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, product
 from typing import Any, NamedTuple
@@ -56,6 +56,12 @@ class _Batch(NamedTuple):
     examples: int
 
 
+class _Given(NamedTuple):
+    metric: str
+    batch: _Batch
+    values: dict[str, Any]  # those of a function
+
+
 class _Score(NamedTuple):
     """A function's values on one batch, with the two things that they may be a mean over."""
 
@@ -72,7 +78,7 @@ class Metrics:
     """
 
     def __init__(self) -> None:
-        self.pending: list[tuple[str, _Batch, dict[str, Any]]] = []
+        self.pending: list[_Given] = []
         self._objects: dict[str, Any] = {}
         self._functions: dict[str, _Function] = {}
 
@@ -87,9 +93,13 @@ class Metrics:
         for metric in self._objects.values():
             metric.reset()
 
-    def release(self) -> None:
-        """Free the outputs that were kept."""
-        self.pending, self._functions = [], {}
+    @contextmanager
+    def releasing(self) -> Iterator[None]:
+        """Free the outputs that were kept when the block ends."""
+        try:
+            yield
+        finally:
+            self.pending, self._functions = [], {}
 
     def score(self, metrics: Mapping[str, Any], engine: Engine, output: object, batch: object) -> dict[str, Any]:
         """Return the values on this batch of those `metrics` that are functions."""
@@ -98,13 +108,12 @@ class Metrics:
             is_object = is_metric_object(metric)
             given = _Batch(engine.scored(output, batch, metric.update if is_object else metric), count_examples(batch))
             values = {} if is_object else (self._functions.get(name) or _Function(name, metric, engine)).call(given)
-            self.pending.append((name, given, values))
+            self.pending.append(_Given(name, given, values))
             scores |= values
         return scores
 
-    def update(self, engine: Engine, counts: bool, returned: Mapping[str, Any] | None) -> None:
-        """Take in the pending batch. `returned` is what a subclass's `eval_step` made of the functions' values."""
-        own, self.pending = self.pending if counts else [], []
+    def update(self, engine: Engine, own: Sequence[_Given], returned: Mapping[str, Any] | None) -> None:
+        """Take in what a batch left `pending`. `returned` is what a subclass's `eval_step` made of its values."""
         copies: dict[int, Tensor] = {}  # which the functions share
         for name, batch, values in own:
             if name in self._functions:
@@ -162,9 +171,9 @@ class _Function:
 
     def _score(self, batch: _Batch) -> _Score:
         """Call the function outside an evaluation step, but as it is called inside one."""
-        scope, watch = self.engine.scope, Denominators(batch.examples)
+        context, watch = self.engine.context, Denominators(batch.examples)
         arguments = map_tensors(lambda tensor: tensor.to(self.engine.device), batch.arguments)
-        with scope.forward(True), scope.computing_in(torch.float32), watch:
+        with context.forward(True), context.computing_in(torch.float32), watch:
             result = self.function(*arguments)
             values = self._numbers(result, batch.examples)
         denominator = watch.of(result)

@@ -9,7 +9,7 @@ import torch
 
 from prectrain.base.errors import PrectrainError
 from prectrain.base.randomness import preserved_randomness, random_state, set_random_state
-from prectrain.run.evaluation import NO_BATCH, evaluate, try_batches
+from prectrain.run.evaluation import NO_BATCH, evaluate, sanity_check
 from prectrain.run.feed import Feed, check_batches
 from prectrain.run.hooks import Hooks, RolledBack
 from prectrain.run.position import Fingerprint
@@ -55,7 +55,7 @@ class Validation:
         for feed in self.feeds.values():
             if isinstance(feed.source, Sized) and not feed.stateful:
                 with preserved_randomness(engine.device):
-                    try_batches(steps, engine, self.metrics, islice(self._until_stopped(feed), 1))
+                    sanity_check(steps, engine, self.metrics, islice(self._until_stopped(feed), 1))
         self._set_generators(generators)
         engine.runner.check_next()
 
@@ -75,8 +75,7 @@ class Validation:
         try:
             self.hooks.emit("on_validation_start")
             for prefix, feed in self.feeds.items():
-                first = partial(self._recognise, prefix, feed)
-                values = evaluate(self.hooks.trainer, self.engine, self.metrics, self._until_stopped(feed), first)
+                values = evaluate(self.hooks.trainer, self.engine, self.metrics, feed, partial(self._read, prefix))
                 row |= {prefix + name: value for name, value in values.items()}
         except RolledBack:
             raise
@@ -91,6 +90,12 @@ class Validation:
         self._other_data = False
         losses = [row[prefix + "loss"] for prefix in self.feeds if prefix + "loss" in row]
         return row if "val/" in self.feeds or not losses else {"val/loss": sum(losses) / len(losses)} | row
+
+    def _read(self, prefix: str, feed: Feed) -> Iterator[Any]:
+        for index, batch in enumerate(self._until_stopped(feed)):
+            if index == 0:
+                self._recognise(prefix, feed, None if batch is NO_BATCH else batch)
+            yield batch
 
     def _until_stopped(self, feed: Feed) -> Iterator[Any]:
         batches, failed = _lazily(feed, self.state.validated_at), False

@@ -27,8 +27,6 @@ class Mover:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._warned = False
-        self._converts = True
-        self._arrays: dict[int, Any] = {}  # of the latest batch, by the id of the tensor that each became
         self._stream: torch.cuda.Stream | None = None
 
     def pinning_ahead(self, loader: Any) -> AbstractContextManager[None]:
@@ -38,15 +36,7 @@ class Mover:
         return patched([(loader, "pin_memory", True)] if has_workers and self.device.type == "cuda" else [])
 
     def move(self, batch: Any) -> Any:
-        self._arrays = {}
         return map_tensors(self._move_tensor, batch, self._move_object)
-
-    def with_arrays(self, batch: Any) -> Any | None:
-        """Return a moved batch with its arrays again, and leave arrays alone from now on. None if it had none."""
-        arrays, self._arrays = self._arrays, {}
-        restored = map_tensors(lambda tensor: arrays.get(id(tensor), tensor), batch)
-        self._converts &= restored is batch
-        return None if restored is batch else restored
 
     def _move_tensor(self, tensor: Tensor) -> Tensor:
         if tensor.device == self.device:
@@ -70,9 +60,7 @@ class Mover:
         return moved
 
     def _move_object(self, value: Any) -> Any:
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc" and self._converts:
-            tensor = self._move_tensor(torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C")))
-            self._arrays[id(tensor)] = value
-            return tensor
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+            return self._move_tensor(torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C")))
         # Batch classes of other libraries, such as graphs, know how to move themselves.
         return value.to(self.device) if callable(getattr(value, "to", None)) else value
