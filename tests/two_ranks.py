@@ -10,11 +10,11 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from toys import POLICIES, classes, mlp, precise_state, trainer_for
 
-from prectrain import Trainer
+from prectrain import PrecisionPolicy, Trainer
 from prectrain.callbacks import EMA, Checkpoint
-from prectrain.trainer import engine_of
 
 STRATEGIES = ["ddp", "fsdp"]
+SGD = partial(torch.optim.SGD, lr=0.1)
 DATA = TensorDataset(*classes([35])[0])  # the last batches are short, or missing on one rank
 
 
@@ -42,8 +42,6 @@ def global_batch(policy, strategy, size, rank=0):
     sgd = partial(torch.optim.SGD, lr=0.1, momentum=0.9)
     trainer = build(policy, strategy, rank, optimizer=sgd, accumulate=2, clip_norm=0.5, metrics={"sum": Sum()})
     start = weights(trainer)
-    if trainer.plan.loss_scaling:  # low enough that neither run skips a step that the other takes
-        engine_of(trainer).step_state.set_scale(256.0)
     history = trainer.fit(DataLoader(DATA, size, shuffle=True), DataLoader(DATA, size), epochs=2)
     return history, {key: value - start[key] for key, value in weights(trainer).items()}
 
@@ -60,15 +58,41 @@ def resume(policy, strategy, rank, folder):
     return [weights(each) | {f"ema/{k}": v for k, v in each.callbacks[-1].weights.items()} for each in (whole, resumed)]
 
 
-def overflow_on_one_rank(strategy, rank):
+def overflow_on_one_rank(policy, strategy, rank):
     class Overflowing(Trainer):
         def compute_loss(self, batch):
-            return super().compute_loss(batch) * (1e9 if rank else 1e-2)
+            return super().compute_loss(batch) * (100 if rank else 1e-2)
 
-    trainer = build("fp16-amp", strategy, 0, kind=Overflowing)
-    before = weights(trainer)
+    trainer = build(PrecisionPolicy(policy, audit="off"), strategy, 0, kind=Overflowing, optimizer=SGD)
+    start = weights(trainer)
     trainer.fit(classes([4, 4]))
-    return before, weights(trainer), trainer.skipped_steps
+    return weights(trainer)["0.weight"] - start["0.weight"], trainer.skipped_steps
+
+
+def clipped_by_hand(policy, size):
+    class Clipping(Trainer):
+        def train_step(self, batch):
+            self.backward(self.compute_loss(batch))
+            nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)
+            self.step()
+
+    trainer = build(policy, "auto", 0, kind=Clipping, optimizer=SGD)
+    start = weights(trainer)
+    trainer.fit(DataLoader(DATA, size), max_steps=4)
+    return weights(trainer)["0.weight"] - start["0.weight"]
+
+
+def backward_on_one_rank(policy, rank):
+    class Idle(Trainer):
+        def train_step(self, batch):
+            if rank == 0:
+                self.backward(self.compute_loss(batch) * self.world_size)
+            self.step()
+
+    trainer = build(PrecisionPolicy(policy, audit="off"), "auto", 0, kind=Idle, optimizer=SGD, rank_data="split")
+    start = weights(trainer)
+    trainer.fit(classes())
+    return weights(trainer)["0.weight"] - start["0.weight"]
 
 
 def exchanges(strategy, accumulate):
@@ -103,12 +127,17 @@ def main(folder):
         for policy in POLICIES:
             results["global batch", strategy, policy] = global_batch(policy, strategy, 4, rank)
             results["resume", strategy, policy] = resume(policy, strategy, rank, folder / strategy / policy)
-        results["overflow", strategy] = overflow_on_one_rank(strategy, rank)
+        results["overflow", strategy] = [
+            overflow_on_one_rank(policy, strategy, rank) for policy in ("fp16-amp", "fp32")
+        ]
         results["exchanges", strategy] = exchanges(strategy, 1), exchanges(strategy, 4)
         wider = resumable("bf16-pure", strategy, 3)
         wider.load(folder / "alone.pt")
         results["from one rank", strategy] = weights(wider), wider.fit(classes(), epochs=3)
         results["held", strategy] = sum(p.numel() for p in wider.optimizers["model"].param_groups[0]["params"])
+    for policy in ("fp32", "fp16-amp", "fp16-pure"):
+        results["clipped", policy] = clipped_by_hand(policy, 4)
+        results["idle", policy] = backward_on_one_rank(policy, rank)
     results["examples"] = examples_seen(rank)
     torch.save(results, folder / f"rank-{rank}.pt")
     dist.barrier()

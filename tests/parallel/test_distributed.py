@@ -53,11 +53,22 @@ def test_one_processs_checkpoint_loads_on_two_ranks(job, strategy):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_all_ranks_skip_together(job, strategy):
+def test_all_ranks_take_a_step_again_that_overflowed_on_one(job, strategy):
     for rank in job[2]:
-        before, after, skipped = rank["overflow", strategy]
-        assert_same(before, after)
-        assert skipped == 1
+        (moved, skipped), (exact, _) = rank["overflow", strategy]
+        assert skipped == 0 and relative_error(moved, exact) < 0.01
+
+
+@pytest.mark.parametrize("policy", ["fp32", "fp16-amp", "fp16-pure"])
+def test_code_between_backward_and_step_sees_the_mean_over_the_ranks(job, policy):
+    exact = two_ranks.clipped_by_hand("fp32", 8)
+    assert all(relative_error(rank["clipped", policy], exact) < (1e-4 if policy == "fp32" else 0.01) for rank in job[2])
+
+
+@pytest.mark.parametrize("policy", ["fp32", "fp16-amp", "fp16-pure"])
+def test_a_rank_may_leave_out_its_backward_pass(job, policy):
+    first, second = (rank["idle", policy] for rank in job[2])
+    assert torch.equal(first, second) and relative_error(first, two_ranks.backward_on_one_rank("fp32", 0)) < 0.01
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -85,6 +85,7 @@ def test_a_healthy_step_reads_nothing(policy, optimizer):
     record, accumulate = Record(then=lambda _: counts.append(len(reads))), 1 + policy.endswith("pure")
     options = {"scheduler": lr_scheduler.CosineAnnealingLR, "clip_norm": 1.0, "accumulate": accumulate}
     trainer = make(policy, optimizer, "sim", [EMA(), record], norm=True, **options)
+    trainer.batch_weight = lambda batch: 8  # or trials would look for what this loss is a mean over
     trainer.fit(batches(10 * accumulate))
     assert counts[-1] == counts[1] and "waits" not in str(trainer.plan)
 
@@ -110,7 +111,7 @@ def test_steps_are_taken_again_as_a_cpu_takes_them(accelerator, alike, optimizer
         trainer = make("fp16-amp", optimizer, device, [ema, record], True, scheduler=scheduler, clip_norm=0.5)
         (row,) = trainer.fit(batches(14, bad=(4, 5, 13), gain=gain))
         logs = {each["step"]: [each[key] for key in ("lr", "loss_scale", "skipped_steps")] for each in record.logs}
-        return precise_state(trainer), on_cpu(ema.weights), row, logs
+        return on_cpu(trainer.weights()), on_cpu(ema.weights) | precise_state(trainer), row, logs
 
     there, here = run(accelerator), run("cpu")
     assert here[2]["skipped_steps"] == (0 if gain == 100 else 3) and there[3] == here[3]

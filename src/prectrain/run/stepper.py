@@ -12,7 +12,7 @@ from prectrain.run.averages import Averages, LazyLogs, as_numbers
 from prectrain.run.callback import Stage
 from prectrain.run.hooks import Hooks
 from prectrain.run.state import RunState
-from prectrain.run.steps import Steps, is_default, own_loop_weight
+from prectrain.run.steps import Steps, is_default, part_weight
 from prectrain.run.windows import Weighted
 from prectrain.step.engine import Engine
 from prectrain.step.supervisor import Attempt
@@ -23,7 +23,7 @@ _BEFORE_SAVING = [stage for stage in Stage if stage < Stage.SAVE]
 class Stepper:
     def __init__(self, trainer: Steps, engine: Engine, state: RunState, hooks: Hooks) -> None:
         self.trainer, self.engine, self.state, self.hooks = trainer, engine, state, hooks
-        self._weigh = partial(own_loop_weight, trainer, engine)
+        self._weigh = partial(part_weight, trainer, engine)
         self._is_overridden = not all(is_default(trainer, name) for name in ("train_step", "backward", "step"))
 
     def training(self) -> AbstractContextManager[None]:

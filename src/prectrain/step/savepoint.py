@@ -269,6 +269,3 @@ def _refill(container: Container, saved: Any) -> None:
     else:
         container.clear()
         container.update(saved) if isinstance(container, set) else container.extend(saved)
-
-
-_as_generator = as_generator  # SHIM

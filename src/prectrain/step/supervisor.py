@@ -77,6 +77,7 @@ class Attempt:
     start: Sequence[Savepoint] = ()
     updates: list[Applied] = field(default_factory=list)
     loss: Tensor | float | None = None
+    scale: dict[str, float] | None = None  # the loss scaler before it, while its outcome is unread
 
     @property
     def failed_at(self) -> int | None:
@@ -195,12 +196,12 @@ class Supervisor:
         if attempt.listener:
             attempt.listener.count_steps(attempt.number)
             self.updater.strategy.after_step(self.updater.weights.buffers)
-        if self.applied is not False:
-            self.scaler.count_step()
         if attempt.waits:
             self._conclude(attempt)
         else:
             self._queue(attempt)
+        if self.applied is not False:
+            self.scaler.count_step()
         if attempt.listener:
             attempt.listener.end(attempt)
 
@@ -214,6 +215,7 @@ class Supervisor:
 
     def _queue(self, attempt: Attempt) -> None:
         self._unread.append(attempt)
+        attempt.scale = self.scaler.state_dict()
         if attempt.step and self.engine.world.size == 1:  # several ranks have to read at the same step
             batches = named_tensors([each.batch for each in attempt.step.micro_batches])
             self._unread_bytes += sum(each.nbytes for each in attempt.start)
@@ -263,7 +265,7 @@ class Supervisor:
             _roll_back(attempt.updates)
             _restore(attempt.start)
         _roll_back(failed.updates[failed.failed_at :])
-        self.scaler.good_steps = max(self.scaler.good_steps - 1 - len(later), 0)
+        self.scaler.load_state_dict(failed.scale)
         failed.waits = True
         if failed.listener:
             failed.listener.count_steps(failed.number - 1)
