@@ -4,31 +4,36 @@ import math
 import os
 import statistics
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import cycle
+from itertools import cycle, islice, pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
 
-from prectrain.analysis.comparison import compare
+from prectrain.analysis.scratch import first_batches, scratch_run, steps_on
 from prectrain.analysis.tables import aligned
-from prectrain.analysis.twin import Twin, cloned, replaying
 from prectrain.audit.findings import percent
+from prectrain.audit.new.readings import Reading, read
 from prectrain.base.errors import PrectrainError, one_of, require
 from prectrain.base.files import atomic_write
-from prectrain.base.randomness import preserved_randomness
+from prectrain.base.memory import format_bytes
+from prectrain.base.tensors import copied
 from prectrain.graphs.cuda import BACKENDS
+from prectrain.memory.errors import first_line
+from prectrain.memory.measure import Meter, held_bytes
+from prectrain.passes.outcome import Step
 from prectrain.precision import fp8
 from prectrain.precision.policy import FORMATS, PrecisionPolicy
+from prectrain.run.callback import Callback
 from prectrain.trainer import Trainer, engine_of
 
 _GOALS = {"speed": "fastest", "memory": "smallest"}
 _FIGURES = {"speed": "step_time", "memory": "memory"}
 _WARM_UP, _LEAST_STEPS, _MOST_STEPS, _SECONDS = 2, 5, 50, 1.0
 _WARM_UP_OF_OPTIONS = 10  # steps until a pass is compiled, traced twice and recorded
+_LOSS_SCALES = (2.0**16, 2.0**12, 2.0**8, 2.0**4, 1.0)
 
 
 @dataclass(frozen=True)
@@ -37,9 +42,10 @@ class Measurement:
 
     Attributes:
         step_time: the median, in seconds.
-        memory: bytes of weights, gradients, optimizer state and activations saved for the backward pass.
+        memory: the most bytes that the run's tensors hold during a step.
         error: of the whole gradient relative to fp32's, or with no optimizer, of the outputs.
         options: the Trainer's arguments, `cuda_graph` or `compile`, that were switched on for it.
+        savings: those with which it fits the Trainer's `memory`.
     """
 
     policy: PrecisionPolicy
@@ -48,6 +54,7 @@ class Measurement:
     error: float | None = None
     problem: str | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
+    savings: str = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,6 +87,8 @@ class Tuning:
             better = "faster" if self.goal == "speed" else "smaller"
             return f"fp32 wins: no other policy {within} is {better} here."
         exact: Any = self.measurements["fp32"]
+        if exact.problem:
+            return f"{name} is the {_GOALS[self.goal]} policy {within}. fp32 cannot run."
         seconds, size = best.step_time / exact.step_time, best.memory / exact.memory
         gains = f"{seconds:.2f}x the time and {size:.2f}x the memory"
         return f"{name} is the {_GOALS[self.goal]} policy {within}, at {gains} of fp32."
@@ -90,9 +99,9 @@ class Tuning:
             if each.step_time is None or each.memory is None or each.error is None:
                 rows.append([name, "-", "-", "-", f"cannot run: {each.problem}"])
                 continue
-            note = "chosen" if self._is_chosen(each) else "over budget" * (each.error > self.budget)
-            size = f"{each.memory / 1e6:,.2f} MB" if each.memory >= 1e6 else f"{each.memory / 1e3:.1f} kB"
-            rows.append([name, f"{each.step_time * 1e3:,.2f} ms", size, percent(each.error), note])
+            verdict = "chosen" if self._is_chosen(each) else "over budget" if each.error > self.budget else ""
+            note = "; ".join(filter(None, (verdict, each.savings)))
+            rows.append([name, f"{each.step_time * 1e3:,.2f} ms", format_bytes(each.memory), percent(each.error), note])
         options = "".join(f", {key}={value}" for key, value in self.options.items())
         pin = f"The trainer is unchanged. To use this choice, pass precision={self.policy!r}{options}."
         return "\n".join([f"Measured {self._setting}.", "", *aligned(rows), "", self._verdict(), pin])
@@ -108,7 +117,7 @@ def tune(
     limit: int = 4,
     compile: bool | None = None,
 ) -> Tuning:
-    """Measure every policy on copies of the trainer, and recommend one. The trainer keeps its own.
+    """Measure every policy under the trainer's `memory` setting, and recommend one. The trainer stays as it is.
 
     Args:
         goal: "speed" for the fastest policy, or "memory" for the smallest.
@@ -121,13 +130,13 @@ def tune(
     if isinstance(budget, bool) or not isinstance(budget, int | float) or not budget >= 0:
         raise PrectrainError(f"budget must be a relative error of at least 0, such as 0.1, but is {budget!r}.")
     require(compile is None or isinstance(compile, bool), "compile", compile, "true, false or None")
-    with replaying(trainer, batches, limit) as taken:
-        bench = _Bench(trainer, taken, budget)
-        bench.measure_policies()
-        bench.measure_options(trainer.device.type == "cuda" if compile is None else compile)
+    bench = _Bench(trainer, first_batches(trainer, batches, limit), budget)
+    bench.measure_policies()
+    bench.measure_options(trainer.device.type == "cuda" if compile is None else compile)
     measured, best = bench.rows, bench.rows[bench.best(goal)]
-    threads = torch.get_num_threads()
-    setting = f"on {trainer.device}" + f" with {threads} thread{'s' * (threads > 1)}" * (trainer.device.type == "cpu")
+    setting, threads = f"on {trainer.device}", torch.get_num_threads()
+    if trainer.device.type == "cpu":
+        setting += " with 1 thread" if threads == 1 else f" with {threads} threads"
     measure = "gradient" if trainer.optimizers else "output"
     result = Tuning(best.policy, measured, goal, budget, setting, measure, best.options)
     if path is not None:
@@ -149,18 +158,22 @@ class _Bench:
     def __init__(self, trainer: Trainer, batches: list[Any], budget: float) -> None:
         self.trainer, self.batches, self.budget = trainer, batches, budget
         self.rows: dict[str, Measurement] = {}
-        self._scales: dict[str, float] = {}  # a step that overflows is skipped, and would look fast
 
     def measure_policies(self) -> None:
+        engine = engine_of(self.trainer)
         policies = _candidates(self.trainer.policy, self.trainer.device)
-        self.rows["fp32"] = self._measure("fp32", policies.pop("fp32"))
-        if self.rows["fp32"].error == math.inf:
-            raise PrectrainError("These batches give NaN or infinity in fp32. Check the data and the weights.")
-        for name, policy in policies.items():
-            try:
-                self.rows[name] = self._measure(name, policy)
-            except Exception as error:  # fp32 ran, so the policy is the cause
-                self.rows[name] = Measurement(policy, problem=_first_line(error))
+        with steps_on(self.trainer, self.batches) as steps:
+            exact = [read(engine, step, engine.plan.under(policies["fp32"])) for step in steps]
+            if not all(each.is_finite() for each in exact):
+                raise PrectrainError("These batches give NaN or infinity in fp32. Check the data and the weights.")
+            for name, policy in policies.items():
+                try:
+                    error = 0.0 if name == "fp32" else self._error(policy, steps, exact)
+                    self.rows[name] = replace(self._run(policy, error), error=error)
+                except Exception as failure:  # fp32's trial ran, so the policy or its memory is the cause
+                    self.rows[name] = Measurement(policy, problem=first_line(failure))
+        if not self._usable():
+            raise PrectrainError(f"No policy within the budget can run. In fp32: {self.rows['fp32'].problem}")
 
     def measure_options(self, compile: bool) -> None:
         """A graph is cheap to try, and can change which policy wins. Compiling is not, so only the winner is."""
@@ -169,7 +182,7 @@ class _Bench:
             has_graphs = self._try(name, cuda_graph=True)
             if not has_graphs:  # the step is the cause, whatever the policy
                 break
-        if compile and not engine_of(self.trainer).settings.compile:
+        if compile and engine_of(self.trainer).settings.compile in (False, "auto"):
             name = self.best("speed").partition(" + ")[0]
             if self._try(name, compile=True) and has_graphs:
                 self._try(name, compile=True, cuda_graph=True)
@@ -178,67 +191,69 @@ class _Bench:
         return min(self._usable(), key=lambda name: getattr(self.rows[name], _FIGURES[goal]))
 
     def _usable(self) -> list[str]:
-        errors = {name: math.inf if each.error is None else each.error for name, each in self.rows.items()}
-        return [name for name, error in errors.items() if name == "fp32" or self.budget >= error != math.inf]
+        errors = {name: each.error for name, each in self.rows.items() if each.error not in (None, math.inf)}
+        return [name for name, error in errors.items() if error is not None and error <= self.budget]
 
-    def _measure(self, name: str, policy: PrecisionPolicy) -> Measurement:
-        error, self._scales[name], _ = compare(self.trainer, policy, self.batches)
-        memory = _memory(Twin(self.trainer, policy), self.batches[0], self._scales[name])
-        return Measurement(policy, self._step_time(name, policy), memory, error)
+    def _error(self, policy: PrecisionPolicy, steps: list[Step], exact: list[Reading]) -> float:
+        """Compare trials under `policy` with those in fp32, at the largest loss scale that is finite."""
+        engine, distances, sizes = engine_of(self.trainer), [], []
+        plan, kind = engine.plan.under(policy), "gradient" if engine.optimizers else "output"
+        for step, wanted in zip(steps, exact, strict=True):
+            readings = (read(engine, step, plan, scale) for scale in (_LOSS_SCALES if plan.loss_scaling else (1.0,)))
+            if (found := next((each for each in readings if each.is_finite()), None)) is None:
+                return math.inf
+            distances += [found.distance(wanted, part) for part in wanted.parts if part.kind == kind]
+            sizes += [wanted.size(part) for part in wanted.parts if part.kind == kind]
+        return math.hypot(*distances) / math.hypot(*sizes) if any(sizes) else 0.0
 
     def _try(self, name: str, **options: bool) -> bool:
         """Add a row for a policy with `options`. Its memory and its error are taken to be the policy's."""
         plain = self.rows[name]
         try:
-            row = replace(plain, step_time=self._step_time(name, plain.policy, **options), options=options)
+            with scratch_run(self.trainer, policy=plain.policy, accumulate=1, **{"cuda_graph": False, **options}):
+                seconds = _step_time(self.trainer, self.batches, _WARM_UP_OF_OPTIONS)
+            row = replace(plain, step_time=seconds, options=options)
         except Exception as error:
-            row = Measurement(plain.policy, problem=_first_line(error), options=options)
+            row = Measurement(plain.policy, problem=first_line(error), options=options)
         self.rows[" + ".join([name, *options])] = row
         return row.problem is None
 
-    def _step_time(self, name: str, policy: PrecisionPolicy, **options: bool) -> float:
-        twin = Twin(self.trainer, policy, **{"compile": engine_of(self.trainer).settings.compile, **options})
-        twin.scale = self._scales[name]
-        warm_up = _WARM_UP_OF_OPTIONS if options else _WARM_UP
-        return statistics.median(_step_times(twin, self.batches, self.trainer.device, warm_up))
+    def _run(self, policy: PrecisionPolicy, error: float) -> Measurement:
+        if error == math.inf:
+            return Measurement(policy, error=error, problem="it gives NaN or infinity")
+        with scratch_run(self.trainer, policy=policy, cuda_graph=False, accumulate=1):
+            engine = engine_of(self.trainer)
+            seconds = _step_time(self.trainer, self.batches, _WARM_UP)
+            with Meter(self.trainer.device) as meter:
+                _clock(self.trainer, self.batches, len(self.batches))
+            memory, savings = sum(held_bytes(engine.plan, engine.weights).values()) + meter.peak, engine.plan.savings
+        return Measurement(policy, seconds, memory, savings=str(savings) if savings else "")
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]
+def _step_time(trainer: Trainer, batches: list[Any], warm_up: int) -> float:
+    *_, estimate = _clock(trainer, batches, warm_up)
+    count = min(max(math.ceil(_SECONDS / estimate), _LEAST_STEPS), _MOST_STEPS)
+    return statistics.median(_clock(trainer, batches, count))
 
 
-def _memory(twin: Twin, batch: Any, scale: float) -> int:
-    """Count the bytes. A CPU has no allocator to ask, and this way every device gives the same answer."""
-    saved: dict[int, UntypedStorage] = {}  # kept alive, or a later one could take the same id
-
-    def note(tensor: Tensor) -> Tensor:
-        saved.update(_storages([tensor]))
-        return tensor.detach()
-
-    twin.scale = scale
-    twin.replay(batch, step=True)  # the first step makes the optimizer's state
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        twin.replay(batch)
-    gradients = sum(param.nbytes for param in set(twin.params.values()) if param.grad is not None)
-    return sum(each.nbytes() for each in (saved | _storages(twin.state())).values()) + gradients
+def _clock(trainer: Trainer, batches: list[Any], count: int) -> list[float]:
+    """Take `count` steps of a scratch run, and return the seconds of each."""
+    watch, data = _Stopwatch(), map(copied, islice(cycle(batches), count))  # a step may write to its batch
+    if trainer.optimizers:
+        trainer.callbacks = [watch]
+        trainer.fit(data)
+    else:
+        for batch in data:
+            trainer.predict([batch])
+            watch.on_step_end(trainer, {})
+    return [end - start for start, end in pairwise(watch.times)]
 
 
-def _storages(tensors: Iterable[Tensor]) -> dict[int, UntypedStorage]:
-    dense = [tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided]
-    return {id(storage): storage for storage in dense}
+class _Stopwatch(Callback):
+    def __init__(self) -> None:
+        self.times = [time.perf_counter()]
 
-
-def _step_times(twin: Twin, batches: list[Any], device: torch.device, warm_up: int) -> Iterator[float]:
-    spent = 0.0
-    with twin.session(), preserved_randomness(device):
-        for number, batch in zip(range(-warm_up, _MOST_STEPS), cycle(batches)):
-            fresh, started = cloned(batch), time.perf_counter()
-            twin.run(fresh, step=True)
-            if device.type != "cpu":
-                torch.accelerator.synchronize(device)
-            if number >= 0:
-                seconds = time.perf_counter() - started
-                spent += seconds
-                yield seconds
-            if number + 1 >= _LEAST_STEPS and spent > _SECONDS:
-                return
+    def on_step_end(self, trainer: Trainer, logs: Mapping[str, float]) -> None:
+        if trainer.device.type != "cpu":
+            torch.accelerator.synchronize(trainer.device)
+        self.times.append(time.perf_counter())

@@ -65,14 +65,16 @@ class _Choice:
         sizes: of the steps that were found to fit, as `_size_of` gives them.
         expected: the bytes that the run was then expected to hold between steps.
         steps: how many have been taken since.
-        for_trials: once sought, the savings with which a trial in fp32 fits, or None if none do.
+        upcoming: the step that has been prepared and not yet taken.
+        for_trials: by a step's method and size, the savings with which it fits in fp32, or None if none do.
     """
 
     savings: Savings = _NOTHING
     sizes: list[list[int]] = field(default_factory=list)
     expected: int = 0
     steps: int = 0
-    for_trials: list[Savings | None] = field(default_factory=list)
+    upcoming: Step | None = None
+    for_trials: dict[tuple[object, ...], Savings | None] = field(default_factory=dict)
 
 
 class _Parts:
@@ -95,6 +97,7 @@ class Planner:
     def __init__(self, host: Host) -> None:
         self.host = host
         self._trying: tuple[Savings, Survey | None] | None = None  # during a trial
+        self._is_splitting = False
         self._is_in_step = False  # whether the savings for the pass in progress are in force already
         self._said: set[str] = set()
         self._start()
@@ -109,10 +112,11 @@ class Planner:
         self._limit = nullcontext() if self._setting == "off" else HostLimit(host.device, ranks)
 
     def reset(self) -> None:
-        """Choose anew, as the setting or the policy has changed. "auto" keeps what it has been forced to."""
-        kept = self._choices[_TRAINING].savings if self._setting == self.host.settings.memory == "auto" else _NOTHING
+        """Choose anew at the next step. If only the policy has changed, a step in progress keeps its savings."""
+        choices = self._choices if self._setting == self.host.settings.memory else {}
         self._start()
-        self._adopt(self._choices[_TRAINING], kept)
+        self._choices |= {key: _Choice(each.savings, upcoming=each.upcoming) for key, each in choices.items()}
+        self._adopt(self._choices[_TRAINING], self._choices[_TRAINING].savings)
 
     @cached_property
     def _parts(self) -> _Parts:
@@ -131,7 +135,11 @@ class Planner:
     def prepare(self, step: Step) -> None:
         """Choose savings ahead of a step, where "min" or a size asks for that. Call it once for each step."""
         choice = self._choice(step)
-        choice.steps += 1
+        choice.upcoming, choice.steps = step, choice.steps + 1
+        if self._setting in ("auto", "off") and choice.savings.micro_batches == 1:
+            return
+        if any(map(torch.nn.parameter.is_lazy, self.host.weights.params.values())) and choice.steps == 1:
+            return  # a trial could not undo their taking a shape
         if step.training and choice.savings.micro_batches > 1 and choice.steps in _RECHECKS:
             self._recheck(step, choice)
         if (self._setting == "min" and not choice.sizes) or (self._budget and self._is_untried(step, choice)):
@@ -140,7 +148,7 @@ class Planner:
 
     def take(self, step: Step, attempt: Callable[[], Result]) -> Result:
         """Return `attempt()`, which runs the passes of `step` and on an error puts back what they changed."""
-        has_failed = False
+        has_failed, self._choice(step).upcoming = False, None
         while True:
             try:
                 with self._limit:
@@ -204,16 +212,15 @@ class Planner:
     def _choose(self, step: Step, choice: _Choice, cause: str | None = None, has_failed: bool = False) -> None:
         """Settle on savings that fit. `cause` is the device's error. If the step `has_failed` before, save more."""
         search, ran_out = self._search(step), cause is not None
+        current = choice.savings if ran_out or choice.sizes else _NOTHING
         try:
             if self._setting == "min" and not ran_out:
                 fit = search.smallest()
-            elif has_failed or not (fit := search.fit(choice.savings, ran_out)):
-                fit = (
-                    search.most(choice.savings) if self._setting == "min" else search.cheapest(choice.savings, ran_out)
-                )
+            elif has_failed or not (fit := search.fit(current, ran_out)):
+                fit = search.most(current) if self._setting == "min" else search.cheapest(current, ran_out)
         except DoesNotFit as failure:
             raise self._refusal(search, failure, cause) from None
-        choice.expected, choice.for_trials = search.footprint.held + search.footprint.coming, []
+        choice.expected, choice.for_trials = search.footprint.held + search.footprint.coming, {}
         if fit.savings != choice.savings or ran_out:
             self._adopt(choice, fit.savings)
             self._announce(search, fit, ran_out)
@@ -226,7 +233,7 @@ class Planner:
         elif verdict not in (None, NOT_FINITE):
             self._adopt(choice, replace(choice.savings, micro_batches=1, shared_draws=False))
             self._say(f"batches are no longer split to save memory, since {verdict}.")
-            choice.for_trials = []
+            choice.for_trials = {}
             if self._budget:
                 choice.sizes = []
 
@@ -277,36 +284,50 @@ class Planner:
     # Trials.
 
     def trial(self, step: Step, plan: Plan, **options: Any) -> Outcome:
-        """Run another's `Trial`. Where memory is short, it has the savings with which a trial in fp32 fits."""
-        choice, savings = self._choice(step), _NOTHING
-        if self._budget or self._setting == "min" or choice.savings:
-            choice.for_trials = choice.for_trials or [self._savings_for_trials(step, choice.savings)]
-            if (found := choice.for_trials[0]) is None:
-                raise OutOfMemory(f"A trial of the step in fp32 does not fit, with memory={self._setting!r}.")
-            savings = found
-        if options.get("compiled"):  # it is to run as the step does
-            savings = choice.savings
-        return self._run_trial(
-            step, plan if savings == plan.savings else replace(plan, savings=savings), None, **options
-        )
+        """Run a `Trial` for someone else, within the memory.
 
-    def _savings_for_trials(self, step: Step, own: Savings) -> Savings | None:
-        plan = self.host.plan
-        if not plan.halves:
-            return own
-        search = self._search(step, plan.under(PrecisionPolicy(repair=plan.policy.repair)))
-        search = replace(search, footprint=search.footprint._replace(gradients={}, summed={}))  # it keeps samples
-        try:
-            return (search.smallest() if self._setting == "min" else search.most()).savings
-        except DoesNotFit:
-            return None
+        Where that is short, all the trials of one step have the same savings, so that they can be compared: those
+        with which it fits in fp32.
+        """
+        choice = self._choice(step)
+        if self._is_splitting:  # this one weighs a part of a batch
+            savings = replace(self._trying[0] if self._trying else choice.savings, micro_batches=1, shared_draws=False)
+        elif options.get("compiled"):  # this one is to run as the step does
+            savings = choice.savings
+        elif self._budget or self._setting == "min" or choice.savings:
+            savings = self._savings_for_trials(step, choice)
+        else:
+            try:
+                return self._run_trial(step, plan, _NOTHING, None, **options)
+            except Exception as error:
+                can_retry = self._setting == "auto" and self.host.world.size == 1 and not options.get("around")
+                if not (can_retry and is_out_of_memory(error)):
+                    raise
+            savings = self._savings_for_trials(step, choice)
+        return self._run_trial(step, plan, savings, None, **options)
+
+    def _savings_for_trials(self, step: Step, choice: _Choice) -> Savings:
+        plan, real = self.host.plan, choice.upcoming
+        if real and not plan.halves and (choice.savings or choice.sizes):
+            return choice.savings
+        step = real or step
+        if (key := (getattr(step.method, "__qualname__", ""), *self._size_of(step))) not in choice.for_trials:
+            search = self._search(step, plan.under(PrecisionPolicy(repair=plan.policy.repair)))
+            search = replace(search, footprint=search.footprint._replace(gradients={}, summed={}))  # samples are kept
+            try:
+                choice.for_trials[key] = (search.smallest() if self._setting == "min" else search.most()).savings
+            except DoesNotFit:
+                choice.for_trials[key] = None
+        if (savings := choice.for_trials[key]) is None:
+            raise OutOfMemory(f"A trial of the step in fp32 does not fit, with memory={self._setting!r}.")
+        return savings
 
     def _shared_trial(self, step: Step, plan: Plan, survey: Survey | None, **options: Any) -> Outcome:
         with self._together(step):
-            return self._run_trial(step, plan, survey, **options)
+            return self._run_trial(step, plan, plan.savings, survey, **options)
 
-    def _run_trial(self, step: Step, plan: Plan, survey: Survey | None, **options: Any) -> Outcome:
-        with patched([(self, "_trying", (plan.savings, survey))]), self._limit:
+    def _run_trial(self, step: Step, plan: Plan, savings: Savings, survey: Survey | None, **options: Any) -> Outcome:
+        with patched([(self, "_trying", (savings, survey))]), self._limit:
             return self.host.run_trial(step, plan, **options)
 
     # Putting savings in force.
@@ -324,7 +345,8 @@ class Planner:
 
         if savings.micro_batches == 1:
             return saving(micro_batch.batch, micro_batch.share, last)
-        return run_in_parts(step, savings, plan.device, micro_batch, last, saving, self._world(step).size > 1)
+        with patched([(self, "_is_splitting", True)]):
+            return run_in_parts(step, savings, plan.device, micro_batch, last, saving, self._world(step).size > 1)
 
     def own_loop(self) -> AbstractContextManager[None]:
         """Return the context for a pass of the user's own loop. That cannot be tried, so a size counts as "min"."""
