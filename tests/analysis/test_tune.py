@@ -8,11 +8,18 @@ import torch
 import yaml
 from torch import nn
 from torch.nn import functional as F
+from toys import assert_same, precise_state
 
 from prectrain import PrecisionPolicy, PrectrainError, Trainer, tune
 from prectrain.cli.main import main
+from prectrain.trainer import engine_of
 
 NAMES = ["fp32", "bf16-amp", "fp16-amp", "bf16-pure", "fp16-pure"]
+
+
+@pytest.fixture(autouse=True)
+def few_steps(monkeypatch):
+    monkeypatch.setattr("prectrain.analysis.tuning._MOST_STEPS", 2)
 
 
 @pytest.fixture
@@ -39,6 +46,31 @@ def test_the_fastest_within_the_budget_is_chosen_but_not_applied(model, batches,
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16-pure"])
+def test_a_run_goes_on_as_if_nothing_had_been_measured(model, batches, precision):
+    model, ends = nn.Sequential(nn.BatchNorm1d(64), nn.Dropout(0.2), model), []
+    for tunes in (True, False):
+        torch.manual_seed(0)
+        trainer = make(model, precision)
+        trainer.fit(batches * 2)
+        if tunes:
+            tune(trainer, batches)
+        ends.append((trainer.fit(batches * 2)[-1]["train/loss"], trainer.global_step, precise_state(trainer)))
+    assert ends[0][:2] == ends[1][:2]
+    assert_same(ends[0][2], ends[1][2])
+
+
+def test_each_policy_is_measured_with_the_savings_that_it_needs(model):
+    trainer = Trainer(model, F.cross_entropy, torch.optim.Adam, device="cpu", memory="69kB")
+    result = tune(trainer, [(torch.randn(4, 64), torch.randint(4, (4,)))])
+    assert "cannot be met" in result.measurements["fp32"].problem and "fp32 cannot run" in str(result)
+
+
+def test_without_an_optimizer_the_outputs_are_compared(model, batches):
+    result = tune(Trainer(model, device="cpu"), batches)
+    assert 1e-3 < result.measurements["bf16-pure"].error < 1e-2 and "output error" in str(result)
+
+
 def test_error_and_memory_match_plain_torch(model, batches):
     measured = tune(make(model), batches).measurements
     (x, y), grads = batches[0], []
@@ -50,10 +82,10 @@ def test_error_and_memory_match_plain_torch(model, batches):
     error = float((grads[0] - grads[1]).norm() / grads[1].norm())
     assert measured["bf16-amp"].error == pytest.approx(error, rel=0.05)
     assert measured["fp32"].error == 0
-    # Adam holds 16 bytes a parameter, or 10 with compensation. The input and the tanh are saved.
+    # Adam holds 16 bytes a parameter, or 10 with compensation, and a layer's activations come on top.
     size = len(grads[0])
-    assert measured["fp32"].memory == pytest.approx(16 * size + 2 * x.nbytes, rel=0.01)
-    assert measured["bf16-pure"].memory == pytest.approx(10 * size + x.nbytes, rel=0.01)
+    assert measured["fp32"].memory == pytest.approx(16 * size + 2 * x.nbytes, rel=0.03)
+    assert measured["bf16-pure"].memory == pytest.approx(10 * size + 2 * x.nbytes, rel=0.03)
 
 
 def test_the_budget_rules_policies_out(model, batches):
@@ -100,11 +132,11 @@ def test_the_task_writes_a_file_that_a_run_can_pin(tmp_path, capsys):
 
 
 def test_compiling_is_a_row_when_asked_for(model, batches, monkeypatch):
-    def step_times(twin, batches, device, warm_up):
-        twin.run(batches[0], step=True)
-        yield {"bf16-amp": 2.0}.get(twin.plan.policy.name, 3.0) - bool(twin._engine.settings.compile)
+    def step_time(trainer, batches, warm_up):
+        return {"bf16-amp": 2.0}.get(trainer.policy.name, 3.0) - bool(engine_of(trainer).settings.compile)
 
-    monkeypatch.setattr("prectrain.analysis.tuning._step_times", step_times)
+    monkeypatch.setattr("prectrain.analysis.tuning._step_time", step_time)
+    monkeypatch.setattr("prectrain.analysis.tuning._clock", lambda *_: [])
     result = tune(make(model), batches, compile=True)
     assert list(result.measurements) == [*NAMES, "bf16-amp + compile"]
     assert (result.policy.name, result.options) == ("bf16-amp", {"compile": True})

@@ -47,7 +47,7 @@ def explained(
     sizes = held_bytes(plan, weights)
     if training:
         sizes["gradients"] = tensor_bytes(param for param in weights.params.values() if param.requires_grad)
-        sizes["optimizer state"] += coming_bytes(plan, weights)
+        sizes["optimizer state"] += coming_bytes(weights)
     advice = [*fixes]
     if settings.memory == "off":
         advice.append('memory="auto", which takes the step again with the savings that make it fit')

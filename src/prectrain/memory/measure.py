@@ -13,7 +13,7 @@ from prectrain.base.memory import format_bytes
 from prectrain.base.tensors import local_part, named_tensors
 from prectrain.optim.weights import Weights
 from prectrain.precision.plan import Plan
-from prectrain.precision.policy import HALF, PrecisionPolicy
+from prectrain.precision.policy import HALF
 
 # Operators whose result can be far larger than their operands.
 _EXPANDING = frozenset(("mm", "addmm", "bmm", "baddbmm", "convolution", "embedding", "empty", "zeros", "full"))
@@ -134,13 +134,13 @@ def footprint_of(plan: Plan, weights: Weights, training: bool) -> Footprint:
     gradients = {name: tensor_bytes([param]) for name, param in trained.items()}
     # Half-precision gradients are added up with a residual.
     summed = {name: size * (2 if trained[name].dtype in HALF else 1) for name, size in gradients.items()}
-    coming = coming_bytes(plan, weights)
+    coming = coming_bytes(weights)
     if weights.strategy.world.size > 1 and not weights.strategy.shards:
         coming += tensor_bytes(trained.values())  # the buckets of the all-reduce
     return Footprint(held, coming, gradients, summed)
 
 
-def coming_bytes(plan: Plan, weights: Weights) -> int:
+def coming_bytes(weights: Weights) -> int:
     """Estimate what the optimizers' first update will add to `held_bytes`, from the names of their options."""
     total = 0
     for optimizer in weights.optimizers:
@@ -148,13 +148,7 @@ def coming_bytes(plan: Plan, weights: Weights) -> int:
             moments = 2 * ("betas" in group) + sum(bool(group.get(key)) for key in ("amsgrad", "momentum", "alpha"))
             for param in group["params"]:
                 if param.requires_grad and not optimizer.state.get(param) and not torch.nn.parameter.is_lazy(param):
-                    moment, extra = _bytes_for_each(plan.policy, param.dtype)
+                    moment = weights.storage.moments(param.dtype).dtype.itemsize
+                    extra = getattr(weights.storage.weights(param.dtype).extra_dtype, "itemsize", 0)
                     total += param.numel() * (moments * moment + (0 if param in weights.extra else extra))
     return total
-
-
-def _bytes_for_each(policy: PrecisionPolicy, dtype: torch.dtype) -> tuple[int, int]:
-    """Return the bytes of one moment, and of the residual or master copy, for each element of a weight."""
-    update = policy.update if policy.update != "auto" else "kahan" if dtype == torch.bfloat16 else "master"
-    extra = {"kahan": 2, "master": 4}.get(update, 0) if dtype in HALF else 0
-    return 1 if policy.state == "8bit" else max(dtype.itemsize, extra), extra
