@@ -61,7 +61,7 @@ def test_a_run_goes_on_as_if_nothing_had_been_measured(model, batches, precision
 
 
 def test_each_policy_is_measured_with_the_savings_that_it_needs(model):
-    trainer = Trainer(model, F.cross_entropy, torch.optim.Adam, device="cpu", memory="69kB")
+    trainer = Trainer(model, F.cross_entropy, torch.optim.Adam, device="cpu", memory="90kB")
     result = tune(trainer, [(torch.randn(4, 64), torch.randint(4, (4,)))])
     assert "cannot be met" in result.measurements["fp32"].problem and "fp32 cannot run" in str(result)
 
@@ -82,9 +82,9 @@ def test_error_and_memory_match_plain_torch(model, batches):
     error = float((grads[0] - grads[1]).norm() / grads[1].norm())
     assert measured["bf16-amp"].error == pytest.approx(error, rel=0.05)
     assert measured["fp32"].error == 0
-    # Adam holds 16 bytes a parameter, or 10 with compensation, and a layer's activations come on top.
+    # Adam holds 16 bytes a parameter, or 10 with compensation. torch's own has two temporaries for each weight.
     size = len(grads[0])
-    assert measured["fp32"].memory == pytest.approx(16 * size + 2 * x.nbytes, rel=0.03)
+    assert measured["fp32"].memory == pytest.approx(16 * size + 2 * (model[0].weight.nbytes + x.nbytes), rel=0.01)
     assert measured["bf16-pure"].memory == pytest.approx(10 * size + 2 * x.nbytes, rel=0.03)
 
 

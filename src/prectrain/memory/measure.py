@@ -118,18 +118,20 @@ class Footprint(NamedTuple):
         held: what is there already, so that it needs no allocating.
         coming: what later steps will find there too, such as the state that an optimizer's first update makes.
         gradients, summed: by parameter, from the time that it has a gradient; `summed` if that is accumulated.
+        update: the optimizer's temporaries, which come once the activations have gone.
     """
 
     held: int
     coming: int
     gradients: Mapping[str, int]
     summed: Mapping[str, int]
+    update: int
 
 
 def footprint_of(plan: Plan, weights: Weights, training: bool) -> Footprint:
     held = sum(held_bytes(plan, weights).values())
     if not training:
-        return Footprint(held, 0, {}, {})
+        return Footprint(held, 0, {}, {}, 0)
     trained = {name: param for name, param in weights.params.items() if param.requires_grad}
     gradients = {name: tensor_bytes([param]) for name, param in trained.items()}
     # Half-precision gradients are added up with a residual.
@@ -137,7 +139,12 @@ def footprint_of(plan: Plan, weights: Weights, training: bool) -> Footprint:
     coming = coming_bytes(weights)
     if weights.strategy.world.size > 1 and not weights.strategy.shards:
         coming += tensor_bytes(trained.values())  # the buckets of the all-reduce
-    return Footprint(held, coming, gradients, summed)
+    groups = [group for optimizer in weights.optimizers for group in optimizer.param_groups]
+    update = 0  # as in our kernels, which step the weights of a half-precision policy
+    if not plan.halves and any("betas" in group and not group.get("fused") for group in groups):
+        # torch's Adam makes its denominator twice for each weight in turn on a CPU, and once for all on a GPU.
+        update = 2 * max(gradients.values(), default=0) if plan.device.type == "cpu" else sum(gradients.values())
+    return Footprint(held, coming, gradients, summed, update)
 
 
 def coming_bytes(weights: Weights) -> int:

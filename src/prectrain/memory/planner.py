@@ -313,9 +313,12 @@ class Planner:
         step = real or step
         if (key := (getattr(step.method, "__qualname__", ""), *self._size_of(step))) not in choice.for_trials:
             search = self._search(step, plan.under(PrecisionPolicy(repair=plan.policy.repair)))
-            search = replace(search, footprint=search.footprint._replace(gradients={}, summed={}))  # samples are kept
+            footprint = search.footprint._replace(gradients={}, summed={}, update=0)  # a trial keeps only samples
+            # Outside a run's steps, as for `tune`, a result is worth more than keeping to the size.
+            search = replace(search, footprint=footprint, room=search.room if real else None)
+            is_least = self._setting == "min" or (self._budget and not real)
             try:
-                choice.for_trials[key] = (search.smallest() if self._setting == "min" else search.most()).savings
+                choice.for_trials[key] = (search.smallest() if is_least else search.most()).savings
             except DoesNotFit:
                 choice.for_trials[key] = None
         if (savings := choice.for_trials[key]) is None:

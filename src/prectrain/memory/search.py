@@ -192,6 +192,7 @@ class Search:
             with meter:
                 allocate(footprint.coming, spare, *(waiting.pop(name) for name in list(waiting) if accumulates))
                 yield
+                allocate(footprint.update)
 
         try:
             self.trial(step, replace(self.plan, savings=tried), survey, keep=keep, around=metered())
