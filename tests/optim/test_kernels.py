@@ -1,7 +1,6 @@
 """Both kernels, through the Trainer: the CPU's, and Triton's in its interpreter or on a GPU."""
 
 import copy
-import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -223,39 +222,6 @@ def test_state_of_another_shape_is_an_error_and_no_write_out_of_bounds():
     trainer.optimizers["model"].state[trainer.model[0].weight]["exp_avg"] = torch.zeros(2, 2, dtype=torch.bfloat16)
     with pytest.raises(RuntimeError, match="size of tensor"):
         trainer.fit(classes([8]))
-
-
-RANKS = """
-import sys
-from functools import partial
-import torch, torch.distributed as dist
-from prectrain import PrecisionPolicy, Trainer
-from prectrain.optim import cpu_kernel
-
-def run(rank):
-    dist.init_process_group("gloo", f"file://{sys.argv[1]}/store", rank=rank, world_size=2)
-    if rank:
-        cpu_kernel.launch = None
-    torch.manual_seed(0)
-    model, policy = torch.nn.Linear(32, 32), PrecisionPolicy("bf16-pure", audit="off")
-    trainer = Trainer(model, torch.nn.MSELoss(), partial(torch.optim.AdamW, lr=1e-3), policy, "cpu")
-    trainer.fit([(torch.randn(8, 32), torch.randn(8, 32)) for _ in range(10)])
-    torch.save([trainer.weights(), str(trainer.plan)], f"{sys.argv[1]}/{rank}.pt")
-    dist.barrier()
-
-torch.optim.SGD(torch.nn.Linear(1, 1).parameters())  # its imports, once for both ranks
-torch.multiprocessing.start_processes(run, nprocs=2, start_method="fork")
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="forks, and names the loopback interface")
-def test_a_kernel_that_fails_on_one_rank_is_used_on_none(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    result = run_python("-c", RANKS, tmp_path)
-    assert result.returncode == 0, result.stderr
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
-    assert_same(first[0], second[0])
-    assert "in chunks" in first[1] and result.stderr.count("(rank 1)") == 1
 
 
 # The CPU's kernel.

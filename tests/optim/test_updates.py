@@ -205,3 +205,17 @@ def test_amp_equals_torchs_own_autocast_and_scaler(policy):
     history = trainer_for(model, PrecisionPolicy(policy, emulate="never")).fit(batches, epochs=4)
     assert_same(model, reference)
     assert history[-1].get("loss_scale", 1.0) == scaler.get_scale()
+
+
+@pytest.mark.parametrize("optimizer", [partial(optim.SGD, lr=1e-3), partial(optim.RMSprop, lr=1e-3)])
+def test_weights_that_share_memory_get_both_their_updates(optimizer):
+    def moved(policy):
+        model = nn.ParameterList([torch.ones(4, 4)])
+        model.append(nn.Parameter(model[0].data.T))
+        trainer = Trainer(model, None, optimizer, policy, "cpu")
+        for _ in range(40):
+            trainer.backward(model[0].float().sum() + 2 * model[1].float().sum())
+            trainer.step()
+        return model[0].float().mean().item() - 1
+
+    assert moved("bf16-pure") == pytest.approx(moved("fp32"), rel=0.05)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from prectrain.base.errors import notice
+from prectrain.base.modules import overlapping
 from prectrain.optim import state
 from prectrain.optim.formats import Noise
 from prectrain.optim.fused import Fused, kernel_for
@@ -59,6 +60,7 @@ class Update:
         self.modes = Modes(optimizer, weights, opaque.decoded) if opaque and has_modes(optimizer) else None
         self._is_plain = False  # whether a step that is known to be finite is just a call of the optimizer's own
         self._kernels: list[bool] = []  # for each kind of weight, whether the kernel steps it
+        self._shared: set[Tensor] = set()  # the weights that overlap in memory, which must take turns
 
     @property
     def params(self) -> list[Tensor]:
@@ -79,6 +81,7 @@ class Update:
             for group in self.optimizer.param_groups
             for dtype in dict.fromkeys(param.dtype for param in group["params"] if param.requires_grad)
         ]
+        self._shared = {param for alike in overlapping(self.params) for param in alike} if plan.halves else set()
         self._is_plain = not (encoded or any(self._kernels) or self.modes)
 
     def describe(self) -> str | None:
@@ -150,6 +153,9 @@ class Update:
         rests = []
         for group in self.optimizer.param_groups:
             params = [param for param in dict.fromkeys(group["params"]) if param in step.grads]
+            if self._shared:
+                rests += [(group, [param]) for param in params if param in self._shared]
+                params = [param for param in params if param not in self._shared]
             rest = self._fused.step(group, params, step) if any(self._kernels) else params
             if step.finite is not None and len(rest) < len(params):
                 undo.append(partial(self._count_back, set(params).difference(rest)))
