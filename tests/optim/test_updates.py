@@ -196,12 +196,15 @@ def test_amp_equals_torchs_own_autocast_and_scaler(policy):
     reference = copy.deepcopy(model)
     built, scaler = (optim.Adam(reference.parameters(), lr=1e-2), torch.amp.GradScaler("cpu", enabled="fp16" in policy))
     for x, y in batches * 4:
-        built.zero_grad()
-        with torch.autocast("cpu", torch.float16 if "fp16" in policy else torch.bfloat16):
-            out = reference(x)
-        scaler.scale(nn.functional.cross_entropy(out.float(), y)).backward()
-        scaler.step(built)
-        scaler.update()
+        before = None
+        while scaler.get_scale() != before:  # a step that overflows is taken again
+            before = scaler.get_scale()
+            built.zero_grad()
+            with torch.autocast("cpu", torch.float16 if "fp16" in policy else torch.bfloat16):
+                out = reference(x)
+            scaler.scale(nn.functional.cross_entropy(out.float(), y)).backward()
+            scaler.step(built)
+            scaler.update()
     history = trainer_for(model, PrecisionPolicy(policy, emulate="never")).fit(batches, epochs=4)
     assert_same(model, reference)
     assert history[-1].get("loss_scale", 1.0) == scaler.get_scale()
