@@ -1,11 +1,14 @@
-"""Two ranks on the simulated device, which do not replay the same steps."""
+"""Two ranks whose fast paths do not fare alike."""
 
 import os
 
 import graph_checks
 import simulated_device  # noqa: F401
 import torch
-from toys import classes
+from toys import classes, mlp, trainer_for
+
+from prectrain.passes import compiler
+from prectrain.trainer import engine_of
 
 torch.distributed.init_process_group("gloo")
 torch.distributed.group.WORLD._register_backend(
@@ -15,10 +18,18 @@ torch.distributed.group.WORLD._register_backend(
 )
 rank = int(os.environ["RANK"])
 os.environ["LOCAL_RANK"] = "0"  # there is one such device
+
+# They do not replay the same steps.
 batches = classes((16,) * 16 if rank else (16, 16, 16, 16, 16, 16, 8, 4) * 2, seed=rank)
-trainer, said = graph_checks.as_eager("sim", batches=batches, accumulate=2, epochs=1)
+trainer, said = graph_checks.as_eager("sim", batches=batches, accumulate=2, epochs=1, rank_data="split")
 assert graph_checks.replays(trainer) >= 4 and not said
 with graph_checks.notices() as said:
     graph_checks.make("sim", "auto")
 assert rank or "all-reduce" in said[0]
+
+# Only one of them can compile.
+compiler.compiled = lambda call, *_: None if rank else call
+trainer = trainer_for(mlp(), compile="auto")
+trainer.fit(classes())
+assert engine_of(trainer).runner.compiler is None and trainer.global_step
 print("holds")

@@ -5,9 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.backends.debugging import aot_eager
-from toys import COMPUTE, POLICIES, Net, classes, trainer_for
+from toys import COMPUTE, POLICIES, Net, assert_same, classes, mlp, precise_state, trainer_for
 
-from prectrain import PrecisionPolicy, Trainer
+from prectrain import PrecisionPolicy, PrectrainError, Trainer
+from prectrain.passes import compiler
 
 
 class Awkward(nn.Module):
@@ -116,3 +117,72 @@ def test_a_loss_that_cannot_be_traced_still_trains(fullgraph, caplog):
     expected = trainer_for(copy.deepcopy(model), loss=loss).fit(classes(), epochs=2)[-1]
     assert trainer_for(model, loss=loss, compile=options).fit(classes(), epochs=2)[-1] == pytest.approx(expected)
     assert ("only the model is compiled" in caplog.text) == fullgraph
+
+
+def test_a_gradient_penalty_is_explained():
+    """This provokes the error of torch's whose text the runner looks for."""
+
+    class Penalised(Trainer):
+        def train_step(self, batch):
+            x = batch[0].requires_grad_()
+            (slope,) = torch.autograd.grad(self.model(x).sum(), x, create_graph=True)
+            self.backward(slope.square().mean())
+            self.step()
+
+    with pytest.raises(PrectrainError, match="differentiates through a gradient"):
+        trainer_for(mlp(), kind=Penalised, compile={"backend": "aot_eager"}).fit(classes())
+
+
+def broken(graph, inputs):
+    raise OSError("no C++ compiler")
+
+
+def with_other_activations(graph, inputs):
+    for node in graph.graph.find_nodes(op="call_function", target=torch.tanh):
+        node.target = torch.sigmoid
+    graph.recompile()
+    return graph
+
+
+class Halving(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: gradient / 2)
+
+
+def with_wrong_gradients(graph, inputs):
+    return lambda *args: [Halving.apply(each) if each.requires_grad else each for each in graph(*args)]
+
+
+@pytest.mark.parametrize(
+    ("backend", "policy", "words"),
+    [
+        (broken, "fp32", "no C.. compiler"),
+        (with_other_activations, "fp16-amp", "differs from the eager one in the"),
+        (with_wrong_gradients, "bf16-pure", "differs from the eager one in the .*gradient"),
+    ],
+)
+def test_compiled_code_that_is_wrong_here_never_touches_the_run(backend, policy, words, monkeypatch, caplog):
+    def fit(**options):
+        torch.manual_seed(0)
+        trainer = trainer_for(mlp(3, nn.BatchNorm1d(16), nn.Dropout(0.1)), policy, accumulate=2, **options)
+        trainer.fit(classes(), epochs=2)
+        return precise_state(trainer)
+
+    with pytest.raises(PrectrainError, match=f"(?s){words}.*compile=auto"):
+        fit(compile={"backend": backend})
+    compiled = compiler.compiled
+    monkeypatch.setattr(compiler, "compiled", lambda call, _, assigns: compiled(call, {"backend": backend}, assigns))
+    assert_same(fit(compile="auto"), fit())
+    assert caplog.text.count("goes on without torch.compile") == 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_other_random_numbers_are_no_fault(seed):
+    def drawing_others(graph, inputs):
+        return lambda *args: (torch.rand(99), graph(*args))[1]
+
+    torch.manual_seed(seed)
+    model = Net(lambda m, x: m.body(x) * torch.randn(()).exp(), body=mlp(3, nn.Dropout(0.5)))
+    trainer = trainer_for(model, compile={"backend": drawing_others})
+    trainer.fit(classes((2, 2, 2)))
+    assert trainer.global_step == 3

@@ -20,10 +20,11 @@ import torch
 import torch.nn.functional as F
 from graph_checks import DEVICES, EPOCH, SGD, At, as_eager, make, notices, replays
 from omegaconf import OmegaConf
+from rank_jobs import free_port
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.checkpoint import checkpoint
-from toys import ADAM, POLICIES, Net, assert_same, classes, mlp, plain_loop, precise_state, trainer_for
+from toys import ADAM, POLICIES, Net, assert_same, classes, mlp, plain_loop, precise_state, run_python, trainer_for
 
 from prectrain import Callback, PrecisionPolicy, PrectrainError, Trainer, tune
 from prectrain.analysis import tuning
@@ -505,14 +506,14 @@ def counted_step(depth, graph, policy):
     """Return the host syncs, the launches before and in the update, and our Python calls, of a late step."""
     import simulated_device
 
-    from prectrain.step.gradients import Gradients
+    from prectrain.step.update import Updater
 
-    counts, calls, step = Counter(), [], Gradients.step
+    counts, calls, step = Counter(), [], Updater.step
 
-    def counting_step(*args):
+    def counting_step(*args, **kwargs):
         before, profile = len(simulated_device.launches), sys.getprofile()
         sys.setprofile(None)
-        result = step(*args)
+        result = step(*args, **kwargs)
         sys.setprofile(profile)
         counts["update"] = len(simulated_device.launches) - before
         return result
@@ -533,10 +534,10 @@ def counted_step(depth, graph, policy):
     def model():
         return mlp(3, *(nn.Linear(16, 16) for _ in range(depth)))
 
-    trainer = make("sim", graph, model, policy=policy, callbacks=lambda: [At(6, start), At(7, stop)], clip_norm=1.0)
+    trainer = make("sim", graph, model, policy=policy, callbacks=lambda: [At(10, start), At(11, stop)], clip_norm=1.0)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Gradients, "step", counting_step)
-        trainer.fit(classes(EPOCH))
+        patch.setattr(Updater, "step", counting_step)
+        trainer.fit(classes(EPOCH * 2))
     return counts
 
 
@@ -552,3 +553,9 @@ def test_a_replayed_step_costs_the_host_little():
         assert small["launches"] == deep["launches"] <= 20 and eager["launches"] > 50
         assert small["calls"] == deep["calls"] <= 250 and deep["calls"] < eager["calls"] / 2
         assert deep["update"] == eager["update"] <= 70
+
+
+def test_two_ranks_whose_fast_paths_do_not_fare_alike():
+    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    result = run_python("-m", "torch.distributed.run", *launch, Path(__file__).with_name("graphed_ranks.py"))
+    assert result.stdout.count("holds") == 2, result.stderr[-4000:]

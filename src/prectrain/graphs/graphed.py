@@ -17,7 +17,7 @@ from prectrain.base.tensors import map_tensors, named_tensors
 from prectrain.base.torch_internals import dispatch_mode_count, no_torch_function
 from prectrain.graphs.cuda import CudaGraphs
 from prectrain.graphs.guards import Guards
-from prectrain.graphs.passes import Context, Pass, Trace, TracedPass, detached, tensors_in
+from prectrain.graphs.passes import Pass, Resources, Trace, TracedPass, detached, tensors_in
 from prectrain.graphs.recording import RecordedPass, Recording, RerunPass
 from prectrain.graphs.trace import Uncapturable, difference
 from prectrain.optim.weights import Weights
@@ -64,7 +64,7 @@ class GraphedRunner(Runner):
 
     def __init__(
         self,
-        scope: PrecisionContext,
+        context: PrecisionContext,
         compiler: Compiler | None,
         backend: CudaGraphs,
         weights: Weights,
@@ -72,7 +72,7 @@ class GraphedRunner(Runner):
         required: bool,
     ) -> None:
         """If graphs are `required`, a step that cannot be recorded is an error."""
-        super().__init__(scope, compiler)
+        super().__init__(context, compiler)
         self.backend, self.weights, self.trial, self.required = backend, weights, trial, required
         self.replays = 0
         self.reason: str | None = None
@@ -97,9 +97,9 @@ class GraphedRunner(Runner):
         ):
             return detached(super().train(method, batch, last, logged), logged)
         self.replays += 1
-        self.scope.start_pass(training=True)
+        self.context.start_pass(training=True)
         result = self._replay(slot, inputs, logged)
-        self.scope.end_pass()
+        self.context.end_pass()
         return result
 
     def _replay(self, slot: _Slot, inputs: list[Tensor], logged: dict[str, Any]) -> Any:
@@ -112,11 +112,11 @@ class GraphedRunner(Runner):
 
     def _needs_python(self) -> bool:
         is_watched = torch.is_anomaly_enabled() or dispatch_mode_count()  # as by a FLOP counter
-        return bool(is_watched or self.eagerly or self.holds_compiler or not self.is_fast(training=True))
+        return bool(is_watched or self.holds_compiler or not self.is_fast(training=True))
 
     def _slot_for(self, method: Method, batch: Any, last: bool) -> tuple[list[Tensor], _Slot | None]:
         """Return the batch's tensors, and a slot if batches like it recur and there is room."""
-        if self.scope.plan.savings:
+        if self.context.plan.savings:
             self._slots.clear()
             self._notice(fallback("it has to save memory, and a graph would need more"))
             return [], None
@@ -143,11 +143,11 @@ class GraphedRunner(Runner):
         self, slot: _Slot, change: str | None, method: Method, batch: Any, last: bool, logged: dict[str, Any]
     ) -> Any:
         """Run an eager pass, and compare it with the one before. `change` names a guard that has failed."""
-        traced = TracedPass(self._context(logged), slot.guards, may_skip=last and self.scope.plan.loss_scaling)
+        traced = TracedPass(self._resources(logged), slot.guards, may_skip=last and self.context.plan.loss_scaling)
         with self._during(traced):
             result = traced.run(self._policy(method), method, map_tensors(Tensor.clone, batch))
         guards = Guards(traced.reads, method)
-        guards.add("a repair", partial(getattr, self.scope, "revision"))
+        guards.add("a repair", partial(getattr, self.context, "revision"))
         obstacle = traced.tracer.obstacle or guards.obstacle
         differs = slot.trace and difference(slot.trace.tracer.ops, traced.tracer.ops)
         was_replayed = slot.is_verified
@@ -187,7 +187,7 @@ class GraphedRunner(Runner):
         if not self.required and not self.backend.has_room():
             self._give_up("the device has too little memory to spare for a graph's pool")
             return False
-        recorded = RecordedPass(self._context(logged), slot.trace)
+        recorded = RecordedPass(self._resources(logged), slot.trace)
         try:
             with self._during(recorded):
                 slot.recording = recorded.run(self._policy(method), method, map_tensors(Tensor.clone, batch))
@@ -202,11 +202,8 @@ class GraphedRunner(Runner):
 
     def _verify(self, slot: _Slot, method: Method, batch: Any) -> bool:
         """Return whether a replay gives the loss, the gradients and the buffers of an eager pass."""
-        trace, plan = slot.trace, self.scope.plan
+        trace, plan = slot.trace, self.context.plan
         assert trace
-        if self.trial is None:
-            slot.is_verified = True
-            return True
 
         def replay(batch: Any) -> Any:
             with no_torch_function():  # a trial has the policy on, and the recording has it inside
@@ -232,10 +229,10 @@ class GraphedRunner(Runner):
     def _policy(self, method: Method) -> AbstractContextManager[None]:
         return super().forward(getattr(method, "__self__", None))
 
-    def _context(self, logged: dict[str, Any]) -> Context:
+    def _resources(self, logged: dict[str, Any]) -> Resources:
         held = (param for each in self.weights.optimizers for group in each.param_groups for param in group["params"])
         params = list(dict.fromkeys((*self.weights.params.values(), *held)))
-        return Context(self.backend, params, logged, super().backward)
+        return Resources(self.backend, params, logged, super().backward)
 
     @contextmanager
     def _during(self, current: Pass) -> Iterator[None]:
@@ -285,7 +282,7 @@ class GraphedRunner(Runner):
 
     def settings_changed(self) -> None:
         super().settings_changed()
-        if self.scope.plan.savings:
+        if self.context.plan.savings:
             self._slots.clear()  # which frees their pool
 
 

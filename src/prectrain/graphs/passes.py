@@ -26,7 +26,7 @@ Grads = dict[Tensor, Tensor]
 Backward = Callable[[Tensor, Tensor, Sequence[Tensor] | None, bool], None]  # as `Runner.backward`
 
 
-class Context(NamedTuple):
+class Resources(NamedTuple):
     """What a pass needs of the run."""
 
     backend: CudaGraphs
@@ -65,20 +65,20 @@ class Pass:
 class TracedPass(Pass):
     """An eager pass that is watched, to learn whether and how it can be recorded."""
 
-    def __init__(self, context: Context, guards: Guards | None, may_skip: bool) -> None:
+    def __init__(self, resources: Resources, guards: Guards | None, may_skip: bool) -> None:
         """`guards` are on what the pass before read. `may_skip`: whether loss scaling decides what `step` returns."""
-        self.context, self.guards, self.may_skip = context, guards, may_skip
-        self.tracer = Tracer(context.backend.device, context.backend.on_side_stream, strict=False)
-        self.trace, self.reads = Trace(self.tracer), Reads(self.tracer, context.backend.__module__)
+        self.resources, self.guards, self.may_skip = resources, guards, may_skip
+        self.tracer = Tracer(resources.backend.device, resources.backend.on_side_stream, strict=False)
+        self.trace, self.reads = Trace(self.tracer), Reads(self.tracer, resources.backend.__module__)
         self._segment = ExitStack()
         self._in_backward = False
         self._hosted: set[str] = set()  # the names that callbacks have logged
         self._decided_at: str | None = None  # a `step` whose result the host had to wait for
 
     def run(self, policy: AbstractContextManager[None], method: Callable[[Any], Any], batch: Any) -> Any:
-        tracer, trace, logged = self.tracer, self.trace, self.context.logged
+        tracer, trace, logged = self.tracer, self.trace, self.resources.logged
         tracer.mark(tensors_in(batch), "input")
-        with self.context.backend.side_stream(), torch.compiler.set_stance("force_eager"):
+        with self.resources.backend.side_stream(), torch.compiler.set_stance("force_eager"):
             with policy, tracer, self._segment:
                 self._segment.enter_context(self._watched_segment())
                 result = method(batch)
@@ -94,7 +94,7 @@ class TracedPass(Pass):
 
     @contextmanager
     def _watched_segment(self) -> Iterator[None]:
-        tracer, params = self.tracer, self.context.params
+        tracer, params = self.tracer, self.resources.params
         grads = [param.grad for param in params]
         tracer.mark((grad for grad in grads if grad is not None), "gradient")
         with self._watched():
@@ -115,7 +115,7 @@ class TracedPass(Pass):
         def on_sync() -> None:
             tracer.refuse(f"the code at {user_line()} {WAITS}")
 
-        with self.context.backend.reporting_syncs(on_sync), capturing, tracing(tracer), self.reads.watching():
+        with self.resources.backend.reporting_syncs(on_sync), capturing, tracing(tracer), self.reads.watching():
             yield
         if change := guards and guards.changed(before):
             tracer.refuse(f"the code up to {user_line()} changes {change}, which a replay would not do")
@@ -124,7 +124,7 @@ class TracedPass(Pass):
 
     @contextmanager
     def _on_host(self, name: str, arguments: Any) -> Iterator[None]:
-        logged = self.context.logged
+        logged = self.resources.logged
         self._segment.close()
         self.tracer.note(name, arguments)
         before = dict(logged)
@@ -158,7 +158,7 @@ class TracedPass(Pass):
         _, seed, inputs, retain = arguments
         self.trace.backwards.append((inputs, retain))
         self.tracer.mark([seed], "input")
-        with on_this_thread(), fresh_gradients(self.context.params) as grads, self._watched():
+        with on_this_thread(), fresh_gradients(self.resources.params) as grads, self._watched():
             run(*arguments)
         self.tracer.mark(grads.values(), "gradient")
         add_gradients(grads)

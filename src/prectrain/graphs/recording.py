@@ -11,7 +11,7 @@ from torch import Tensor
 
 from prectrain.base.tensors import map_tensors
 from prectrain.graphs import passes
-from prectrain.graphs.passes import Backward, Context, Grads, Pass, Trace
+from prectrain.graphs.passes import Backward, Grads, Pass, Resources, Trace
 from prectrain.graphs.trace import Tracer, Uncapturable, difference
 
 
@@ -53,21 +53,21 @@ class Recording(Pass):
 class RecordedPass(Pass):
     """Makes a Recording. Nothing runs and nothing changes meanwhile, so after a failure the pass can run eagerly."""
 
-    def __init__(self, context: Context, trace: Trace) -> None:
+    def __init__(self, resources: Resources, trace: Trace) -> None:
         """Compiled kernels are hidden from a tracer, so only an uncompiled capture is compared with `trace`."""
-        self.context, self.trace, self.compiled = context, trace, trace.compiled
-        self.tracer = Tracer(context.backend.device, context.backend.on_side_stream, strict=True)
+        self.resources, self.trace, self.compiled = resources, trace, trace.compiled
+        self.tracer = Tracer(resources.backend.device, resources.backend.on_side_stream, strict=True)
         self._busy, self._backwards, self._stepped = (iter(trace.busy), iter(trace.backwards), iter(trace.stepped))
         self._segment = ExitStack()
 
     def run(self, policy: AbstractContextManager[None], method: Callable[[Any], Any], batch: Any) -> Recording:
-        tracer, logged = self.tracer, self.context.logged
+        tracer, logged = self.tracer, self.resources.logged
         self.recording = recording = Recording(batch)
         tracer.mark(recording.inputs, "input")
         gc.collect()  # a graph that is destroyed during a capture invalidates it
         try:
             with (
-                self.context.backend.side_stream(),
+                self.resources.backend.side_stream(),
                 torch.compiler.set_stance("fail_on_recompile") if self.compiled else nullcontext(),
                 policy,
                 nullcontext() if self.compiled else tracer,
@@ -86,7 +86,7 @@ class RecordedPass(Pass):
 
     def _begin_segment(self) -> None:
         if _as_traced(self._busy):
-            self.recording.actions.append(self._segment.enter_context(self.context.backend.capture()).replay)
+            self.recording.actions.append(self._segment.enter_context(self.resources.backend.capture()).replay)
         else:
             self.tracer.expects_work = False
         self._segment.enter_context(passes.tracing(self.tracer))
@@ -100,17 +100,17 @@ class RecordedPass(Pass):
         self._begin_segment()
 
     def around_backward(self, call: Callable[[Tensor], None], loss: Tensor) -> None:
-        context, (inputs, retain) = self.context, _as_traced(self._backwards)
+        resources, (inputs, retain) = self.resources, _as_traced(self._backwards)
         with self._between_segments("backward", loss):
             seed = torch.ones_like(loss)
             self.tracer.mark([seed], "input")
             with (
                 passes.on_this_thread(),
-                passes.fresh_gradients(context.params) as grads,
-                context.backend.capture() as graph,
+                passes.fresh_gradients(resources.params) as grads,
+                resources.backend.capture() as graph,
                 passes.tracing(self.tracer),
             ):
-                context.backward(loss, seed, inputs, retain)
+                resources.backward(loss, seed, inputs, retain)
             self.recording.backwards.append((seed, graph, grads))
             self.recording.actions.append(partial(call, loss.detach().requires_grad_()))
 

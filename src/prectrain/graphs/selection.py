@@ -1,7 +1,6 @@
 """Choosing the runner for `compile` and `cuda_graph`."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
@@ -11,6 +10,7 @@ from prectrain.graphs.graphed import GraphedRunner, fallback, refusal
 from prectrain.optim.weights import Weights
 from prectrain.passes.compiler import Compiler
 from prectrain.passes.context import PrecisionContext
+from prectrain.passes.outcome import Trial
 from prectrain.passes.runner import Runner
 from prectrain.passes.settings import Settings
 
@@ -24,20 +24,22 @@ def check_graphs(settings: Settings, device: torch.device) -> None:
         )
 
 
-def runner_for(settings: Settings, scope: PrecisionContext, weights: Weights, trial: Any = None) -> Runner:
-    options, device, required = settings.compile, scope.plan.device, settings.cuda_graph is True
-    compiler = Compiler(scope, options if isinstance(options, Mapping) else {}, options != "auto") if options else None
+def runner_for(settings: Settings, context: PrecisionContext, weights: Weights, trial: Trial) -> Runner:
+    options, device, required = settings.compile, context.plan.device, settings.cuda_graph is True
+    compiler = (
+        Compiler(context, options if isinstance(options, Mapping) else {}, options != "auto") if options else None
+    )
     if not settings.cuda_graph or device.type not in BACKENDS or not weights.optimizers:
-        return Runner(scope, compiler)
+        return Runner(context, compiler)
     if obstacle := _obstacle(weights, compiler, required):
         if required:
             raise PrectrainError(refusal(obstacle))
         if weights.strategy.world.is_main:
             notice(fallback(obstacle))
-        return Runner(scope, compiler)
+        return Runner(context, compiler)
     # A replay fires no autograd hook, and the ranks must exchange alike whether each replays or not.
     weights.strategy.overlap = False
-    return GraphedRunner(scope, compiler, BACKENDS[device.type](device), weights, trial, required)
+    return GraphedRunner(context, compiler, BACKENDS[device.type](device), weights, trial, required)
 
 
 def _obstacle(weights: Weights, compiler: Compiler | None, required: bool) -> str | None:

@@ -23,13 +23,13 @@ class Compiler:
         by_block: whether the memory savings compile each block themselves, so that nothing is put in place.
     """
 
-    def __init__(self, scope: PrecisionContext, options: Mapping[str, Any], required: bool = True) -> None:
+    def __init__(self, context: PrecisionContext, options: Mapping[str, Any], required: bool = True) -> None:
         """If it is `required`, compiled code that fails or differs from the eager code is an error."""
         known = set(inspect.signature(torch.compile).parameters) - {"model"}
         for key in set(options) - known:
             raise PrectrainError(f"torch.compile has no option {key!r}.{did_you_mean(key, known)}")
-        self.scope, self.options, self.required = scope, options, required
-        scope.prepare_compiler()
+        self.context, self.options, self.required = context, options, required
+        context.prepare_compiler()
         self.by_block = False
         self._modules: list[Patch] = []
         self._loss: Callable[..., Any] | None = None
@@ -42,7 +42,7 @@ class Compiler:
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function` is a plain Python function, which is compiled with the repairs found so far."""
-        assigns = any(repair.op == "indexed assignment" for repair in self.scope.report.repairs)
+        assigns = any(repair.op == "indexed assignment" for repair in self.context.report.repairs)
         return compiled(function, self.options, assigns)
 
     def patches(self, trainer: object) -> list[Patch]:
@@ -53,7 +53,7 @@ class Compiler:
             self._modules = [
                 # The private attribute that Module.compile sets for good.
                 (module, "_compiled_call_impl", self.compile(_call_of(module)))
-                for module in entry_modules(self.scope.plan.roots.values())
+                for module in entry_modules(self.context.plan.roots.values())
             ]
             self._loss = self.compile(_call)
         if self._loss is None or (compute_loss := getattr(trainer, "compute_loss", None)) is None:

@@ -19,16 +19,21 @@ class Runner:
     the device and read values, and they find the repairs. The others are *fast*, and never wait.
 
     Attributes:
-        eagerly: whether passes are to be neither compiled nor replayed for now, as something is watching them.
         unverified: the fast paths that `verification.verify` has still to compare, with the steps that it has tried.
         holds_compiler: whether training passes are not to be compiled until then.
     """
 
-    def __init__(self, scope: PrecisionContext, compiler: Compiler | None = None) -> None:
-        self.scope, self.compiler = scope, compiler
-        self.eagerly = self.holds_compiler = False
-        self.unverified = {name: 0 for name, is_on in (("fp8", scope.plan.fp8_layers), ("compile", compiler)) if is_on}
+    def __init__(self, context: PrecisionContext, compiler: Compiler | None = None) -> None:
+        self.context, self.compiler = context, compiler
+        self.holds_compiler = False
+        self.unverified = {
+            name: 0 for name, is_on in (("fp8", context.plan.fp8_layers), ("compile", compiler)) if is_on
+        }
         self._checked: set[bool] = set()  # the grad modes that have had their checked pass
+
+    @property
+    def scope(self) -> PrecisionContext:  # SHIM
+        return self.context
 
     def run(self, method: Callable[[Any], Any], batch: Any) -> Any:
         """Return `method(batch)`, run under the policy. `method` is one of the Trainer's."""
@@ -42,37 +47,36 @@ class Runner:
 
     def forward(self, trainer: object = None, batch: object = None) -> AbstractContextManager[None]:
         """Return a context that runs its block under the policy. `batch` is that of an eager `train_step`."""
-        training, self.scope.report.audited = torch.is_grad_enabled(), self.eagerly
-        if not self.is_fast(training):
-            return self.scope.forward(True) if self.scope.depth else self._checked_pass(training)
+        training = torch.is_grad_enabled()
+        if training not in self._checked or self.context.needs_eager(training):  # `is_fast`, with one call less
+            return self.context.forward(True) if self.context.depth else self._checked_pass(training)
         if self.compiler is None or not self.may_compile(training):
-            return self.scope.forward(False, (), batch)
-        return self.scope.forward(False, self.compiler.patches(trainer))
+            return self.context.forward(False, (), batch)
+        return self.context.forward(False, self.compiler.patches(trainer))
 
     def may_compile(self, training: bool) -> bool:
-        is_held = self.eagerly or (training and self.holds_compiler)
-        return self.compiler is not None and not is_held and self.is_fast(training)
+        return self.compiler is not None and not (training and self.holds_compiler) and self.is_fast(training)
 
     def is_fast(self, training: bool) -> bool:
-        return training in self._checked and not self.scope.needs_eager(training)
+        return training in self._checked and not self.context.needs_eager(training)
 
     @contextmanager
     def _checked_pass(self, training: bool) -> Iterator[None]:
-        with self.scope.forward(True):
+        with self.context.forward(True):
             yield
         self._checked.add(training)
 
     def check_next(self) -> None:
         """Have the next pass be a checked one, which hooks can see into."""
         self._checked.clear()
-        self.scope.invalidate()
+        self.context.invalidate()
 
     def settings_changed(self) -> None:
-        self.scope.invalidate()
+        self.context.invalidate()
 
     def backward(self, loss: Tensor, gradient: Tensor, inputs: Sequence[Tensor] | None, retain: bool = False) -> None:
         try:
-            self.scope.backward(loss, gradient, inputs, retain)
+            self.context.backward(loss, gradient, inputs, retain)
         except RuntimeError as error:
             if self.compiler is None or "double backward" not in str(error):
                 raise
@@ -89,9 +93,3 @@ class Runner:
 
     def around_step(self, call: Callable[[], Any]) -> Any:
         return call()
-
-    def note_read(self, name: str) -> None:
-        """Some code has read one of the Trainer's counters."""
-
-    def start_epoch(self) -> None:
-        pass

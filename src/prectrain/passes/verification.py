@@ -58,7 +58,7 @@ def verify(step: Step, runner: Runner, trial: Trial, world: World) -> Plan | Non
             fault = None
             _warn(world, f"{path} is used without a comparison with the plain path, since {why}.")
         if fault and path == "fp8":
-            return _without_fp8(runner.scope.plan, fault, world)
+            return _without_fp8(runner.context.plan, fault, world)
         if fault:
             _stop_compiling(runner, fault, world)
         del runner.unverified[path]
@@ -68,14 +68,14 @@ def verify(step: Step, runner: Runner, trial: Trial, world: World) -> Plan | Non
 def _compile_fault(step: Step, runner: Runner, trial: Trial, world: World) -> str | None:
     if not all(world.gather(runner.is_fast(training=True))):
         raise Undecided("the steps so far had to run eagerly")
-    plan = runner.scope.plan
+    plan = runner.context.plan
     return disagreement(partial(trial, step, plan, compiled=True), partial(trial, step, plan), step, plan, trial, world)
 
 
 def _stop_compiling(runner: Runner, fault: str, world: World) -> None:
     if runner.compiler and runner.compiler.required:
         raise PrectrainError(
-            f"compile is on, but on {runner.scope.plan.device.type} the compiled step {fault}.\n"
+            f"compile is on, but on {runner.context.plan.device.type} the compiled step {fault}.\n"
             "Set compile=False, or compile=auto to run such a step eagerly."
         )
     runner.compiler = None
@@ -84,7 +84,7 @@ def _stop_compiling(runner: Runner, fault: str, world: World) -> None:
 
 def _fp8_fault(step: Step, runner: Runner, trial: Trial, world: World) -> str | None:
     """Whether fp8's rounding harms this model is the audit's question. This one is whether the kernels work."""
-    plan = runner.scope.plan
+    plan = runner.context.plan
     if fault := next(filter(None, world.gather(fp8_product_fault(plan))), None):
         return fault
     if isinstance(failure := _attempt(partial(trial, step, plan), plan, world), str):
