@@ -18,7 +18,7 @@ OPERATORS = ("mm", "addmm.out", "convolution", "index_add", "lerp_.Scalar", "ler
 def process_state():
     return {
         "kernels": [torch._C._dispatch_dump(f"aten::{name}") for name in OPERATORS],
-        "dynamo": set(get_overridable_functions()),
+        "dynamo": (set(get_overridable_functions()), list(torch._dynamo.callback_handler.start_callbacks)),
         "modes": torch.overrides._get_current_function_mode_stack(),
         "autocast": (torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")),
         "profiler": sys.getprofile(),

@@ -6,6 +6,7 @@ attribute of an instance, and for a name whose module is slow to import.
 
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from types import CodeType
 from typing import Any, TypeVar
 
@@ -134,6 +135,17 @@ def call_allowing_side_effects(function: Callable[..., object], *args: object) -
 def functions_traced_through_modes() -> set[Callable[..., object]]:
     """Return Dynamo's own cached set of the functions that it shows to function modes."""
     return torch._dynamo.variables.torch.get_overridable_functions()
+
+
+@_uses("torch._dynamo:callback_handler.register_start_callback", "torch._dynamo:callback_handler.remove_start_callback")
+@contextmanager
+def before_each_compilation(callback: Callable[[object], None]) -> Iterator[None]:
+    torch._dynamo.callback_handler.register_start_callback(callback)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # torch.compiler.reset() has removed it
+            torch._dynamo.callback_handler.remove_start_callback(callback)
 
 
 @_uses("torch._dynamo:mark_static_address")

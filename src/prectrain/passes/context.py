@@ -25,7 +25,7 @@ from prectrain.rules.bypass import Bypass
 from prectrain.rules.casts import in_region
 from prectrain.rules.mode import Lifted, PrecisionMode
 from prectrain.rules.reporter import Reporter
-from prectrain.rules.rule import repairs, repairs_half
+from prectrain.rules.rule import repairs
 from prectrain.rules.rulebook import Rulebook
 
 ModuleCall = Callable[..., Any]  # takes the module, and then its arguments
@@ -154,14 +154,14 @@ class PrecisionContext:
             stack.enter_context(emulate(plan.emulated))
             stack.enter_context(sum_in_fp32(plan.halves))
         if "torch._dynamo" in sys.modules and self._has_mode:  # the user may have compiled a part of the model
-            compiling.prepare_tracer(self.rulebook)
-            if repairs_half(plan):
-                stack.enter_context(compiling.tracing_factories())
+            stack.enter_context(compiling.tracing(self.rulebook))
 
     def prepare_compiler(self) -> None:
         """Call this before the passes are first compiled."""
-        compiling.prepare_tracer(self.rulebook)
         self.rulebook.bounds.records = True  # a compiled kernel aborts on a bad id on the CPU too
+        compiling.prepare_tracer(self.rulebook)
+        if self._settings is not None:  # they may have been entered before Dynamo was imported
+            self._settings.enter_context(compiling.tracing(self.rulebook))
 
     # Passes.
 
@@ -264,9 +264,6 @@ class PrecisionContext:
         self.invalidate()
         if self._settings is not None and not self.depth:
             self.rulebook.teachers.watch()
-
-
-Scope = PrecisionContext
 
 
 class _Forward:

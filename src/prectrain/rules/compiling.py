@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import FunctionType
 from typing import Any
 
@@ -16,6 +16,7 @@ from prectrain.rules.kept import FACTORIES
 from prectrain.rules.mode import PrecisionMode
 from prectrain.rules.overflow import call_site
 from prectrain.rules.ranges import nearest
+from prectrain.rules.rule import repairs_half
 from prectrain.rules.rulebook import Rulebook
 
 
@@ -37,15 +38,20 @@ def prepare_tracer(rulebook: Rulebook) -> None:
 
 
 @contextmanager
-def tracing_factories() -> Iterator[None]:
+def tracing(rulebook: Rulebook) -> Iterator[None]:
     """Have Dynamo show function modes all the factories that eager code does. By itself it shows only some."""
-    shown = torch_internals.functions_traced_through_modes()
-    added = {getattr(torch, name) for name in FACTORIES if hasattr(torch, name)} - shown
-    shown |= added
-    try:
+
+    def show_factories(_: object) -> None:  # Dynamo's list is slow to make, so this waits for a compilation
+        shown = torch_internals.functions_traced_through_modes()
+        added = {getattr(torch, name) for name in FACTORIES if hasattr(torch, name)} - shown
+        shown |= added
+        undo.callback(shown.difference_update, added)
+
+    prepare_tracer(rulebook)
+    with ExitStack() as undo:
+        if repairs_half(rulebook.plan):
+            undo.enter_context(torch_internals.before_each_compilation(show_factories))
         yield
-    finally:
-        shown -= added
 
 
 def _repairing_assignments(backend: Any) -> Callable[..., Any]:

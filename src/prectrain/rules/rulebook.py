@@ -26,12 +26,6 @@ class Rulebook:
         stateless = [kind(plan, report) for kind in (Casts, Losses, Ranges, AbortingDevices)]
         sets = (self.kept, self.overflows, self.teachers, self.bounds, *stateless)
         self.rules = sorted((rule for each in sets for rule in each.rules()), key=lambda rule: rule.stage)
-        self.frozen = self.teachers
-
-    def start_pass(self, training: bool) -> None:
-        self.kept.start_pass()
-        self.overflows.start_pass(training)
-        self.teachers.start_pass(training)
 
     def chain(self, name: str, marked: bool, last: Run = Call.run) -> Run:
         """Return what runs an operation through its rules. `marked` says that it takes a tensor kept in fp32."""

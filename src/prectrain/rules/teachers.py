@@ -65,7 +65,7 @@ class Teachers(RuleSet):
         self.writes_back = False  # whether a trained parameter is written through a copy, which a graph would lose
         self._untrained = dict(self.params)  # those that have had no gradient
         self._had_backward = self._resume_watching = False
-        self.due: dict[str, Draft | None] = {}  # those to upcast, if they stay without a gradient
+        self._due: dict[str, Draft | None] = {}  # those to upcast, if they stay without a gradient
         self._passes = 0
         self._last_write: dict[str, int] = {}  # the pass after which each was last written
         self._classes: dict[Tensor, type] = {}  # those of the watched parameters
@@ -108,11 +108,11 @@ class Teachers(RuleSet):
         if param.dtype not in HALF and tensor.untyped_storage() in self._former:  # a view from before the upcast
             offset = tensor.storage_offset() - dict(self._former[tensor.untyped_storage()])[name].start
             _point(tensor, param.detach().as_strided(tensor.shape, tensor.stride(), offset))
-        elif name in self._untrained and name not in self.due and param.grad is None and self._is_repeated(name):
+        elif name in self._untrained and name not in self._due and param.grad is None and self._is_repeated(name):
             module = name.partition(".")[0]
             what = f"stored the weights of {module!r} in fp32, as {dtype_name(param.dtype)} loses small updates"
             op = call.name.replace("__set__", "assignment to .data")
-            self.due[name] = self.report.draft(op, what, f"pass layers={{{module!r}: 'fp32'}}")
+            self._due[name] = self.report.draft(op, what, f"pass layers={{{module!r}: 'fp32'}}")
 
     def _is_repeated(self, name: str) -> bool:
         if not self._classes:  # in a pass
@@ -165,15 +165,15 @@ class Teachers(RuleSet):
     @property
     def needs_eager(self) -> bool:
         """Whether the next training pass has to run in Python, where its writes can be seen."""
-        return self.writes_back or bool(self.due) or (self._passes < 3 and bool(self._followers))
+        return self.writes_back or bool(self._due) or (self._passes < 3 and bool(self._followers))
 
     def start_pass(self, training: bool) -> None:
         if self.run is not None:
             self._resume_watching = self.run.unwatch()
             return
         self.unwatch()
-        for name in [name for name in self.due if self._is_known(name)]:
-            if (draft := self.due.pop(name)) is not None:
+        for name in [name for name in self._due if self._is_known(name)]:
+            if (draft := self._due.pop(name)) is not None:
                 self.report.publish(draft)
             self._upcast(name)
         self._passes += training
@@ -186,7 +186,7 @@ class Teachers(RuleSet):
         self._had_backward = True
         for name in [name for name, param in self._untrained.items() if param.grad is not None]:
             del self._untrained[name]
-            self.due.pop(name, None)
+            self._due.pop(name, None)
             vars(self).pop("_followers", None)
 
     def watch(self) -> None:
@@ -239,7 +239,7 @@ class Teachers(RuleSet):
     def state_dict(self) -> dict[str, Any]:
         return {
             "widened": list(self.upcast),
-            "due": sorted(self.due),
+            "due": sorted(self._due),
             "passes": self._passes,
             "last_write": dict(self._last_write),
         }
@@ -249,7 +249,7 @@ class Teachers(RuleSet):
         for name in state.get("widened", ()):
             if name not in self.upcast:
                 self._upcast(name)
-        self.due = dict.fromkeys(name for name in state.get("due", ()) if name in self._untrained)
+        self._due = dict.fromkeys(name for name in state.get("due", ()) if name in self._untrained)
         self._passes, self._last_write = state.get("passes", 0), dict(state.get("last_write", {}))
 
 

@@ -147,20 +147,6 @@ def _shared_views(group: list[Tensor], dtype: torch.dtype, device: torch.device)
     return {t: memory.as_strided(t.shape, t.stride(), extent(t).start - start).detach() for t in group}
 
 
-def to_be_rounded(plan: Plan) -> dict[str, Tensor]:
-    """The trainable weights that the plan stores in half precision, as they are now."""
-    return {
-        name: _best_value(param).detach()
-        for name, param in plan.roots[""].named_parameters()
-        if param.requires_grad and not nn.parameter.is_lazy(param)
-        if name in plan.entries and plan.entries[name].stored in HALF
-    }
-
-
-def place_all(plan: Plan, trained: Mapping[str, nn.Module], quiet: bool = False) -> None:
-    convert(plan, trained, False, None if quiet else World())
-
-
 def advise_on_fp8(plan: Plan, compiled: bool) -> None:
     if plan.asks_for_fp8 and not plan.fp8_layers:
         notice(
