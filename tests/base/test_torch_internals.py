@@ -1,6 +1,5 @@
 """A failure here names a private part of torch that the installed version has dropped."""
 
-import operator
 import pkgutil
 
 import pytest
@@ -15,4 +14,5 @@ def test_torch_has_the_name(name):
 
 @pytest.mark.parametrize(("make", "name"), torch_internals.ATTRIBUTES)
 def test_an_instance_has_the_attribute(make, name):
-    assert operator.attrgetter(name)(make()) is not None
+    path, _, last = name.rpartition(".")
+    assert hasattr(getattr(make(), path) if path else make(), last)

@@ -68,9 +68,8 @@ class Run:
         self.teacher.requires_grad_(requires_grad)
         self.update, self.where = torch.no_grad()(update), where
         self.start = self.teacher.weight.detach().double()
-        self.exact = self.start.clone()
         parts = {} if where == "frozen=" else {"teacher": self.teacher}
-        self.model = Net(self.forward, student=self.student, **parts)
+        self.model = Net(self.forward, student=self.student, exact=self.start.clone(), **parts)
         callback = Callback()
         if where in ("callback", "frozen="):
             callback.on_step_end = lambda trainer, logs: self.follow()
@@ -84,7 +83,7 @@ class Run:
 
     def follow(self):
         self.update(self.teacher, self.student)
-        self.exact += RATE * (self.student.weight.detach().double() - self.exact)
+        self.model.exact = self.model.exact.lerp(self.student.weight.detach().double(), RATE)
 
     def train(self, steps=100):
         if self.where != "own loop":
@@ -99,7 +98,8 @@ class Run:
         return self
 
     def share_missed(self):
-        return float((self.teacher.weight.detach() - self.exact).norm() / (self.exact - self.start).norm())
+        exact = self.model.exact
+        return float((self.teacher.weight.detach() - exact).norm() / (exact - self.start).norm())
 
 
 @pytest.mark.parametrize("where", ["forward", "callback"])

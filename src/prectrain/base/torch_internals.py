@@ -109,6 +109,12 @@ def all_children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     return ((name, child) for name, child in module._modules.items() if child is not None)
 
 
+@_uses("_parameters", "_buffers", "_non_persistent_buffers_set", on=nn.Module)
+def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], set[str]]:
+    """Return the very dicts of a module's parameters and buffers, and the names of the buffers that are not saved."""
+    return module._parameters, module._buffers, module._non_persistent_buffers_set
+
+
 @_uses("_flat_weights", on=lambda: nn.RNN(1, 1))
 def rnn_weights(rnn: nn.RNNBase) -> list[Any]:
     """Return the weights in the order in which cuDNN takes them."""
@@ -174,3 +180,26 @@ def run_backend(backend: Any, graph: torch.fx.GraphModule, inputs: list[Tensor],
         patches = torch._inductor.list_mode_options(settings.get("mode") or "default")
         settings = {"config_patches": patches | (settings.get("options") or {})}
     return torch._dynamo.lookup_backend(backend)(graph, inputs, **settings)
+
+
+# Files, signals and loaders.
+
+open_zip_writer = _alias("torch.serialization:_open_zipfile_writer")  # with the next, the two halves of `torch.save`
+save_records = _alias("torch.serialization:_save")
+watch_loader_workers = _alias("torch.utils.data._utils.signal_handling:_set_SIGCHLD_handler")
+
+
+@_uses("_iterator", on=lambda: torch.utils.data.DataLoader([0]))  # type: ignore[arg-type]
+def persistent_workers(loader: object) -> Any:
+    """Return the iterator that keeps a loader's workers between passes, or None before its first pass."""
+    return vars(loader)["_iterator"]
+
+
+def end_workers(loader: object) -> None:
+    vars(loader)["_iterator"] = None
+
+
+@_uses("_shared_seed", on=lambda: iter(torch.utils.data.DataLoader([0])))  # type: ignore[arg-type]
+def set_resume_message(workers: object, message: object) -> None:
+    """Set what is pickled to each persistent worker as its next pass begins. Only a DataPipe reads it."""
+    vars(workers)["_shared_seed"] = message

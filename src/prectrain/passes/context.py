@@ -44,6 +44,7 @@ class PrecisionContext:
     def __init__(self, plan: Plan, report: Reporter, loss: nn.Module | None = None) -> None:
         self.report = report
         self.depth = 0
+        self._had_trial = False
         self._settings: ExitStack | None = None  # while they are on
         self._follow(plan, loss)
 
@@ -71,6 +72,7 @@ class PrecisionContext:
 
     def fork(self, plan: Plan) -> "PrecisionContext":
         """Return a context for a trial of `plan`. It knows what this one does, reports nothing, and upcasts nothing."""
+        self._had_trial = True
         fork = PrecisionContext(plan, Reporter(self.report.strict, plan.roots, quiet=True), self._loss)
         fork.rulebook.overflows.load_state_dict(self.rulebook.overflows.state_dict())
         fork.rulebook.kept.has_kept = self.rulebook.kept.has_kept
@@ -280,10 +282,13 @@ class _Forward:
         context = self.context
         blocks = [autocast(context.device_type, context.plan.compute)] if context._half else []
         if not context.depth:
-            context.report.careful, training = self.checked, torch.is_grad_enabled()
+            careful, training = self.checked, torch.is_grad_enabled()
+            if context._had_trial and self.batch is not None:  # the host has just waited, so reports may read values
+                careful, context._had_trial = True, False
+            context.report.careful = careful
             if context._half and not torch.compiler.is_compiling():
                 context.start_pass(training)
-            is_fast = training and not (self.checked or self.patches or context.report.audited)
+            is_fast = training and not (careful or self.patches)
             if context._settings is None:
                 blocks.append(context._holding_settings())
                 is_fast = False

@@ -193,7 +193,8 @@ class AbortingDevices(RuleSet):
     @rule(*_ABORTING, when=lambda plan: plan.device.type not in ("cpu", "cuda"), stage=Stage.DEVICE)
     def compare_dtypes(self, run_next: Run, call: Call) -> Any:
         """Raise for mixed operands as the CPU and CUDA do. On MPS the call would abort the process."""
-        dtypes = {tensor.dtype for tensor in _operands(call)}
+        # An fp8 operand goes by the dtype that it was cast from.
+        dtypes = {tensor.dtype for tensor in _operands(call) if not type(tensor).__module__.startswith("torchao")}
         if len(dtypes) < 2 or torch.compiler.is_compiling():
             return run_next(call)
         if call.compute() in HALF and call.destination is None and dtypes <= {torch.float32, *HALF}:

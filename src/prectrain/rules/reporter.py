@@ -44,14 +44,13 @@ class Reporter:
         self.strict, self.roots, self.quiet = strict, roots, quiet
         self.repairs: list[Repair] = []
         self.careful = True  # whether values are checked even where that makes the host wait
-        self.audited = False  # the host waits for the audit anyway, so reports may read values
         self.failure: BaseException | None = None  # set while a call is explained after its error has left it
         self._said: set[tuple[object, ...]] = set()
 
     @property
     def may_read(self) -> bool:
         """Whether the call in progress may read values, which makes the host wait."""
-        return not torch.compiler.is_compiling() and (self.careful or self.audited) and (self.strict or not self.quiet)
+        return not torch.compiler.is_compiling() and self.careful and (self.strict or not self.quiet)
 
     def repaired(self, op: str, what: str, fix: str) -> None:
         if torch.compiler.is_compiling():  # the first step runs eagerly, and has reported

@@ -8,7 +8,7 @@ when it is repeated, since loading weights is a write too.
 
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -71,8 +71,9 @@ class Teachers(RuleSet):
         self._classes: dict[Tensor, type] = {}  # those of the watched parameters
         self._former = WeakIdKeyDictionary()  # like `_by_storage`, for where the upcast parameters were
         self._copies = WeakIdKeyDictionary()  # by the storage of an fp32 copy: its source, and its strides
-        if self.params:
-            weakref.finalize(self, _restore_classes, self._classes).atexit = False
+
+    def __del__(self) -> None:  # an own loop has no end but this
+        self.unwatch()
 
     # Seeing a write.
 
@@ -206,7 +207,9 @@ class Teachers(RuleSet):
         if not self._classes:
             return False
         _watchers.discard(self)
-        _restore_classes(self._classes)
+        while self._classes:
+            param, kind = self._classes.popitem()
+            param.__class__ = kind
         return True
 
     def _upcast(self, name: str) -> None:
@@ -278,6 +281,9 @@ class _Watched:
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _as_plain(self, lambda tensor: tensor.__reduce_ex__(protocol))
 
+    def __repr__(self) -> str:
+        return _as_plain(self, repr)
+
     def __deepcopy__(self, memo: dict[int, object]) -> Any:
         return _as_plain(self, partial(deepcopy, memo=memo))
 
@@ -287,19 +293,13 @@ def _watched(kind: type) -> type:
     return type(kind.__name__, (_Watched, kind), {"__slots__": ()})
 
 
-def _as_plain(tensor: Any, function: Any) -> Any:
+def _as_plain(tensor: Any, function: Callable[[Tensor], Any]) -> Any:
     """A copy or a file gets no part of the watched class."""
     watched, tensor.__class__ = type(tensor), type(tensor).__bases__[1]
     try:
         return function(tensor)
     finally:
         tensor.__class__ = watched
-
-
-def _restore_classes(classes: dict[Tensor, type]) -> None:
-    while classes:
-        param, kind = classes.popitem()
-        param.__class__ = kind
 
 
 def _is_called_by_user() -> bool:
