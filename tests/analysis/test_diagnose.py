@@ -108,9 +108,8 @@ def step_errors(model, policy, batch):
     trainer = make(copy.deepcopy(model), policy)
     with trainer.autocast():
         trainer.backward(trainer.compute_loss(batch))
-    scale = 65536 if trainer.plan.loss_scaling else 1
     return {
-        name: float((ours.grad.double() / scale - wanted.grad).norm() / wanted.grad.double().norm())
+        name: float((ours.grad.double() - wanted.grad).norm() / wanted.grad.double().norm())
         for (name, ours), wanted in zip(trainer.model.named_parameters(), exact.parameters(), strict=True)
     }
 
@@ -250,13 +249,17 @@ def test_lost_updates_match_plain_torch_and_condemn_only_nearest():
     assert rounding.policy.update == "auto" and rounding.override == "precision.update=auto"
 
 
-def test_gradients_are_judged_at_the_scale_where_the_scaler_settles():
+def test_gradients_are_judged_at_the_highest_finite_scale():
     trainer = Trainer(mlp(), lambda output, y: F.cross_entropy(output, y) * 1000, ADAM, "fp16-amp", "cpu")
     batches = vectors(1)
     report = diagnose(trainer, batches)
-    while not trainer.optimizers["model"].state:
-        trainer.fit(batches)
-    assert report.healthy and report.loss_scale == 65536 / 2**trainer.skipped_steps < 65536
+
+    def is_finite(scale):
+        with torch.autocast("cpu", torch.float16):
+            loss = F.cross_entropy(trainer.model(batches[0][0]).float(), batches[0][1]) * 1000
+        return all(each.isfinite().all() for each in torch.autograd.grad(loss * scale, trainer.model.parameters()))
+
+    assert report.healthy and is_finite(report.loss_scale) and not is_finite(2 * report.loss_scale)
 
 
 class Adversarial(Trainer):

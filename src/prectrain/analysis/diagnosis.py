@@ -1,24 +1,26 @@
 """Which operation breaks under a policy, and the smallest change that mends it."""
 
-import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-from prectrain.analysis import lost_updates, trials
-from prectrain.analysis.comparison import Deviation, compare
-from prectrain.analysis.layers import HARMLESS, Layer, layers_of, table
-from prectrain.analysis.probes import Probes
+from prectrain.analysis.layers import HARMLESS, Figures, Layer, table
+from prectrain.analysis.lost_updates import lost_updates
+from prectrain.analysis.scratch import first_batches, steps_on
 from prectrain.analysis.tables import aligned
-from prectrain.analysis.twin import replaying
-from prectrain.audit.cure import Search
-from prectrain.audit.findings import percent
-from prectrain.audit.flow import FP8_OF
+from prectrain.audit.check import CLEAR, Check, History
+from prectrain.audit.explain import explain
+from prectrain.audit.findings import FP8_OF, Fault, percent
+from prectrain.audit.readings import in_fp32
+from prectrain.audit.search import Search
+from prectrain.audit.sites import Locator
+from prectrain.base.errors import PrectrainError
+from prectrain.base.memory import is_out_of_memory
+from prectrain.passes.outcome import Step
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import PrecisionPolicy, override
+from prectrain.step.engine import Engine
 from prectrain.trainer import Trainer, engine_of
 
 _MOST_LOST = 0.25  # the share of all updates that update=nearest may lose
@@ -65,7 +67,7 @@ class Diagnosis:
         if self.healthy:
             return [*self._findings, "Verdict: nothing to change."]
         fix = [f"  in Python:            precision={self.policy!r}", f"  on the command line:  {self.override}"]
-        return self._findings + fix * bool(self.override)
+        return [*self._findings, *fix] if self.override else self._findings
 
     def __repr__(self) -> str:
         def badness(layer: Layer) -> tuple[bool, float, float]:
@@ -77,65 +79,103 @@ class Diagnosis:
         return "\n".join([self._heading, title, "", *aligned(table(worst)), "", *self._verdict()])
 
 
-def diagnose(trainer: Trainer, batches: Iterable[Any], *, limit: int = 8) -> Diagnosis:
-    """Audit the first `limit` batches on copies, and search for the policy that cures what is found."""
-    with replaying(trainer, batches, limit) as taken:
-        plan, trains = engine_of(trainer).plan, bool(engine_of(trainer).optimizers)
-        called = trials.check_fp32(trainer, taken)
-        attempt = partial(trials.attempt, trainer, batches=taken)
-        faults = attempt(plan.policy)
-        search = Search(plan, faults, called, attempt)
-        found, probes = Deviation(math.inf, 1.0, {}), Probes()
-        if not any(fault.what.startswith(trials.RAISES) for fault in faults):
-            found = compare(trainer, plan.policy, taken)
-            probes = trials.probe(trainer, taken, found.scale)
-        causes = {fault.site.layer: fault.describe(with_layer=False) for fault in reversed(search.faults)}
-        causes, policy = dict(reversed(causes.items())), search.policy
+def diagnose(trainer: Trainer, batches: Iterable[object], *, limit: int = 8) -> Diagnosis:
+    """Check the first `limit` batches against fp32, and search for the policy that cures what is found."""
+    taken = first_batches(trainer, batches, limit)
+    engine = engine_of(trainer)
+    plan, trains = engine.plan, bool(engine.optimizers)
+    with steps_on(trainer, taken) as steps:
+        checks = _Checks(engine, steps)
+        faults, scale = checks.faults(plan), checks.scale
+        figures = Figures() if checks.raised else Figures.of(engine, steps, plan, scale)
+        search = Search(plan, faults, checks.called, checks.faults)
+        causes: dict[str, str] = {}
+        for fault in search.faults:
+            causes.setdefault(fault.site.layer, fault.describe(with_layer=False))
         findings = [f"Cause: in {_label(name)}, {what}." for name, what in causes.items()]
-        findings += _on_fix(trainer, search, called, taken) if causes else _on_rounding(found.error)
-        lost, total = lost_updates.by_rounding(trainer, plan, taken[0]) if trains else ({}, 0.0)
-        if policy.update == "nearest" and total > _MOST_LOST:
-            policy = replace(policy, update="auto")
-            after = lost_updates.under(trainer, policy, taken[0], found.scale)
-            findings.append(
-                f"update=nearest loses {percent(total)} of the updates to rounding. "
-                f"Fix, tried for one step: with update=auto, {percent(after)} are lost."
-            )
-        elif total > 0.01 and policy.update != "nearest":
-            findings.append(f"Plain rounding would lose {percent(total)} of the updates. This policy keeps them.")
-    scale = found.scale if plan.loss_scaling else None
-    heading = (
-        plan.policy.name
-        + " with its layers" * bool(plan.policy.layers)
-        + f" against fp32 on {plan.device}, {len(taken)} batch{'es' * (len(taken) > 1)}"
-        + (f", loss scale {scale:g}" if scale and trains else "")
-        + f". {'Gradient' if trains else 'Output'} error: {percent(found.error)}."
-    )
-    layers = layers_of(plan, [*called, *causes], probes, found.tensors if trains else {}, causes, lost)
-    return Diagnosis(policy, causes, layers, found.error, scale, plan.policy, heading, findings)
+        findings += _on_fix(engine, search, checks) if causes else _on_rounding(figures.error)
+        lost, total = lost_updates(engine, steps[0]) if trains else ({}, 0.0)
+    policy = search.policy
+    if policy.update == "nearest" and total > _MOST_LOST:
+        policy = replace(policy, update="auto")
+        findings.append(f"update=nearest loses {percent(total)} of the updates to rounding. update=auto keeps them.")
+    elif total > 0.01 and policy.update != "nearest":
+        findings.append(f"Plain rounding would lose {percent(total)} of the updates. This policy keeps them.")
+    parts = [
+        f"{plan.policy.name}{' with its layers' if plan.policy.layers else ''} against fp32 on {plan.device}",
+        "1 batch" if len(steps) == 1 else f"{len(steps)} batches",
+        *([f"loss scale {scale:g}"] if plan.loss_scaling and trains else []),
+    ]
+    heading = f"{', '.join(parts)}. {'Gradient' if trains else 'Output'} error: {percent(figures.error)}."
+    layers, loss_scale = figures.layers(plan, trains, causes, lost), scale if plan.loss_scaling else None
+    return Diagnosis(policy, causes, layers, figures.error, loss_scale, plan.policy, heading, findings)
+
+
+class _Checks:
+    """The audit's check of each batch, with the stricter limits of a cure.
+
+    Attributes:
+        called: the modules that run.
+        raised, scale: whether the last plan raised an error, and the loss scale at which its gradients were finite.
+    """
+
+    def __init__(self, engine: Engine, steps: Sequence[Step]) -> None:
+        self.steps, self.raised, self.scale = steps, False, 1.0
+        self._checks = [Check(engine, step, History(stride=1), engine.world, thorough=True) for step in steps]
+        self._locator = Locator(engine.plan.roots)
+        for check in self._checks:
+            if check.exact is None and check.error and not isinstance(check.error, NotImplementedError):
+                raise check.error
+            if check.exact and any(engine.world.gather(not check.exact.is_finite())):
+                found = explain(engine, check.step, engine.world)
+                what = "These batches give NaN or infinity in fp32 too, so precision is not the cause."
+                raise PrectrainError(f"{what} {found.text}" if found else what)
+        self._checks[0].shadow(in_fp32(engine.plan))
+
+    @property
+    def called(self) -> list[str]:
+        return list(dict.fromkeys(name for check in self._checks for name in check.called))
+
+    def faults(self, plan: Plan) -> list[Fault]:
+        """Return the faults of the first batch that has any."""
+        scales, faults = [], None
+        for check in self._checks:
+            faults = check.faults(plan, CLEAR)
+            scales.append(check.scale)
+            if faults != []:
+                break
+        self.raised, self.scale = faults is None, min(scales)
+        if faults is not None:
+            return faults
+        error = check.error or PrectrainError("on another rank")
+        if is_out_of_memory(error):
+            raise error
+        message = str(error).partition("\n")[0].rstrip(".")  # fp32 ran, so precision is the cause
+        return [Fault.at(self._locator.site_of(error), f"raises an error: {message}")]
 
 
 def _label(name: str) -> str:
     return f"layer {name!r}" if name else "the model's own code"
 
 
-def _on_fix(trainer: Trainer, search: Search, called: list[str], batches: list[Any]) -> list[str]:
-    plan = engine_of(trainer).plan
+def _on_fix(engine: Engine, search: Search, checks: _Checks) -> list[str]:
+    plan, cured = engine.plan, engine.plan.under(search.policy)
     if search.policy == plan.policy:
         return ["No policy cures this: the code itself asks for the narrow dtype, so change it there."]
-    lines, change = [], f"{len(search.layers)} of {len(called)} layers in fp32"
+    lines, change = [], f"{len(search.layers)} of {len(checks.called)} layers in fp32"
     others = [name for name in search.layers if all(name != fault.site.layer for fault in search.faults)]
     if search.layers and all(name.startswith(FP8_OF) for name in search.layers):
         change = f"{len(search.layers)} of {len(plan.fp8_layers)} fp8 layers in bf16"
     elif not search.layers:
         change = "bf16, as no weight can stay in fp16"
-    elif not Plan.of(search.policy, plan.roots, plan.device).halves:
+    elif not cured.halves:
         change = "fp32, as no layer can stay in half precision"
     elif others:
-        named = ", ".join(map(_label, others[:3])) + ", ..." * (len(others) > 3)
-        lines.append(f"The values involved also pass through {named}, which must be wide to hold them.")
-    error = compare(trainer, search.policy, batches).error
-    rest = ", which is this model's ordinary rounding" * (error > HARMLESS)
+        named = ", ".join([*map(_label, others[:3]), *(["..."] if others[3:] else [])])
+        lines.append(f"The values involved also pass through {named}, which must be in fp32 to hold them.")
+    checks.faults(cured)  # for its loss scale
+    error = Figures.of(engine, checks.steps, cured, checks.scale).error
+    rest = ", which is this model's ordinary rounding" if error > HARMLESS else ""
     return [*lines, f"Fix, tried on the same batches: with {change}, the error is {percent(error)}{rest}."]
 
 
@@ -145,4 +185,4 @@ def _on_rounding(error: float) -> list[str]:
             "No layer stands out, but the model magnifies any rounding until the gradient is unlike fp32's, "
             "as BatchNorm does over a tiny batch. That can hide a fault, so try again with a larger batch."
         ]
-    return ["No layer stands out: this is the model's ordinary rounding."] * (error > HARMLESS)
+    return ["No layer stands out: this is the model's ordinary rounding."] if error > HARMLESS else []

@@ -1,58 +1,49 @@
 """The share of an optimizer's updates that is too small for the dtype in which the weights are stored."""
 
+import copy
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from prectrain.analysis.twin import Twin
-from prectrain.audit.measure import sample
-from prectrain.precision.plan import Plan
-from prectrain.precision.policy import PrecisionPolicy
-from prectrain.trainer import Trainer
-
-_SAMPLE = 2048  # elements of each weight
+from prectrain.audit.readings import in_fp32
+from prectrain.passes.outcome import Step
+from prectrain.precision.policy import HALF
+from prectrain.step.engine import Engine
 
 
-class _Move(NamedTuple):
-    before: Tensor
-    after: Tensor
-    stands_for: float  # elements of the weight for each of the sample's
-
-
-def by_rounding(trainer: Trainer, plan: Plan, batch: Any) -> tuple[dict[str, float], float]:
-    """Return by layer, and of all, the share of fp32's updates that plain rounding would lose."""
+def lost_updates(engine: Engine, step: Step) -> tuple[dict[str, float], float]:
+    """Return by layer, and of all, the share of fp32's first updates that plain rounding would lose."""
+    plan, weights = engine.plan, engine.weights
+    if not any(entry.stored in HALF for entry in plan.entries.values()):
+        return {entry.layer: 0.0 for entry in plan.entries.values()}, 0.0
+    grads = engine.trial(step, in_fp32(plan)).grads
+    held = (param for each in weights.optimizers for group in each.param_groups for param in group["params"])
+    copies = {param: nn.Parameter(weights.precise(param).to(torch.float32, copy=True)) for param in held}
+    trained = {name: weights.params[name] for name in grads if name in plan.entries and weights.params[name] in copies}
+    for name, param in trained.items():
+        copies[param].grad = grads.pop(name)
+    for optimizer in weights.optimizers:
+        _step_copy(optimizer, copies)
     counts: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2))
-    for name, move in _step(trainer, PrecisionPolicy(repair=plan.policy.repair), batch).items():
-        if entry := plan.entries.get(name):
-            stored, moved = move.before.to(entry.stored), move.after != move.before
-            lost = moved & ((stored.float() + (move.after - move.before)).to(entry.stored) == stored)
-            counts[entry.layer] += torch.stack([lost.sum(), moved.sum()]) * move.stands_for
+    for name, param in trained.items():
+        change, stored = copies[param].detach() - weights.precise(param), param.detach()
+        lost = (change != 0) & ((stored + change).to(stored.dtype) == stored)
+        counts[plan.entries[name].layer] += torch.stack([lost.sum(), change.count_nonzero()]).cpu()
     total = sum(counts.values(), torch.zeros(2))
     shares = {layer: float(lost / moved) for layer, (lost, moved) in counts.items() if moved}
     return shares, float(total[0] / total[1].clamp(min=1))
 
 
-def under(trainer: Trainer, policy: PrecisionPolicy, batch: Any, scale: float) -> float:
-    """Return the share of the weights that move in fp32, but not under `policy`."""
-    steps = _step(trainer, PrecisionPolicy(repair=policy.repair), batch), _step(trainer, policy, batch, scale)
-    exact, ours = (sum(float((m.before != m.after).sum()) * m.stands_for for m in each.values()) for each in steps)
-    return max(1 - ours / exact, 0.0)
-
-
-def _step(trainer: Trainer, policy: PrecisionPolicy, batch: Any, scale: float = 1.0) -> dict[str, _Move]:
-    """Take a real step on a copy."""
-    twin = Twin(trainer, policy)
-    twin.scale = scale
-    if any(map(torch.nn.parameter.is_lazy, twin.params.values())):
-        twin.replay(batch)
-    first_names = {param: name for name, param in reversed(twin.params.items())}
-    sizes = {name: p.numel() for p, name in first_names.items() if p.is_floating_point() and p.numel()}
-
-    def samples() -> dict[str, Tensor]:
-        return {name: sample(value, _SAMPLE).cpu() for name, value in twin.weights().items() if name in sizes}
-
-    before = samples()
-    twin.replay(batch, step=True)
-    return {name: _Move(before[name], after, sizes[name] / len(after)) for name, after in samples().items()}
+def _step_copy(optimizer: Optimizer, copies: Mapping[Tensor, nn.Parameter]) -> None:
+    """Step the copies with a copy of `optimizer`, which has its options, and neither its state nor its hooks."""
+    replaced: dict[int, object] = {id(param): each for param, each in copies.items()}
+    replaced[id(optimizer.state)] = defaultdict(dict)
+    replaced |= {id(value): type(value)() for key, value in vars(optimizer).items() if key.endswith("_hooks")}
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(copy.deepcopy({key: value for key, value in vars(optimizer).items() if key != "step"}, replaced))
+    if callable(train := getattr(twin, "train", None)):  # a schedule-free optimizer has modes
+        train()
+    twin.step(lambda: torch.zeros(()))  # some optimizers insist on a closure

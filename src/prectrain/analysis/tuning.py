@@ -15,7 +15,7 @@ import torch
 from prectrain.analysis.scratch import first_batches, scratch_run, steps_on
 from prectrain.analysis.tables import aligned
 from prectrain.audit.findings import percent
-from prectrain.audit.new.readings import Reading, read
+from prectrain.audit.readings import Reading, read
 from prectrain.base.errors import PrectrainError, one_of, require
 from prectrain.base.files import atomic_write
 from prectrain.base.memory import format_bytes

@@ -1,263 +1,256 @@
-"""Auditing a run: shadowing the passes that are due, and acting on what they show."""
+"""Auditing a run: checking the steps that are due before they are taken, and acting on what that shows."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import asdict
-from typing import Any, NamedTuple
+from dataclasses import asdict, replace
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from prectrain.audit import cure, tracing
-from prectrain.audit.findings import Fault, faults_of, merged
-from prectrain.audit.ledger import Ledger
-from prectrain.audit.schedule import Schedule
-from prectrain.audit.shadow import Shadow
-from prectrain.audit.shadowing import Audited, Replay, Shadows
-from prectrain.audit.stalls import Updates, samples_of, stalls_since
-from prectrain.audit.widening import widen
-from prectrain.base.errors import PrectrainError
-from prectrain.passes.context import NOTHING
-from prectrain.precision.policy import PrecisionPolicy
+from prectrain.audit.check import CLEAR, Check, History
+from prectrain.audit.explain import Explanation, advice, explain
+from prectrain.audit.findings import Fault, Finding, one_per_line, percent
+from prectrain.audit.measure import sample
+from prectrain.audit.readings import Audited
+from prectrain.audit.schedule import Jumps, Schedule
+from prectrain.audit.search import Search
+from prectrain.audit.sites import Site, user_place
+from prectrain.audit.tape import Tape
+from prectrain.base.errors import PrectrainError, notice
+from prectrain.base.memory import is_out_of_memory
+from prectrain.parallel.world import World
+from prectrain.passes.outcome import Step
+from prectrain.precision.policy import HALF, PrecisionPolicy
 
-_MOST_OWN_BLOCKS = 16  # after which an audit ends in a loop that never calls `step`
-
-
-class Explanation(NamedTuple):
-    text: str
-    is_precision: bool  # whether fp32 would have been finite
+_MOST_BLOCKS = 16  # of `autocast` that are recorded for one step
+_NO_MEMORY = "audit: a check ran out of memory, so the next ones take fewer rows of the batch where it can be cut."
 
 
 class Auditor:
-    """Owns the schedule of audits and the findings. An audit watches the real pass, and only widening and
-    explaining NaN run a batch again.
-    """
+    """Owns the schedule of checks and the findings. Call its methods on every rank, unless they take a `world`."""
 
     def __init__(self, engine: Audited) -> None:
-        self.engine, self.shadows = engine, Shadows(engine)
-        self.schedule, self.ledger = Schedule(), Ledger()
-        self._faults: list[Fault] | None = None  # of the step in progress, if it is an audited one
-        self._evaluation_faults: list[Fault] = []  # that wait to be widened
-        self._called: dict[str, None] = {}  # the modules that have run
-        self._own: Shadow | None = None  # in the user's own loop, from a step's first block to its update
-        self._own_blocks = 0
-        self._own_cause: Explanation | None = None
-        self._samples: dict[str, Tensor] = {}  # of the weights that no optimizer moves, at the last audit
+        self.engine, self.schedule = engine, Schedule()
+        self.findings: list[Finding] = []
+        self._tape: Tape | None = None
+        self._said: set[str] = set()
+        self._warnings = 0
+        self._before_update: dict[str, Tensor] = {}
 
     def start(self) -> None:
         """Begin to audit under a policy that the user has chosen."""
         self._chosen = self.engine.plan.policy
-        if self.widens and self.engine.strategy.shards:
-            raise PrectrainError(
-                "audit=widen changes dtypes in mid-run, and under fsdp they are fixed. Use audit=raise, and "
-                "start again with the override that it gives."
-            )
+        self._advised: PrecisionPolicy | None = None  # the cure for the findings that the run has not taken
+        self._history = History()
+        self._is_on = self._chosen.audit != "off" and bool(self.engine.plan.halves)
         self.schedule.training = self.schedule.evaluation = True
-        self.ledger.layers = []
 
     @property
     def widens(self) -> bool:
         return self._chosen.audit == "widen" and bool(self.engine.plan.halves)
 
-    # The passes.
-
     @property
-    def has_audited(self) -> bool:
-        """Whether the step in progress is an audited one."""
-        return self._faults is not None or self._own_blocks > 0
+    def is_due(self) -> bool:
+        """Whether the next step of training is checked."""
+        return self._is_on and self.schedule.training
 
-    def is_due(self, training: bool) -> bool:
-        due = self.schedule.training if training else self.schedule.evaluation
-        return due and bool(self.engine.plan.halves) and not self.shadows.is_watching
+    # The steps of `fit`, and evaluation.
 
-    def _new_shadow(self, trace: bool = False) -> Shadow | None:
-        return None if self._chosen.audit == "off" else self.shadows.new(trace=trace)
+    def before_step(self, step: Step) -> None:
+        """Check a step if that is due. The engine may be under another plan afterwards."""
+        if self.is_due and not self._has_lazy_weights():
+            self.schedule.training = False
+            self._audit(step, self._history, self.schedule.step + 1, self.engine.world)
+            self._sample_weights()
 
-    def run(self, run_pass: Callable[[], Any], training: bool) -> Any:
-        """Return `run_pass()`, which is audited."""
-        with self.shadows.watching(shadow := self._new_shadow()):
-            result = run_pass()
-        self._conclude(shadow, result, training, can_widen=True)
-        return result
-
-    @contextmanager
-    def evaluation_unaudited(self) -> Iterator[None]:
-        """Keep the audit of the first evaluation for after the block."""
-        due, self.schedule.evaluation = self.schedule.evaluation, False
-        try:
-            yield
-        finally:
-            self.schedule.evaluation = due
-
-    def forward(self, engine: Audited) -> AbstractContextManager[None]:
-        """Return the context of `Trainer.autocast`. It holds on to `engine`, as it may outlive its Trainer."""
-        if self.is_due(bool(self._own_blocks) or torch.is_grad_enabled()) and not engine.runner.scope.depth:
-            return self._own_forward(engine)
-        return engine.runner.forward()
-
-    @contextmanager
-    def _own_forward(self, engine: Audited) -> Iterator[None]:
-        training = bool(self._own_blocks) or torch.is_grad_enabled()
-        # There is no batch to replay here, so after a skipped step it is this pass that has to explain it.
-        shadow = self._own or self._new_shadow(trace=self.schedule.skipped > 0)
-        if training:
-            self._own, self._own_blocks = shadow, self._own_blocks + 1
-        with self.shadows.watching(shadow), engine.runner.forward():
-            yield
-        if not training:
-            self._conclude(shadow, None, training, can_widen=False)
-        elif self._own_blocks >= _MOST_OWN_BLOCKS:
-            self._end_own_step()
-            self._report(self.ledger.news(self._faults or []), self.schedule.step + 1)
-            self._faults = None
-
-    def backward(self) -> AbstractContextManager[None]:
-        """Return a context for a backward pass, which the user's own loop may run outside `autocast`."""
-        return self.shadows.watching(self._own) if self._own_blocks else NOTHING
-
-    def update(self, step: Callable[..., bool | Tensor], *args: Any) -> bool | Tensor:
-        """Return `step(*args)`, which updates the weights. No shadow sees it, but an audit sees whether they moved."""
-        shadow, weights = self.shadows.current, self.engine.weights
-        if not (shadow or self._own or self._faults is not None) or self._chosen.audit == "off":
-            return step(*args)
-        with shadow.paused() if shadow else nullcontext():
-            rates = [group.get("lr", 1) for each in weights.optimizers for group in each.param_groups]
-            updates = Updates(weights.params if weights.update == "nearest" and all(rates) else {})
-            moved = step(*args)
-            if (fault := updates.fault()) and moved:
-                self._faults = [*(self._faults or []), fault]
-        return moved
-
-    def _end_own_step(self) -> None:
-        shadow, self._own, self._own_blocks = self._own, None, 0
-        self._conclude(shadow, None, training=True, can_widen=True)
-        self._own_cause = self._explanation(shadow) if shadow else None
-
-    def _conclude(self, shadow: Shadow | None, result: Any, training: bool, can_widen: bool) -> None:
-        faults = []
-        if shadow:
-            self.shadows.finish(shadow, result)
-            faults = self._faults_of(shadow)
-        if training:
-            self.schedule.training, self._faults = False, faults + (self._faults or [])
+    def after_step(self, number: int, applied: bool | Tensor = True) -> None:
+        if not self._is_on:
+            self.schedule.step = number
             return
-        self.schedule.evaluation = False
-        if can_widen and self.widens and self.engine.world.size == 1:  # other ranks may not be evaluating
-            self._evaluation_faults = faults
-        else:
-            self._report(self.ledger.news(faults), self.schedule.step)
+        if self._before_update:
+            self._check_update(number, bool(applied))
+        if self._tape:
+            self._audit_tape(number)
+            self._tape, self.schedule.training = None, False
+        self.schedule.after_step(number, self.engine.world)
 
-    def _faults_of(self, shadow: Shadow) -> list[Fault]:
-        self._called |= dict.fromkeys(shadow.locator.called)
-        return merged(faults_of(shadow.faults))
+    def observe(self, number: int, loss: float | None, norm: float | None) -> None:
+        """Take in a step's figures, whenever they reach the host."""
+        if self._is_on:
+            self.schedule.observe(loss, norm)
+            if self.engine.world.size == 1 and self.schedule.jumped and number <= self.schedule.step:
+                self.schedule.after_step(self.schedule.step, self.engine.world)
 
-    # Between passes. `replay` runs a step's batches again, and there is none in the user's own loop.
+    def before_evaluation(self, step: Step, world: World | None = None) -> None:
+        """Check the first batch that is evaluated. `world` holds the ranks that are evaluating, by default all."""
+        if self._is_on and self.schedule.evaluation and not self._has_lazy_weights():
+            world = world or self.engine.world
+            self.schedule.evaluation = world.size < self.engine.world.size  # the ranks' schedules have to agree
+            self._audit(step, History(), self.schedule.step, world)
 
-    def after_step(self, step: int, replay: Replay | None) -> bool:
-        """Act on this step's audit, if it had one. Return whether the plan has changed. Call it on every rank."""
-        if self._own_blocks:
-            self._end_own_step()
-        self.schedule.after_step(step)
-        faults, self._faults = self._faults, None
-        if faults is None or self._chosen.audit == "off":
+    def cure(self, step: Step | None, world: World | None = None) -> bool:
+        """Under `audit=widen`, upcast what made a step non-finite, and return whether to take it again."""
+        world = world or self.engine.world
+        if step is None:  # in the user's own loop, only a step that is due has been recorded
+            self.schedule.training = True
+            return bool(self._tape) and self.widens and self._audit_tape(self.schedule.step + 1)
+        if not self.widens or world.size < self.engine.world.size:
             return False
-        faults = self._of_all_ranks(self.ledger.news(faults + self._unseen_stalls(faults), is_step=True))
-        if self.widens:
-            return self._widen(faults, step, replay if any(fault.can_replay for fault in faults) else None)
-        self._report(faults, step, warn=self.engine.world.is_main)
-        return False
+        history = replace(self._history if step.training else History(), stride=1)  # any row may be the cause
+        return self._audit(step, history, self.schedule.step + step.training, world)
 
-    def _unseen_stalls(self, seen: list[Fault]) -> list[Fault]:
-        weights, idle, named = self.engine.weights, self._idle(), {name for fault in seen for name in fault.suspects[0]}
-        before, self._samples = self._samples, samples_of(idle)
-        faults = stalls_since(before, idle, set(weights.params.values()) - weights.unstepped)
-        return merged([fault for fault in faults if not named.issuperset(fault.suspects[0])])
+    def _has_lazy_weights(self) -> bool:
+        """A trial would initialise them."""
+        return any(map(nn.parameter.is_lazy, self.engine.weights.params.values()))
 
-    def _idle(self) -> dict[str, Tensor]:
+    def _audit(self, step: Step, history: History, number: int, world: World) -> bool:
+        """Check a step, and return whether the plan has changed."""
+        engine = self.engine
+        plan = engine.plan.under(self._advised) if self._advised else engine.plan
+        if not plan.halves:
+            return False
+        check = Check(engine, step, history, world)
+        faults = check.faults(plan, ours=check.fit_memory(plan))
+        if check.error and is_out_of_memory(check.error):
+            history.stride = 2 * max(history.stride, 1)
+            if _NO_MEMORY not in self._said:
+                self._said.add(_NO_MEMORY)
+                notice(_NO_MEMORY)
+        if not faults:  # if the step raises an error, it is about to do so again
+            return False
+        search = Search(plan, faults, check.called, lambda other: check.faults(other, CLEAR))
+        if search.policy == plan.policy:
+            self._report(search.faults, number, engine.plan.policy, applied=False)
+            return False
+        applied = self.widens and world.size == engine.world.size
+        self._report(search.faults, number, search.policy, applied)
+        if applied:
+            engine.rebuild(plan.under(search.policy))
+        self._advised = None if applied else search.policy
+        return applied
+
+    def _report(self, faults: list[Fault], number: int, cure: PrecisionPolicy, applied: bool) -> None:
+        policy = self.engine.plan.policy
+        found = [Finding.of(fault, number, policy, cure, applied) for fault in one_per_line(faults)]
+        known = {(each.where, each.origin, each.fix) for each in self.findings}
+        news = [each for each in found if (each.where, each.origin, each.fix) not in known]
+        self.findings += news
+        if policy.audit == "raise" or (self.widens and cure == policy):
+            self.schedule.training = True  # or a second `fit` would get past it
+            raise PrectrainError("\n".join([*map(str, found), "To go on regardless, set audit=warn."]))
+        for each in news if self.engine.world.is_main else ():
+            notice(f"audit: {each}")
+
+    # update=nearest, whose loss no gradient shows. It is the user's own choice, so it is never undone.
+
+    def _sample_weights(self) -> None:
         weights = self.engine.weights
-        return {name: param for name, param in weights.params.items() if param in weights.unstepped}
+        groups = [group for each in weights.optimizers for group in each.param_groups]
+        if self._chosen.update == "nearest" and all(group.get("lr", 1) for group in groups):
+            tables = {id(m.weight) for m in weights.modules[""].modules() if isinstance(m, nn.Embedding)}
+            params = {name: p for name, p in weights.params.items() if p.requires_grad and id(p) not in tables}
+            self._before_update = {name: sample(p) for name, p in params.items() if p.dtype in HALF and p.numel()}
 
-    def cure(self, step: int, replay: Replay | None) -> bool:
-        """Under `audit=widen`, widen what made a step non-finite, and return whether anything did."""
-        if not self.widens or replay is None:
-            return self.widens and self.after_step(step, replay)
-        faults = self._faults_of(self.shadows.replay(replay))
-        changed = self._widen(self._of_all_ranks(self.ledger.news(faults)), step, replay)
-        self._faults = None if changed else self._faults
-        return changed
+    def _check_update(self, number: int, applied: bool) -> None:
+        before, self._before_update, params = self._before_update, {}, self.engine.weights.params
+        standing = {name: float((sample(params[name]) == old).float().mean()) for name, old in before.items()}
+        share = sum(standing[name] * params[name].numel() for name in before) / sum(params[n].numel() for n in before)
+        share = min(self.engine.world.gather(share))
+        if applied and share > 0.5 and not any("update=auto" in each.fix for each in self.findings):
+            site = Site("the update", *user_place(), max(standing, key=standing.__getitem__).rpartition(".")[0])
+            what = f"leaves {percent(share)} of the weights where they were, as update=nearest rounds their steps away"
+            cure = replace(self.engine.plan.policy, update="auto")
+            self._report([Fault.at(site, what, share)], number, cure, applied=False)
 
-    def cure_evaluation(self, replay: Replay, is_finite: bool) -> bool:
-        """Under `audit=widen`, widen what spoils a batch of an evaluation, and return whether anything did."""
-        faults, self._evaluation_faults = self._evaluation_faults, []
-        if not faults and not is_finite and self.engine.world.size == 1:
-            faults = self._faults_of(self.shadows.replay(replay))
-        return self._widen(self.ledger.news(faults), self.schedule.step, replay)
+    # A loop of the user's own has no Step. One is recorded, and checked after its update.
 
-    def _of_all_ranks(self, faults: list[Fault]) -> list[Fault]:
-        parts = self.engine.world.gather((faults, list(self._called)))
-        self._called = dict.fromkeys(name for _, called in parts for name in called)
-        return merged([fault for own, _ in parts for fault in own])
+    def recording(self, forward: AbstractContextManager[None]) -> AbstractContextManager[None]:
+        """Return the context of an outermost `Trainer.autocast`, given the one that runs under the policy."""
+        trains = bool(self.engine.weights.optimizers)
+        is_due = self._is_on and (self.schedule.training if trains else self.schedule.evaluation)
+        if not is_due or (self._tape and self._tape.blocks >= _MOST_BLOCKS) or self._has_lazy_weights():
+            return forward
+        return self._recording(forward, trains) if self._tape or not trains or torch.is_grad_enabled() else forward
 
-    def _report(self, faults: list[Fault], step: int, warn: bool = True) -> None:
-        if faults:
-            plan = self.engine.plan
-            self.ledger.layers += [name for fault in faults for name in fault.suspects[0]]
-            policy = cure.untried(plan, self.ledger.layers, list(self._called), faults)
-            self.ledger.add(faults, step, plan.policy, policy, warn=warn)
+    @contextmanager
+    def _recording(self, forward: AbstractContextManager[None], trains: bool) -> Iterator[None]:
+        plan = self.engine.plan
+        tape = self._tape or Tape({**plan.roots, **self.engine.weights.modules}, plan.device)
+        if trains and not self._tape:
+            self._tape = tape
+            self._sample_weights()
+        with forward, tape.recording():
+            yield
+        if not trains and not torch.is_grad_enabled():
+            self.before_evaluation(tape.step(), World())
 
-    def _widen(self, faults: list[Fault], step: int, replay: Replay | None) -> bool:
-        if not faults:
-            return False
-        before, known = self.engine.plan.policy, self.ledger.layers
-        faults = widen(self.shadows, faults, list(self._called), replay, known, self._of_all_ranks)
-        after = self.engine.plan.policy
-        if after == before:
-            self.ledger.layers += [name for fault in faults for name in fault.suspects[0]]
-        self.schedule.training |= replay is None  # the next step has to show whether that was enough
-        self.ledger.add(faults, step, before, after, applied=True, warn=self.engine.world.is_main)
-        return after != before
+    def unrecorded(self) -> AbstractContextManager[None]:
+        """Return a context for `backward` and `step`, which the user's own loop may call inside `autocast`."""
+        return self._tape.paused() if self._tape else nullcontext()
 
-    def explain(self, step: int, replay: Replay | None) -> Explanation | None:
-        """Say where these batches go non-finite on this rank, if they do again."""
-        if replay is None:
-            return self._own_cause
-        shadow = self.shadows.replay(replay, trace=True, bounded=False)
-        if self._chosen.audit != "off" and not self.widens:
-            self._report(self.ledger.news(self._faults_of(shadow)), step, warn=False)
-        return self._explanation(shadow)
+    def _audit_tape(self, number: int) -> bool:
+        assert self._tape
+        with self.unrecorded():
+            return self._audit(self._tape.step(), self._history, number, self.engine.world)
 
-    def _explanation(self, shadow: Shadow) -> Explanation | None:
-        if (cause := shadow.non_finite) is None:
+    def before_backward(self, loss: Tensor, again: Callable[[Tensor], None]) -> None:
+        """Take note of a backward pass in the user's own loop. `again` runs the same one from another loss."""
+        if self._tape and self._tape.blocks < _MOST_BLOCKS:
+            self._tape.add_backward(loss, again)
+
+    # Non-finite values.
+
+    def cause(self, step: Step | None, world: World | None = None) -> Explanation | None:
+        """Return where a step goes non-finite, if it does again. None stands for that of the user's own loop."""
+        if step is not None:
+            return explain(self.engine, step, world or self.engine.world)
+        if self._tape is None:
             return None
-        plan, faults = self.engine.plan, self._faults_of(shadow)
-        layers = [name for fault in faults for name in fault.suspects[0]]
-        policy = cure.untried(plan, layers, list(self._called), faults) if faults else plan.policy
-        text = f"{tracing.located(cause, shadow.locator.modules)} {tracing.remedy(cause, plan, policy)}"
-        return Explanation(text, not cause.in_fp32)
+        with self.unrecorded():
+            return explain(self.engine, self._tape.step(), self.engine.world)
+
+    def explain(self, step: Step | None) -> str:
+        """Say where a step goes non-finite, and what to try."""
+        found = self.cause(step)
+        return found.text if found else advice(self.engine.plan)
+
+    def warn_once(self, what: str, step: Step | None, world: World | None = None) -> None:
+        """Say `what` with its cause, which is looked for at the 1st, 4th, 16th, ... call."""
+        self._warnings += 1
+        if self._warnings in (4**n for n in range(12)):
+            self.say_once(what, self.cause(step, world))
+
+    def say_once(self, what: str, cause: Explanation | None) -> None:
+        text = cause.text if cause else f"It was finite when run again, or could not be. {advice(self.engine.plan)}"
+        if text not in self._said:
+            self._said.add(text)
+            notice(f"{what}. {text}")
 
     # Checkpoints.
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return {
             "chosen": self._chosen.to_dict(),
-            "schedule": asdict(self.schedule),
-            "samples": {name: self._samples[name] for name in self._idle() if name in self._samples},
-            **self.ledger.state_dict(),
+            "advised": self._advised and self._advised.to_dict(),
+            "findings": [each.to_dict() for each in self.findings],
+            "checks": asdict(self.schedule),
+            "history": asdict(self._history),
         }
 
-    def _continues(self, state: Mapping[str, Any]) -> bool:
-        """Whether a checkpoint's run began under this run's policy, and is audited in the same way."""
-        return bool(state.get("audit")) and PrecisionPolicy(**state["audit"]["chosen"]) == self._chosen
+    def _began_under(self, state: Mapping[str, Any]) -> PrecisionPolicy | None:
+        return PrecisionPolicy(**state["audit"]["chosen"]) if state.get("audit") else None
 
     def policy_for(self, state: Mapping[str, Any]) -> PrecisionPolicy:
-        """Return the policy under which to go on from a checkpoint: the one that its audits have widened."""
-        return PrecisionPolicy(**state["policy"]) if self._continues(state) else self.engine.plan.policy
+        """Return the policy under which to go on from a checkpoint: if it began as this run did, the widened one."""
+        return PrecisionPolicy(**state["policy"]) if self._began_under(state) == self._chosen else self._chosen
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._faults, self._own, self._own_blocks, self._samples = None, None, 0, {}
-        if self._continues(state):
-            self._samples = dict(state["audit"].get("samples", {}))
-            self.schedule = Schedule(**state["audit"]["schedule"])
-            self.ledger.load_state_dict(state["audit"])
-        else:
-            self.schedule = Schedule(state["global_step"], skipped=state["skipped_steps"])
+        began, saved = self._began_under(state), state.get("audit", {})
+        self.schedule, self._history, self._tape, self._advised = Schedule(state["global_step"]), History(), None, None
+        if began and replace(began, audit=self._chosen.audit) == self._chosen:
+            self.findings = [Finding.from_dict(each) for each in saved["findings"]]
+        if began == self._chosen and "checks" in saved:  # format 2 has none, and its next step is checked
+            series = {key: Jumps(**saved["checks"][key]) for key in ("loss", "norm")}
+            self.schedule, self._history = Schedule(**saved["checks"] | series), History(**saved["history"])
+            self._advised = saved["advised"] and PrecisionPolicy(**saved["advised"])

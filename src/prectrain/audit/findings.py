@@ -1,53 +1,65 @@
 """What a fault is called, and how it is told."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from prectrain.audit.flow import Damage
+from prectrain.audit.operators import NARROW
 from prectrain.audit.sites import Site
 from prectrain.precision.policy import PrecisionPolicy, dtype_name, override
 
-UPDATE = "(update)"  # among a fault's suspects, this stands for the policy's update mode
+FP8_OF = "fp8 of "  # before a suspect's name: it may be enough to take that layer back to bf16
 
 
 class Fault(NamedTuple):
-    """A fault of one pass, in plain values that can be sent to another rank.
+    """A fault of one step, in plain values that can be sent to another rank.
 
     Attributes:
         site: where it shows.
         origin: where most of the rounding behind it began.
         what: a predicate, such as "is 67% off fp32".
-        suspects: groups of layers. Widening the first should cure it, and each further one is a fallback.
-        feeders: the layers whose narrow results the origin works on. Widening those may cure it too.
-        is_range: whether a value is out of its dtype's range, and not just short of digits.
-        needs_repeat: whether it counts only if a later step has it too.
-        floor: if the loss is at its rounding floor, the prediction's rounding over its spread.
-        can_replay: whether it shows in a replay of the step.
+        suspects: the layers to upcast first, the likeliest first.
+        effect: what it does to the outcome, where `what` does not show that it matters.
+        needs_no_scale: whether the cause is the loss scale, so that no override of a layer cures it.
     """
 
     site: Site
     origin: Site
     what: str
     error: float
-    suspects: list[list[str]]
-    feeders: tuple[str, ...] = ()
-    is_range: bool = False
-    needs_repeat: bool = False
-    floor: float = 0.0
-    can_replay: bool = True
+    suspects: tuple[str, ...]
+    effect: str = ""
+    needs_no_scale: bool = False
+
+    @classmethod
+    def at(cls, site: Site, what: str, error: float = math.inf) -> "Fault":
+        return cls(site, site, what, error, (site.layer,))
+
+    @classmethod
+    def of(cls, damage: Damage) -> "Fault":
+        trail = list(damage.value.trail())[::-1]
+        narrow = [value for value in trail if value.dtype in NARROW and value.site.in_model]
+        suspects = [value.site.layer for value in narrow]
+        if in_fp8 := [FP8_OF + value.site.layer for value in narrow if value.dtype.itemsize == 1]:
+            suspects = in_fp8
+        feeder = trail[0]
+        while feeder.source and not (feeder.site.layer and feeder.site.in_model):
+            feeder = feeder.source  # code outside the submodules follows the dtype that they give it
+        if feeder is not trail[0]:
+            suspects.append(feeder.site.layer)
+        site, error = damage.value.site, damage.value.error
+        return cls(site, trail[0].site, _predicate(damage), error, tuple(dict.fromkeys(suspects or [site.layer])))
 
     def describe(self, with_layer: bool = True) -> str:
         site, origin = self.site, self.origin
-        text = f"{'the gradient of ' * site.backward}{_place(site, with_layer)} {self.what}"
+        text = f"{site.label(with_layer)}{', in the backward pass,' if site.backward else ''} {self.what}"
         if origin[:4] != site[:4]:
-            text += f", from rounding that began in {_place(origin, origin.layer != site.layer)}"
-        if self.floor:
-            text += f". That puts a floor under the loss, as it amounts to {percent(self.floor)} of the data's spread"
-        return text
+            text += f", from rounding that began in {origin.label(origin.layer != site.layer)}"
+        return f"{text}, and {self.effect}" if self.effect else text
 
 
 @dataclass(frozen=True)
@@ -76,75 +88,49 @@ class Finding:
     def __str__(self) -> str:
         return self.message
 
-    def to_dict(self) -> dict[str, Any]:
+    @classmethod
+    def of(cls, fault: Fault, step: int, old: PrecisionPolicy, new: PrecisionPolicy, applied: bool) -> "Finding":
+        """`new` is the policy that cures the fault, and `applied` says that the run goes on under it."""
+        site, fix = fault.site, override(old, new)
+        if new == old:
+            advice = "No policy cures that: the code itself asks for the narrow dtype, so change it there."
+        elif applied:
+            advice = f"The run goes on with precision={new!r}."
+        else:
+            advice = f"To cure it, pass precision={new!r}, or on the command line {fix}."
+        message = f"At step {step}, {fault.describe()}. {advice}"
+        error = fault.error if fault.error < math.inf else 1.0
+        return cls(step, site.op, site.where, site.layer, error, fault.origin.label(), fix, new, message)
+
+    def to_dict(self) -> dict[str, object]:
         return {**vars(self), "policy": self.policy.to_dict()}
 
     @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> "Finding":
+    def from_dict(cls, values: Mapping[str, Any]) -> "Finding":
         return cls(**{**values, "policy": PrecisionPolicy(**values["policy"])})
 
 
-def finding(fault: Fault, step: int, old: PrecisionPolicy, new: PrecisionPolicy, applied: bool = False) -> Finding:
-    """`new` is the policy that cures the fault, and `applied` says that the run goes on under it."""
-    site, fix = fault.site, override(old, new)
-    if new == old:
-        advice = "No policy cures that: the code itself asks for the narrow dtype, so change it there."
-    elif applied:
-        advice = f"The run goes on with precision={new!r}."
-    else:
-        advice = f"To cure it, pass precision={new!r}, or on the command line {fix}."
-    message = f"At step {step}, {fault.describe()}. {advice}"
-    error = fault.error if fault.error < math.inf else 1.0
-    return Finding(step, site.op, site.where, site.layer, error, _place(fault.origin), fix, new, message)
-
-
-def faults_of(damages: Iterable[Damage]) -> list[Fault]:
-    return [
-        _fault(each)._replace(needs_repeat=damage.needs_repeat)
-        for damage in damages
-        for each in (damage, *damage.sequels)
-    ]
-
-
-def merged(faults: Sequence[Fault]) -> list[Fault]:
+def one_per_line(faults: Iterable[Fault]) -> list[Fault]:
     """One line of code is one fault, however many layers or ranks run it."""
-    by_line: dict[tuple[Any, ...], Fault] = {}
+    by_line: dict[tuple[object, ...], Fault] = {}
     for fault in faults:
-        first = by_line.setdefault(key := fault.origin[:3], fault)
-        groups = [list(dict.fromkeys(a + b)) for a, b in zip(first.suspects, fault.suspects, strict=True)]
-        by_line[key] = first._replace(suspects=groups, needs_repeat=first.needs_repeat and fault.needs_repeat)
+        by_line.setdefault((fault.origin.file, fault.origin.line), fault)
     return list(by_line.values())
 
 
-def _fault(damage: Damage) -> Fault:
-    value, (origin, suspects) = damage.value, damage.origins()
-    name, off = dtype_name(value.dtype), percent(value.error)
+def _predicate(damage: Damage) -> str:
+    value, off = damage.value, percent(damage.value.error)
+    if damage.kind == "choice":
+        return f"gives other {'results' if value.dtype == torch.bool else 'whole numbers'} than fp32 in {off} of cases"
+    if damage.kind == "flush":
+        return f"to fp8 turns {off} of a tensor into zeros, as one outlier sets the scale for all of it"
+    name, info = dtype_name(value.dtype), torch.finfo(value.dtype)
     if damage.kind == "overflow":
-        what = f"overflows: its values reach {damage.largest:.3g}{' with no loss scale' * value.site.backward}"
-        what += f", and {name} ends at {torch.finfo(value.dtype).max:.5g}"
-    elif damage.kind == "underflow":
-        info = torch.finfo(value.dtype)
-        what = f"underflows and is {off} off fp32: its values reach only {damage.largest:.3g}"
-        what += f"{' with the loss scale' * value.site.backward}, and {name} ends at {info.tiny * info.eps:.1g}"
-    elif damage.kind == "index":
-        what = f"gives other whole numbers than fp32 would, in {off} of its elements"
-    elif damage.kind == "flush":
-        what = f"to fp8 turns {off} of a tensor into zeros, as one outlier sets the scale for all of it"
-    elif damage.kind == "stall":
-        what = f"changes a {name} tensor by less than it can hold, so {off} of the update is lost"
-    elif value.error == math.inf:
-        what = "is NaN or infinite where fp32 is finite"
-    else:
-        what = f"is {off} off fp32"
-    is_range = damage.kind in ("overflow", "underflow")
-    fault = Fault(value.site, origin.site, what, value.error, suspects, tuple(origin.feeders()), is_range)
-    return fault._replace(floor=value.noise * damage.is_floor)
-
-
-def _place(site: Site, with_layer: bool = False) -> str:
-    return f"{site.op} at {site.where}" + f" (layer {site.layer!r})" * (
-        with_layer and site.in_model and bool(site.layer)
-    )
+        return f"overflows: its values reach {damage.largest:.3g}, and {name} ends at {info.max:.5g}"
+    if damage.kind == "underflow":
+        ends = f"{name} ends at {info.tiny * info.eps:.1g}"
+        return f"underflows and is {off} off fp32: its values reach only {damage.largest:.3g}, and {ends}"
+    return "is NaN or infinite where fp32 is finite" if value.error == math.inf else f"is {off} off fp32"
 
 
 def percent(share: float | None) -> str:

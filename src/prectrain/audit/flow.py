@@ -1,103 +1,88 @@
-"""The record of a pass: how far off each value is, and what it was computed from. It holds no tensors."""
+"""How the error flows through a pass: where it jumps, where that began, and whether it lasts.
 
-import heapq
+A healthy network gathers error a little in each layer. Damage is a jump above that. It shows a fault's line only
+if it lasts until it reaches a layer's product, a gradient or the result. So a mean that happens to be near zero, an
+overflow in a branch that `where` discards, and a call that a repair then redoes do not count.
+"""
+
 import math
-from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
-from prectrain.audit.limits import LIMITS
+from prectrain.audit import measure
+from prectrain.audit.operators import NARROW, Args, Operator
 from prectrain.audit.sites import Site
 
-FP8_OF = "fp8 of "  # before a layer's name: it is enough to take that layer back to bf16
-_NEGLIGIBLE = 0.002  # of a value's squared error
+# After changing a figure here or in check.py, run scripts/false_alarms.py.
+_JUMP, _FP8_JUMP = 0.06, 0.2  # the relative error beyond which a value is damaged,
+_GROWTH = 6  # plus so many times the error of the layers before it
+_LASTING = 0.4  # of that limit, while damage lasts
+_COARSE = 0.1  # of a prediction's spread, from where its rounding is too much
+_FLUSHED = 0.9  # of an fp8 operand's elements
+_DEEP, _AMPLIFIED = 8, 3  # after so many products, an error of so many epsilons is the model's own doing
 
 
 @dataclass(slots=True, eq=False)
 class Value:
-    """One result of one operation.
+    """One result of one operation. It holds no tensor.
 
     Attributes:
-        order: its place in the pass.
-        size: the root mean square of its shadow.
-        error: relative to its shadow.
-        rounding: the relative error that this operation's own rounding brought.
+        size: the root mean square of its fp32 values.
+        error, rounding: relative to that: in all, and from this operation's own rounding.
+        source: the operand that most of the other error came from.
         drift: the largest error of an undamaged product that it descends from.
-        noise: where a cancellation has magnified its error, the operand's error over that operand's spread.
-        narrows: whether the operation would give this dtype even from fp32 operands.
-        sources: the values that its error came from, each with a weight.
-        damage: set while its error is beyond the limits.
-        nonfinite: set if it holds NaN or infinity, to where that began.
+        depth: how many products lie before it.
+        grain: where a cancellation has magnified its error, the operand's error over that operand's spread.
     """
 
     site: Site
-    order: int
     dtype: torch.dtype
     size: float = 0.0
     error: float = 0.0
     rounding: float = 0.0
+    source: "Value | None" = None
     drift: float = 0.0
-    noise: float = 0.0
-    narrows: bool = False
-    sources: tuple[tuple["Value", float], ...] = ()
+    depth: int = 0
+    grain: float = 0.0
     damage: "Damage | None" = None
     nonfinite: "NonFinite | None" = None
 
-    def feeders(self) -> list[str]:
-        """Return the other layers whose results give this value its narrow dtype."""
-        found, waiting = {}, {self: None}
-        while waiting:
-            for source, _ in waiting.popitem()[0].sources:
-                if source.dtype in LIMITS and source not in found:
-                    found[source] = source.site.layer
-                    if source.site.layer == self.site.layer and not source.narrows:
-                        waiting[source] = None
-        return [layer for layer in dict.fromkeys(found.values()) if layer != self.site.layer]
+    def trail(self) -> Iterator["Value"]:
+        """Yield this value, and those that its error came through, back to the rounding that made most of it."""
+        value = self
+        yield value
+        while value.source and value.rounding < 0.7 * value.error:
+            value = value.source
+            yield value
+
+
+class Operand(NamedTuple):
+    real: Tensor
+    exact: Tensor
+    value: Value | None
+    is_shadowed: bool  # otherwise `exact` is only `real`, upcast
 
 
 @dataclass(eq=False)
 class Damage:
-    """An error that jumped beyond the limits. It is a fault only once it reaches something that matters.
+    """An error that jumped.
 
     Attributes:
         value: in which it first showed.
-        largest: the largest magnitude of that value's shadow.
-        holders: further layers whose dtype cannot hold the values that descend from it.
-        sequels: later overflows among those values, which this one hides from the real pass.
-        is_fault: whether it has reached a layer's product, the gradients, or the result.
-        is_floor: whether it is the rounding of a prediction, laid bare by subtracting its target.
-        needs_repeat: whether only a few small gradients were lost, which counts if the next step loses them too.
+        largest: the largest magnitude of that value in fp32.
+        counts: whether it has done what no healthy model's rounding does.
+        is_floor: whether it is only the rounding of a fine prediction, laid bare by subtracting its target.
     """
 
-    kind: Literal["overflow", "underflow", "rounding", "index", "stall", "flush"]
+    kind: Literal["overflow", "underflow", "rounding", "choice", "flush"]
     value: Value
     largest: float = 0.0
-    holders: list[str] = field(default_factory=list)
-    sequels: list["Damage"] = field(default_factory=list)
-    is_fault: bool = False
+    counts: bool = False
     is_floor: bool = False
-    needs_repeat: bool = False
-
-    def origins(self) -> tuple[Value, list[list[str]]]:
-        """Return where most of the error began, and the layers that carry it from there, likeliest first.
-
-        Each item of the list is a group of layers to add, should the groups before it not be enough.
-        """
-        shares, carried = _shares(self.value)
-        origin = max(shares, key=shares.__getitem__, default=self.value)
-        narrow = [(value, share) for value, share in carried if value.dtype in LIMITS]
-        # Most operations follow their operands into fp32. Only those that narrow them have to be told.
-        likely = [v for v, share in narrow if shares[v] > 0.1 or (share > 0.1 and v.narrows)]
-        groups = [
-            [origin.site.layer, *(value.site.layer for value in likely), *self.holders],
-            [value.site.layer for value, _ in narrow],
-        ]
-        if origin.dtype.itemsize == 1:
-            in_fp8 = [FP8_OF + value.site.layer for value, _ in narrow if value.dtype.itemsize == 1]
-            groups = [in_fp8, groups[0] + groups[1]]
-        return origin, [list(dict.fromkeys(group)) for group in groups]
 
 
 @dataclass(eq=False)
@@ -105,7 +90,7 @@ class NonFinite:
     """An operation that gave NaN or infinity, with no such value from an earlier one among its operands.
 
     Attributes:
-        in_fp32: whether its shadow is not finite either, so that precision is not the cause.
+        in_fp32: whether its fp32 result is not finite either.
         operand: the name of a weight among its operands that was not finite already.
         after: the site of an operand that was beyond the range of the result's dtype.
     """
@@ -116,25 +101,125 @@ class NonFinite:
     after: Site | None = None
 
 
-def _shares(last: Value) -> tuple[dict[Value, float], list[tuple[Value, float]]]:
-    """Split a value's squared error among the roundings before it, and say what share each value carries."""
-    shares: dict[Value, float] = {}
-    carried: list[tuple[Value, float]] = []
-    waiting: dict[Value, float] = defaultdict(float, {last: 1.0})
-    queue = [(-last.order, last)]
-    while queue:
-        value = heapq.heappop(queue)[1]
-        share, total = waiting.pop(value), sum(weight for _, weight in value.sources)
-        if share < _NEGLIGIBLE:
-            continue
-        # The two norms differ by chance, and a small remainder would send the blame far upstream.
-        own = 1.0 if not total or value.rounding >= 0.9 * value.error else (value.rounding / value.error) ** 2
-        if value.narrows and last.error == math.inf:  # NaN comes from a few elements, of which norms say little
-            own = 1.0
-        shares[value] = share * own
-        carried.append((value, share))
-        for source, weight in value.sources if own < 1 else ():
-            if source not in waiting:
-                heapq.heappush(queue, (-source.order, source))
-            waiting[source] += share * (1 - own) * weight / total
-    return shares, carried
+class Flow:
+    """Judges the values of one pass, in its order.
+
+    Attributes:
+        amplifies: whether the model magnifies ordinary rounding from layer to layer, as a deep BatchNorm net does.
+        non_finite: where the NaN or infinity in the result or the gradients began.
+    """
+
+    def __init__(self, names: Mapping[int, str], margin: float) -> None:
+        """`names` are those of the weights and buffers, by the id of their storage. `margin` scales the limit."""
+        self.damages: list[Damage] = []
+        self.jump, self.amplifies = _JUMP, False
+        self._names, self._margin = names, margin
+        self._masks: set[Value] = set()  # infinite on purpose
+        self._non_finite: list[NonFinite] = []
+        self._ends: list[NonFinite] = []
+
+    @property
+    def non_finite(self) -> NonFinite | None:
+        return min(self._ends, key=self._non_finite.index, default=None)
+
+    def compare(self, value: Value, op: Operator, real: Tensor, exact: Tensor, operands: Sequence[Operand]) -> None:
+        """Fill in how far `real` is from `exact`, and where that came from."""
+        size, difference, rounding = measure.compare(real, exact)
+        value.size, value.error = size / math.sqrt(real.numel()), measure.relative(difference, size)
+        value.rounding = 0.0 if op.is_selection else measure.relative(rounding, size)
+        known = [(each, each.value) for each in operands if each.value and each.value.error and each.is_shadowed]
+        if not known:
+            return
+        value.drift = max(source.drift for _, source in known)
+        worst, source = max(known, key=lambda pair: pair[1].error * (pair[1].size if op.is_sum else 1))
+        value.source, value.grain = source, source.grain
+        if abs(value.error - source.error) < 0.002 * source.error:  # such as a product with 2
+            value.rounding = 0.0
+        if not value.grain and math.inf > value.error > max(3 * source.error, self.jump / 4):
+            # Against a constant target, a prediction that does not vary has simply converged.
+            spreads = [measure.spread(each.exact) for each in operands if each.exact.shape == worst.exact.shape]
+            value.grain = max(source.error * source.size / max(spreads) if min(spreads) else 0.0, 1e-9)
+
+    def judge(self, value: Value, op: Operator, real: Tensor, exact: Tensor | None, given: Sequence[Operand]) -> None:
+        """Mark a value as damaged if it is, and count the damage that has reached a product."""
+        is_attention = op.name == "attention" and not value.site.backward
+        sources = [each.value for each in (given[:3] if is_attention else given) if each.value]  # no masks
+        damages = [source.damage for source in sources if source.damage]
+        value.depth = max((source.depth for source in sources), default=0) + op.is_product
+        if real.element_size() == 1:
+            self.jump = _FP8_JUMP
+        limit = self.jump * self._margin + _GROWTH * value.drift
+        lasts = value.error > _LASTING * limit
+        if damages and lasts and value.error <= max(source.error for source in sources) * 1e9:  # no new overflow
+            value.damage = min(damages, key=self.damages.index)
+        elif exact is not None and value.error > limit:
+            value.damage = self._add(self._jumped(value, exact))
+        if value.site.backward:
+            return
+        if op.is_product and value.damage is None and value.dtype in NARROW:
+            value.drift = max(value.drift, value.error)
+            self.amplifies |= value.depth >= _DEEP and value.error > _AMPLIFIED * torch.finfo(value.dtype).eps
+        # Attention near its start averages its values, and so hides what is wrong with its queries.
+        if is_attention or (op.is_product and lasts):
+            for damage in damages:
+                damage.counts |= not damage.value.site.backward
+        # One scale serves a whole fp8 tensor, so an outlier flushes the rest. It also hides that from a norm.
+        is_fp8 = exact is not None and op.name == "cast" and real.element_size() == 1
+        if is_fp8 and (share := measure.flushed(real, exact)) > _FLUSHED:  # type: ignore[arg-type]
+            self._add(Damage("flush", Value(value.site, value.dtype, error=share, rounding=share), counts=True))
+
+    def _add(self, damage: Damage) -> Damage:
+        self.damages.append(damage)
+        return damage
+
+    def _jumped(self, value: Value, exact: Tensor) -> Damage:
+        largest, info = measure.largest(exact), torch.finfo(value.dtype)
+        overflows = value.error == math.inf and largest > info.max
+        if overflows or (value.size < info.tiny and value.rounding > 0.3 * value.error):
+            value.rounding = value.error
+            return Damage("overflow" if overflows else "underflow", value, largest)
+        return Damage("rounding", value, largest)
+
+    def see_choice(self, site: Site, real: Tensor, exact: Tensor, operands: Sequence[Operand]) -> None:
+        """Compare the indices or the mask that an operation gave with those that fp32 gives."""
+        share = float((real != exact).float().mean())
+        if share > self.jump:
+            sources = [each.value for each in operands if each.value and each.value.error]
+            value = Value(site, real.dtype, error=share, source=max(sources, key=lambda v: v.error, default=None))
+            # Near ties fall either way in any model. Whole numbers, such as ids, must come back as they went in.
+            self._add(Damage("choice", value, counts=site.op == "cast" and not operands[0].exact.frac().any()))
+
+    def see_end(self, value: Value, is_off: bool) -> None:
+        """Take a result or a gradient into account. `is_off` says whether the check has found it to be so."""
+        if value.nonfinite:
+            self._ends.append(value.nonfinite)
+        if (damage := value.damage) is None or not is_off:
+            return
+        site, grain = damage.value.site, damage.value.grain
+        is_loss = not site.in_model or "loss" in site.op
+        if damage.kind != "rounding" or value.error == math.inf:
+            damage.counts = True
+        elif 0 < grain <= _COARSE:
+            damage.is_floor = is_loss or (site.op in ("sub", "add", "log_softmax") and not site.backward)
+        else:  # gradients cancel in the backward pass of any model, as before a norm or a softmax
+            damage.counts |= is_loss or not site.backward
+
+    def trace(self, value: Value, real: Tensor, exact: Tensor | None, operands: Sequence[Operand], args: Args) -> None:
+        """Follow NaN and infinity. The first is not always the cause: masks hold -inf, and `where` discards."""
+        low, high = measure.extremes(real)
+        if math.isfinite(low + high):
+            return
+        if known := [each.value.nonfinite for each in operands if each.value and each.value.nonfinite]:
+            value.nonfinite = min(known, key=self._non_finite.index)
+            return
+        given = [each.real for each in operands if not each.value and not math.isfinite(sum(measure.extremes(each[0])))]
+        is_asked_for = any(isinstance(arg, float) and math.isinf(arg) for arg in args)
+        is_masked = any(each.value in self._masks for each in operands)
+        if not math.isnan(high) and (is_asked_for or is_masked or (given and high < math.inf)):
+            self._masks.add(value)
+            return
+        name = next(filter(None, (self._names.get(id(tensor.untyped_storage())) for tensor in given)), None)
+        limit = torch.finfo(real.dtype).max
+        after = next((each.value.site for each in operands if each.value and measure.largest(each.real) > limit), None)
+        value.nonfinite = NonFinite(value, exact is None or value.error < math.inf, name, after)
+        self._non_finite.append(value.nonfinite)

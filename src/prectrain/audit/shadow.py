@@ -1,164 +1,243 @@
-"""The dispatch mode that runs each operation twice: as it is, and on the values that fp32 would have had.
+"""Finding the line: a dispatch mode that runs each operation a second time, on the values that fp32 would have had."""
 
-The stack of dispatch modes and the running autograd node are private to torch, and used only here.
-"""
-
-import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from itertools import chain
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
-from torch.utils import _python_dispatch as dispatch
+from torch import Tensor, UntypedStorage, nn
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from prectrain.audit.checks import Checks
-from prectrain.audit.flow import Damage, NonFinite
-from prectrain.audit.operators import operator, tensors_in
-from prectrain.audit.recorder import Recorder
-from prectrain.audit.sites import Locator
-from prectrain.audit.store import Store, is_out_of_memory, unwrapped
-from prectrain.base.tensors import named_tensors
+from prectrain.audit import measure
+from prectrain.audit.flow import Flow, Operand, Value
+from prectrain.audit.operators import NARROW, Args, Kwargs, chosen, is_plain, operator, rerun, tensors_in, unwrapped
+from prectrain.audit.sites import Locator, Site
+from prectrain.base.memory import is_out_of_memory
 
 
-class Shadow(dispatch.TorchDispatchMode):
-    """Watches one pass, forward and backward. Real results are returned untouched.
+@dataclass(slots=True, eq=False)
+class _Slot:
+    """What is known of one storage. Views need no slot of their own, and a write through any view is seen by all.
 
-    Integers and booleans have no shadow, so the shadow takes every branch, index and dropout mask that the
-    real pass takes.
+    Attributes:
+        shadow: a tensor whose storage has one fp32 element for each real one. Without it, the real values stand in.
+        shared: whether the shadow is also a real tensor or another slot's shadow, and so must not be written.
+    """
+
+    layout: tuple[torch.dtype, int]
+    value: Value | None = None
+    shadow: Tensor | None = None
+    shared: bool = False
+
+
+class Shadow(TorchDispatchMode):
+    """Watches the passes of one trial, and returns their results untouched.
+
+    Integers and booleans have no shadow, so it takes every branch, index and dropout mask that the real pass takes.
 
     Args:
         roots: the modules, by the prefix of their layers' names.
-        loss_scale: returns the factor that gradients carry, or None.
         precise: returns a half-precision parameter at the best precision held.
-        store: where the shadows are kept. By default there is no budget.
+        margin: a factor on the jump in error that counts as damage.
         restart: go on from the real values after a fault or a long drift, which lets the next fault show.
-        trace: also follow NaN and infinity through the operations that have no shadow.
-        tolerance: a factor on the jump in error that counts as damage.
-
-    Attributes:
-        failure: why the shadow gave up part of the way, if it did.
+        trace: also follow NaN and infinity.
     """
 
     supports_higher_order_operators = True
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # what the user has compiled stays compiled, and so keeps its bits
-
     def __init__(
         self,
         roots: Mapping[str, nn.Module],
-        loss_scale: Callable[[], float | None] = lambda: None,
-        precise: Callable[[Tensor], Tensor] | None = None,
+        precise: Callable[[Tensor], Tensor],
         *,
-        store: Store | None = None,
+        margin: float = 1.0,
         restart: bool = True,
         trace: bool = False,
-        tolerance: float = 1.0,
     ) -> None:
         super().__init__()
-        self.locator, self.checks = Locator(roots), Checks(loss_scale, tolerance)
-        self.store = store or Store(0, 0, bounded=False)
-        self.recorder = Recorder(roots, self.store, self.checks, precise, restart, trace)
-        self.failure: str | None = None
-        self._to_exempt: weakref.ref[Tensor] | None = None
+        named = chain.from_iterable(chain(m.named_parameters(p), m.named_buffers(p)) for p, m in roots.items())
+        self._weights = {
+            id(plain.untyped_storage()): (name, each) for name, each in named if (plain := unwrapped(each)) is not None
+        }
+        self.locator = Locator(roots)
+        self.flow = Flow({key: name for key, (name, _) in self._weights.items()}, margin)
+        self._precise, self._restart, self._trace = precise, restart, trace
+        self._slots: WeakKeyDictionary[UntypedStorage, _Slot] = WeakKeyDictionary()
+        self._paused = False
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Collection[type[Tensor]], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
-        if not isinstance(func, torch._ops.OpOverload):  # such as flex attention
+        if self._paused or not isinstance(func, OpOverload):  # such as flex attention
             return func(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass unwraps itself, and its own operations come back here
         with torch._C.DisableTorchFunction():  # function modes have seen this call, or are not meant to
-            op, node = operator(func), torch._C._current_autograd_node()
-            if self._to_exempt is not None:
-                self._exempt(self._to_exempt())
-            if isinstance(node, torch._C._functions.AccumulateGrad):
-                self._guarded(self.recorder.see_gradient, node.variable, tensors_in(args))
-            if not op.computes:
+            op, tensors = operator(func), tensors_in((*args, *kwargs.values()))
+            if not op.computes or not all(map(is_plain, tensors)):
                 return func(*args, **kwargs)
-            call = self._guarded(self.recorder.before, func, op, self.locator.locate(op.name, node), args, kwargs)
-            try:
-                result = func(*args, **kwargs)
-            except (RuntimeError, MemoryError) as error:
-                if self.failure or not is_out_of_memory(error):
-                    raise
-                self._give_up(error)
-                call, result = None, _UNSET
-            if result is _UNSET:  # outside the handler, whose traceback holds on to memory
-                result = func(*args, **kwargs)
-            if call:
-                self._guarded(self.recorder.after, call, result)
-            if op.has_other_derivative:
-                self._to_exempt = weakref.ref(tensors_in([result])[0])
-            return result
+            return self._run(func, args, kwargs, tensors)
 
-    def _guarded(self, method: Callable[..., Any], *args: Any) -> Any:
-        """Nothing that goes wrong in the shadow may stop the real pass."""
+    def _run(self, func: OpOverload, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> object:
+        op = operator(func)
+        site = self.locator.locate(op.name, torch._C._current_autograd_node())
+        inputs = [tensor for tensor in tensors if tensor.is_floating_point()]
+        written = tensors_in(chosen(op.written, args, kwargs))
+        is_shadowed = (
+            op.repeatable
+            and (op.name == "dropout" or not op.draws(args, kwargs))
+            and not any(tensor.is_complex() for tensor in tensors)
+            and all(tensor.is_floating_point() for tensor in written)
+            and (kwargs.get("dtype") in NARROW or any(t.dtype in NARROW or self._has_shadow(t) for t in inputs))
+        )
+        if is_shadowed:  # before the real operation overwrites anything
+            for tensor in written:
+                self._make_writable(tensor)
+            for tensor in [] if op.is_product or op.is_selection else inputs:
+                self._add_weight(tensor, site)
+        operands = [self._operand(tensor, upcast=is_shadowed) for tensor in inputs]
+        exact = {id(each.real): each.exact for each in operands}
+        exact |= {id(each): exact[id(each)].clone() for each in tensors_in(chosen(op.statistics, args, kwargs))}
+
+        result = func(*args, **kwargs)
+
+        outputs, shadows = written or tensors_in([result]), []
         try:
-            return None if self.failure else method(*args)
-        except Exception as error:
-            self._give_up(error)
-            return None
+            wide = rerun(func, args, kwargs, result, exact) if is_shadowed else None
+            shadows = [exact[id(each)] for each in written] if written and is_shadowed else tensors_in([wide])
+        except (RuntimeError, TypeError, IndexError) as error:  # fp32 has no such kernel
+            if is_out_of_memory(error):
+                raise
+        for index, real in enumerate(outputs):
+            # With autograd off, a cast to the same dtype arrives here, and returns its operand.
+            is_alias = not written and any(_is_alias(real, each) for each in inputs)
+            if not is_plain(real) or not real.numel() or is_alias:
+                continue
+            shadow = shadows[index] if index < len(shadows) and shadows[index].shape == real.shape else None
+            if real.is_floating_point():
+                value = Value(site, real.dtype)
+                if shadow is not None:
+                    self.flow.compare(value, op, real, shadow, operands)
+                    if value.error > self.flow.jump and not written and self._drop_stale(operands):
+                        value, shadow = Value(site, real.dtype), None
+                if index == 0 or site.backward:  # the others are statistics for the backward pass
+                    self.flow.judge(value, op, real, shadow, operands)
+                if self._trace:
+                    self.flow.trace(value, real, shadow, operands, args)
+                self._keep(real, value, shadow, bool(written))
+            elif shadow is not None and operands and not site.backward:
+                self.flow.see_choice(site, real, shadow, operands)
+        return result
 
-    def _give_up(self, error: BaseException) -> None:
-        first_line = str(error).partition("\n")[0]
-        self.failure = "ran out of memory" if is_out_of_memory(error) else f"failed ({first_line})"
-        self.store.close()
+    # The shadows.
 
-    def _exempt(self, result: Tensor | None) -> None:
-        """Have a result's derivative run without the mode. Its node exists only from the next operation on."""
-        self._to_exempt = None
-        if result is not None and result.grad_fn is not None:
-            shadow, pauses = weakref.ref(self), []
+    def _slot(self, tensor: Tensor) -> _Slot:
+        storage = tensor.untyped_storage()
+        slot, layout = self._slots.get(storage), (tensor.dtype, storage.nbytes())
+        if slot is None or slot.layout != layout:  # it may have been resized, or be viewed as another dtype
+            slot = self._slots[storage] = _Slot(layout)
+        return slot
 
-            def pause(gradients: Any) -> None:
-                if (mode := shadow()) and dispatch._get_current_dispatch_mode() is mode:
-                    pauses.append(dispatch._pop_mode())
+    def _has_shadow(self, tensor: Tensor) -> bool:
+        return self._slot(tensor).shadow is not None
 
-            result.grad_fn.register_prehook(pause)
-            result.grad_fn.register_hook(lambda *_: dispatch._push_mode(pauses.pop()) if pauses else None)
+    def _operand(self, tensor: Tensor, upcast: bool = True) -> Operand:
+        slot = self._slot(tensor)
+        if slot.shadow is not None:
+            exact = slot.shadow.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            return Operand(tensor, exact, slot.value, True)
+        return Operand(tensor, tensor.float() if upcast and tensor.dtype in NARROW else tensor, slot.value, False)
+
+    def _make_writable(self, tensor: Tensor) -> None:
+        slot = self._slot(tensor)
+        if slot.shadow is None or slot.shared:
+            source = _storage_of(tensor if slot.shadow is None else slot.shadow)
+            slot.shadow, slot.shared = source.to(torch.float32 if source.dtype in NARROW else source, copy=True), False
+
+    def _add_weight(self, tensor: Tensor, site: Site) -> None:
+        """A pure policy holds more digits of a weight than its layer gets to see."""
+        name, weight = self._weights.get(id(tensor.untyped_storage()), ("", None))
+        if weight is None or tensor.dtype not in NARROW or self._slot(tensor).value:
+            return
+        if not is_plain(weight) or not _fills_storage(weight):
+            return
+        precise = torch.empty_like(weight, dtype=torch.float32).copy_(self._precise(weight))
+        size, difference, _ = measure.compare(weight, precise)
+        error, site = measure.relative(difference, size), site._replace(op="weight", layer=name.rpartition(".")[0])
+        slot = self._slot(tensor)
+        slot.value, slot.shadow = Value(site, weight.dtype, size / weight.numel() ** 0.5, error, error), precise
+
+    def _keep(self, real: Tensor, value: Value, shadow: Tensor | None, is_written: bool) -> None:
+        slot = self._slot(real)
+        old = None if _fills_storage(real) else slot.value
+        if not old or value.nonfinite or not (old.nonfinite or old.error > value.error):
+            slot.value = value
+        if shadow is None or not (is_written or (value.error and _fills_storage(real))):
+            slot.shadow = None
+        elif not is_written:
+            fits = shadow.stride() == real.stride() and _fills_storage(shadow)
+            slot.shadow = shadow if fits else torch.empty_like(real, dtype=shadow.dtype).copy_(shadow)
+            slot.shared = value.site.op == "cast"
+        counted = value.damage and value.damage.counts and value.error < torch.inf
+        # A deep network drifts far from fp32 and still learns. Going on from the real values keeps the limit low.
+        if self._restart and (counted or value.drift > self.flow.jump / 2):
+            for each in list(self._slots.values()):
+                damage = each.value and each.value.damage
+                if each.value and (not damage or (damage.counts and each.value.error < torch.inf)):
+                    each.shadow = each.value.damage = None
+
+    def _drop_stale(self, operands: list[Operand]) -> bool:
+        """Triton kernels and NumPy write to tensors unseen. Return whether an operand's shadow missed that."""
+        found = False
+        for real, _, value, _ in operands:
+            slot = self._slot(real)
+            if slot.shadow is not None and value and not value.damage:
+                size, difference, _ = measure.compare(_storage_of(real), _storage_of(slot.shadow))
+                if measure.relative(difference, size) > 2 * value.error + 0.01:
+                    slot.shadow, slot.value, found = None, None, True
+        return found
+
+    # For the code around the passes.
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Let a block run unseen, such as the optimizer's step."""
-        is_on = dispatch._get_current_dispatch_mode() is self
-        if is_on:
-            dispatch._pop_mode()
+        """Return a context for arithmetic on the passes' tensors, which gets no shadow."""
+        self._paused = True
         try:
-            yield
+            with torch._C.DisableTorchFunction(), torch.no_grad():
+                yield
         finally:
-            if is_on:
-                dispatch._push_mode(self)
-
-    @contextmanager
-    def inspecting(self) -> Iterator[None]:
-        """A context for arithmetic on the pass's tensors, which no mode and no autograd should see."""
-        with self.paused(), torch._C.DisableTorchFunction(), torch.no_grad():
-            yield
+            self._paused = False
 
     def pair(self, tensor: Tensor) -> tuple[Tensor, Tensor] | None:
-        """Return a floating-point tensor's values and its shadow's. Call this while `inspecting`."""
-        real = unwrapped(tensor)
-        if real is None or not real.is_floating_point() or not real.numel():
+        """Return a floating-point tensor's values and its shadow's. Call this while `paused`."""
+        plain = unwrapped(tensor)
+        if plain is None or not plain.is_floating_point() or not plain.numel():
             return None
-        return real.detach(), self.store.exact(real.detach(), self.store.find(real))
+        return self._operand(plain.detach())[:2]
 
-    def finish(self, result: Any) -> None:
-        """End the pass, given what it returned, and free the shadows."""
-        with self.inspecting():
-            self._guarded(self.recorder.finish, [tensor for _, tensor in named_tensors(result)])
-        self.store.close()
+    def see_end(self, tensor: Tensor, is_off: bool = True) -> None:
+        """Take a result or a gradient of the passes into account."""
+        with self.paused():
+            if (plain := unwrapped(tensor)) is not None and (value := self._slot(plain).value):
+                self.flow.see_end(value, is_off)
 
-    @property
-    def faults(self) -> list[Damage]:
-        return self.checks.faults
-
-    @property
-    def non_finite(self) -> NonFinite | None:
-        """With `trace`, where the NaN or infinity in the result or the gradients began."""
-        return self.recorder.tracer.cause if self.recorder.tracer else None
+    def close(self) -> None:
+        self._slots.clear()
 
 
-_UNSET: Any = object()
+def _storage_of(tensor: Tensor) -> Tensor:
+    """Return a flat view of all of a tensor's storage."""
+    return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
+
+
+def _fills_storage(tensor: Tensor) -> bool:
+    return tensor.untyped_storage().nbytes() == tensor.nbytes
+
+
+def _is_alias(first: Tensor, second: Tensor) -> bool:
+    return is_plain(first) and first.untyped_storage() is second.untyped_storage()

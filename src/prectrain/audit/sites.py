@@ -5,20 +5,21 @@ import sys
 import traceback
 from collections.abc import Iterable, Mapping
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
-from torch.autograd.graph import _engine_run_backward
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node, _engine_run_backward
 
 from prectrain.base.errors import is_user_frame
 
-# Hooks would tell the running module too, but they change what torch.compile and TorchScript accept.
+# Hooks would tell the running module too, but TorchScript takes none.
 _CALL, _BACKWARD = nn.Module._call_impl.__code__, _engine_run_backward.__code__
 
 
 class Site(NamedTuple):
-    """In the backward pass, this is the site of the forward operation that is being differentiated."""
+    """In the backward pass, this is the user's own backward code, or else the operation that is differentiated."""
 
     op: str
     file: str
@@ -36,6 +37,10 @@ class Site(NamedTuple):
         inside = self.file.startswith(os.getcwd() + os.sep)
         return f"{os.path.relpath(self.file) if inside else self.file}:{self.line}" if self.file else "the recipe"
 
+    def label(self, with_layer: bool = False) -> str:
+        layer = f" (layer {self.layer!r})" if with_layer and self.in_model and self.layer else ""
+        return f"{self.op} at {self.where}{layer}"
+
 
 def user_place(frames: Iterable[tuple[FrameType, int]] | None = None) -> tuple[str, int]:
     """Return the file and line of the first of `frames` that is the user's. By default, those of the caller."""
@@ -44,21 +49,27 @@ def user_place(frames: Iterable[tuple[FrameType, int]] | None = None) -> tuple[s
 
 
 class Locator:
-    """Finds sites on the Python stack, and remembers those of the forward pass for the backward pass."""
+    """Finds sites on the Python stack, and remembers those of the forward pass for the backward pass.
+
+    Attributes:
+        first: the first site of each layer that has run an operation.
+        backward_code: the user's hooks and custom backward functions.
+    """
 
     def __init__(self, roots: Mapping[str, nn.Module]) -> None:
         self.modules = {
             name: module for prefix, root in roots.items() for name, module in root.named_modules(prefix=prefix)
         }
+        self.first: dict[str, Site] = {}
+        self.backward_code: dict[Site, None] = {}
         self._names = {id(module): name for name, module in reversed(self.modules.items())}
         self._is_users: dict[CodeType, bool] = {}
-        self._layers: dict[str, None] = {}
         self._by_node: dict[int, Site] = {}
 
     @property
     def called(self) -> list[str]:
         """The modules that have run an operation, by themselves or in a submodule, in the order of the pass."""
-        paths = [layer.split(".") for layer in self._layers]
+        paths = [layer.split(".") for layer in self.first]
         return list(dict.fromkeys(".".join(path[:n]) for path in paths for n in range(len(path) + 1)))
 
     def site_of(self, error: BaseException) -> Site:
@@ -67,19 +78,23 @@ class Locator:
         layer = next((name for name in reversed(layers) if name is not None), "")
         return Site("the call", *user_place(reversed(frames)), layer)
 
-    def locate(self, op: str, node: Any) -> Site:
+    def locate(self, op: str, node: Node | None) -> Site:
         """`node` is the autograd node that is running, if any."""
         site = self._from_stack(op, stop_at_backward=node is not None)
         if node is None or site.in_module:  # the latter is a checkpointed block's second forward pass
-            # Private: autograd numbers its nodes, and makes each just before its operation is dispatched.
+            # Autograd numbers its nodes, and makes each just before its operation is dispatched.
             self._by_node.setdefault(torch.autograd._get_sequence_nr() - 1, site)
-            self._layers[site.layer] = None
+            self.first.setdefault(site.layer, site)
             return site
         forward = self._by_node.get(node._sequence_nr()) or self._from_stack(op, stop_at_backward=False)
-        return forward._replace(backward=True)
+        if not site.file:
+            return forward._replace(backward=True)
+        site = forward._replace(op=op, file=site.file, line=site.line, backward=True)
+        self.backward_code[site] = None
+        return site
 
     def _from_stack(self, op: str, stop_at_backward: bool) -> Site:
-        file, line, layer = "", 0, None
+        file, line, layer, custom = "", 0, None, None
         frame: FrameType | None = sys._getframe(2)
         while frame is not None and not (file and layer is not None):
             code = frame.f_code
@@ -89,10 +104,22 @@ class Locator:
                 break
             elif code.co_name == "__torch_dispatch__":  # what came before is a tensor subclass's own code
                 file, line = "", 0
+            elif not file and "recorded_at" in code.co_varnames:  # a tape stands in for the user's loop
+                file, line = frame.f_locals["recorded_at"]
             elif not file:
                 if (is_users := self._is_users.get(code)) is None:
                     is_users = self._is_users[code] = is_user_frame(frame)
                 if is_users:
                     file, line = code.co_filename, frame.f_lineno
+                    custom = _custom_backward(frame)
             frame = frame.f_back
+        if custom:
+            self.backward_code[Site("backward", custom.co_filename, custom.co_firstlineno, layer or "")] = None
         return Site(op, file, line, layer or "", layer is not None)
+
+
+def _custom_backward(frame: FrameType) -> CodeType | None:
+    """If a frame is the forward of a custom autograd function, return its backward, which may run no operation."""
+    names = frame.f_code.co_varnames
+    context = frame.f_locals.get(names[0]) if frame.f_code.co_name == "forward" and names else None
+    return context._forward_cls.backward.__code__ if isinstance(context, BackwardCFunction) else None

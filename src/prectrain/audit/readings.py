@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import torch
@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from prectrain.audit.new import measure
-from prectrain.audit.new.operators import Args, Kwargs, operator, tensors_in
-from prectrain.audit.new.shadow import Shadow
+from prectrain.audit import measure
+from prectrain.audit.operators import Args, Kwargs, operator, tensors_in
+from prectrain.audit.shadow import Shadow
 from prectrain.base.tensors import map_tensors, named_tensors, widen
+from prectrain.optim.scale import LossScaler
 from prectrain.optim.weights import Weights
 from prectrain.parallel.world import World
 from prectrain.passes.outcome import MicroBatch, Step, Trial
@@ -29,6 +30,7 @@ class Audited(Protocol):
     """What an audit uses of the Engine."""
 
     plan: Plan
+    scaler: LossScaler
     weights: Weights
     world: World
 
@@ -79,6 +81,10 @@ class Reading:
         return math.hypot(*(self.size(part) for part in self.parts if part.kind == "gradient"))
 
 
+def in_fp32(plan: Plan) -> Plan:
+    return plan.under(replace(plan.policy, name="fp32", layers={}, tf32=False))
+
+
 def read(
     engine: Audited, step: Step, plan: Plan, scale: float | None = None, seed: int | None = None, peak: bool = False
 ) -> Reading:
@@ -107,7 +113,7 @@ def read(
     if outcome.loss is not None:
         found[LOSS].append(measure.sketch(outcome.loss))
     elif not found[Part("output")]:
-        for tensor in _floats(outcome.results):
+        for tensor in floats(outcome.results):
             see_output(tensor)
     parts = {part: torch.cat([each.cpu() for each in known]).double() for part, known in found.items() if known}
     return Reading(parts, outcome.peak or 0, mode.draws, mode.casts_to_half)
@@ -133,7 +139,7 @@ def watch(
 
     try:
         outcome = engine.trial(step, plan, scale=scale, keep=keep, around=around())
-        for tensor in _floats([outcome.loss, outcome.results]):
+        for tensor in floats([outcome.loss, outcome.results]):
             shadow.see_end(tensor)
     finally:
         shadow.close()
@@ -145,7 +151,7 @@ def _outputs_to(see: Callable[[Tensor], None], plan: Plan, step: Step) -> Iterat
 
     def hook(module: nn.Module, args: object, output: object) -> None:
         with torch._C.DisableTorchFunction():
-            for tensor in _floats(output):
+            for tensor in floats(output):
                 see(tensor)
 
     with ExitStack() as hooks:
@@ -154,7 +160,7 @@ def _outputs_to(see: Callable[[Tensor], None], plan: Plan, step: Step) -> Iterat
         yield
 
 
-def _floats(value: object) -> list[Tensor]:
+def floats(value: object) -> list[Tensor]:
     return [each for _, each in named_tensors(value) if each.is_floating_point() and each.layout == torch.strided]
 
 

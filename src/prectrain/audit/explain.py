@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from prectrain.audit.new.check import CLEAR, Check, History
-from prectrain.audit.new.flow import NonFinite
-from prectrain.audit.new.readings import Audited
-from prectrain.audit.new.search import Search
-from prectrain.audit.new.sites import Site
+from prectrain.audit.check import CLEAR, Check, History
+from prectrain.audit.flow import NonFinite
+from prectrain.audit.readings import Audited
+from prectrain.audit.search import Search
+from prectrain.audit.sites import Site
 from prectrain.base.tensors import named_tensors
 from prectrain.parallel.world import World
 from prectrain.passes.outcome import Step
@@ -33,6 +33,7 @@ def explain(engine: Audited, step: Step, world: World) -> Explanation | None:
     if fault := next(filter(None, world.gather(own)), None):
         return Explanation(fault, is_precision=True)
     check = Check(engine, step, History(), world)
+    check.scale = engine.scaler.value
     shadow = check.shadow(plan, trace=True)
     cause = shadow.flow.non_finite
     found = cause and (located(cause, shadow.locator.modules), cause.in_fp32, cause.value.site.op)

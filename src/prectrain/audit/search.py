@@ -6,7 +6,7 @@ A layer is a module's own code and weights: upcasting one leaves the modules tha
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from prectrain.audit.new.findings import FP8_OF, Fault, one_per_line
+from prectrain.audit.findings import FP8_OF, Fault
 from prectrain.base.errors import PrectrainError
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import HALF, PrecisionPolicy
@@ -51,7 +51,7 @@ class Search:
             if (left := self._attempt(self._widened(self.layers))) == []:
                 return True
             faults = left or faults
-            self.faults = one_per_line([*self.faults, *faults])
+            self.faults += faults
         self.layers, self.faults = [], list(faults)
         return False
 

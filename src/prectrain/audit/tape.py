@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from prectrain.audit.new.operators import Args, Kwargs
-from prectrain.audit.new.sites import user_place
+from prectrain.audit.operators import Args, Kwargs
+from prectrain.audit.sites import user_place
 from prectrain.base.modules import patched
 from prectrain.base.tensors import map_tensors, named_tensors
 from prectrain.passes.outcome import MicroBatch, Step
@@ -116,7 +116,7 @@ class Tape(TorchFunctionMode):
                 self._has_backward = True
 
     def step(self) -> Step:
-        return Step(self._replay, [MicroBatch(list(self._inputs.values()))], self._has_backward)
+        return Step(self._replay, [MicroBatch(list(self._inputs.values()))], self._has_backward, moved=True)
 
     def _replay(self, inputs: Any) -> object:
         values, result = dict(zip(self._inputs, inputs, strict=True)), None
