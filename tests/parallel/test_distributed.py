@@ -91,7 +91,7 @@ def test_each_example_counts_once_however_the_data_is_given(job):
         "generator": (35, sevens),
         "split by the user": (35, total(classes([5] * 3, seed=0) + classes([5] * 4, seed=1))),
         "one batch": (35, whole),
-        "DistributedSampler": (36, whole),  # its padding stays in training, as the user chose it
+        "DistributedSampler": (35, whole),
     }
 
 

@@ -54,6 +54,3 @@ def highest_finite(scale: float, is_finite: Callable[[float], bool]) -> float | 
     first = bisect_left(scales, True, key=is_finite)
     # A step further down leaves room for the next batches.
     return max(scales[first] / 2, FLOOR) if first < len(scales) else None
-
-
-StepState = LossScaler  # SHIM

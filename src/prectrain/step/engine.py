@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -26,7 +26,7 @@ from prectrain.optim.scale import LossScaler
 from prectrain.optim.schedules import Schedules
 from prectrain.optim.weights import LOSS, Weights, named_parameters
 from prectrain.parallel.world import World
-from prectrain.passes.context import PrecisionContext
+from prectrain.passes.context import NOTHING, PrecisionContext
 from prectrain.passes.outcome import Outcome, Step
 from prectrain.passes.runner import Runner
 from prectrain.passes.settings import Settings
@@ -287,10 +287,10 @@ class Engine:
                     runner = Runner(self.context.fork(plan))
                     stack.enter_context(eager())
                     stack.enter_context(sandbox.watch)
-                during = {"plan": plan, "context": runner.scope, "runner": runner, "_collector": collector}
+                during = {"plan": plan, "context": runner.context, "runner": runner, "_collector": collector}
                 stack.enter_context(patched([(self, key, value) for key, value in during.items()]))
-                for context in (runner.scope.session(), torch.set_grad_enabled(step.training), around, meter):
-                    stack.enter_context(context or nullcontext())
+                for context in (runner.context.session(), torch.set_grad_enabled(step.training), around, meter):
+                    stack.enter_context(context or NOTHING)
                 results = map_tensors(Tensor.detach, self.run_passes(step))
             outcome = collector.outcome(step, results, meter.peak if meter else None)
         params = named_parameters({**plan.roots, **self.weights.modules})
@@ -329,7 +329,7 @@ class Engine:
             own.start = (Savepoint(own.buffers),) if self.plan.halves else ()
 
     def backward(self, loss: object, optimizer: Optimizer | str | None, retain: bool, weigh: Weigh) -> None:
-        with self.context.lifted():
+        with NOTHING if self._place else self.auditor.unrecorded(), self.context.lifted():
             total = objective.loss_terms(loss)[0]
             self.runner.around_backward(partial(self._backward, optimizer, retain, weigh), total)
 
@@ -375,8 +375,12 @@ class Engine:
             return False
         if attempt and attempt.step and not passes:
             passes = partial(self.run_passes, attempt.step)
-        with (lifted := self.context.lifted()), self.context.computing_in(torch.float32):
-            again = passes and partial(self._repeat, passes, lifted)
+        with (
+            NOTHING if place else self.auditor.unrecorded(),
+            self.context.lifted() as lifted,
+            self.context.computing_in(torch.float32),
+        ):
+            again = passes and partial(self._repeat, passes, lifted.was_on)
             return self.supervisor.update(names, again) if attempt else self._own_step(names, again, count)
 
     def _own_step(self, names: list[str], again: Callable[[], object] | None, count: Callable[[bool], int]) -> Any:
@@ -418,14 +422,14 @@ class Engine:
             self.updater.note_loss(names, loss)
         return passes
 
-    def _repeat(self, passes: Callable[[], object], lifted: Any) -> object:
+    def _repeat(self, passes: Callable[[], object], mode: AbstractContextManager[object] | None) -> object:
         """Run passes from inside an optimizer's step as they ran outside it, with no update or log of their own."""
         during = [(self, "_place", Place(1.0, last=True)), (self, "logged", {}), (self, "_is_repeating", True)]
-        with patched(during), torch.enable_grad(), self.context.mode if lifted.was_on else nullcontext():
+        with patched(during), torch.enable_grad(), mode or NOTHING:
             return passes()
 
     def true_gradients(self) -> dict[str, Tensor]:
-        with self.context.lifted():
+        with self.auditor.unrecorded(), self.context.lifted():
             if self._collector:
                 return self._collector.current()
             grads = self.updater.true_gradients(self.own_loop.correction)
@@ -546,6 +550,3 @@ def _logged(logged: dict[str, Any], result: object) -> dict[str, Any]:
     elif result is not None:
         logged.update(objective.loss_terms(result)[1])
     return logged
-
-
-MicroBatch = Place  # SHIM

@@ -196,9 +196,7 @@ def holds_state(kind: type) -> bool:
     """Whether to look inside an object. A library's, such as a logger or a file, may belong to another thread."""
     if issubclass(kind, _STATEFUL):
         return True
-    if issubclass(kind, Tensor | Dataset | type) or any(
-        base.__module__.startswith("prectrain.") for base in kind.__mro__
-    ):
+    if issubclass(kind, Tensor | Dataset | type) or kind.__module__.startswith("prectrain."):
         return False
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     is_installed = file.startswith(_INSTALLED) if file else kind.__module__ in sys.builtin_module_names
