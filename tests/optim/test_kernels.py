@@ -149,7 +149,7 @@ def make(device, with_kernel=True, policy=PURE):
     model = nn.Sequential(nn.Linear(6, 3, bias=False), nn.BatchNorm1d(3))
     with pytest.MonkeyPatch.context() as patch:
         if not with_kernel:
-            patch.setattr(fused, "_module_name", lambda device: None)
+            patch.setattr(fused, "_module_name", lambda device: "")
         return Trainer(model, nn.CrossEntropyLoss(), partial(optim.AdamW, lr=1e-2), policy, device)
 
 

@@ -21,7 +21,7 @@ def small(name, **options):
 @pytest.fixture(params=["kernel", "general path"])
 def path(request, monkeypatch):
     if request.param != "kernel":
-        monkeypatch.setattr(fused, "_module_name", lambda device: None)
+        monkeypatch.setattr(fused, "_module_name", lambda device: "")
         monkeypatch.setattr(flat, "CPU_CHUNK", 512)
 
 

@@ -42,7 +42,7 @@ OPTIMIZERS |= {
 
 @pytest.fixture
 def no_kernel(monkeypatch):
-    monkeypatch.setattr(fused, "_module_name", lambda device: None)
+    monkeypatch.setattr(fused, "_module_name", lambda device: "")
 
 
 def drift(policy, optimizer, steps, shape=(12, 8)):
@@ -58,7 +58,7 @@ def drift(policy, optimizer, steps, shape=(12, 8)):
             built.step()
         return model[0].detach() - start
     trainer = Trainer(model, None, optimizer, policy, "cpu")
-    with engine_of(trainer).scope.session():
+    with engine_of(trainer).session():
         for step in range(steps):
             trainer.backward((model[0] * slopes[step % 7]).sum())
             trainer.step()

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, optim
 
 from prectrain.base.errors import PrectrainError
-from prectrain.optim.flat import BLOCK, count_blocks, is_dense, laid_out_like, pieces_of
+from prectrain.optim.flat import BLOCK, Piece, count_blocks, is_dense, laid_out_like, pieces_of
 from prectrain.precision import originals
 from prectrain.precision.policy import HALF
 
@@ -189,7 +189,7 @@ class ByteMoments(Fp32Moments):
             values = {key: laid_out_like(each, param, torch.float32) for key, each in moments_in(unpack(state)).items()}
             stored = self.zeros(param, values)
             for piece in pieces_of(param):
-                self.encode(*({key: piece.of(each[key]) for key in each} for each in (values, stored)), None)
+                self.encode(_part(values, piece), _part(stored, piece), None)
             state.update(stored)
 
     def _holds(self, moments: Mapping[str, Tensor], param: Tensor) -> bool:
@@ -208,6 +208,10 @@ class ByteMoments(Fp32Moments):
         return ((code.int() + base) << 20).view(torch.float32)
 
 
+def _part(tensors: Mapping[str, Tensor], piece: Piece) -> dict[str, Tensor]:
+    return {key: piece.of(tensor) for key, tensor in tensors.items()}
+
+
 def moments_in(state: Mapping[str, Any]) -> dict[str, Tensor]:
     return {key: value for key, value in state.items() if key not in SCALAR_STATE and isinstance(value, Tensor)}
 
@@ -223,7 +227,7 @@ def unpack(state: dict[str, Any], dtype: torch.dtype = torch.float32) -> dict[st
         stored = moments_in(state)
         values = {key: torch.empty_like(stored[MEAN], dtype=dtype) for key in stored if key != SCALE}
         for piece in pieces_of(stored[MEAN]):
-            for key, value in ByteMoments().decode({key: piece.of(each) for key, each in stored.items()}).items():
+            for key, value in ByteMoments().decode(_part(stored, piece)).items():
                 piece.of(values[key]).copy_(value)
         del state[SCALE]
         state.update(values)

@@ -28,16 +28,19 @@ _DTYPES = (*HALF, torch.float32)
 
 def kernel_for(device: torch.device) -> ModuleType | None:
     """Return the module with the device's kernel, if it has one. Importing it can fail."""
-    name = _module_name(device)
-    return import_module(name) if name else None
+    return _kernel(device) if _module_name(device) else None
+
+
+def _kernel(device: torch.device) -> ModuleType:
+    return import_module(_module_name(device))
 
 
 @cache
-def _module_name(device: torch.device) -> str | None:
+def _module_name(device: torch.device) -> str:
     interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"  # how it is tested without a GPU
     if (device.type == "cuda" or interpreted) and find_spec("triton"):
         return "prectrain.optim.triton_kernel"
-    return "prectrain.optim.cpu_kernel" if device.type == "cpu" else None
+    return "prectrain.optim.cpu_kernel" if device.type == "cpu" else ""
 
 
 class Fused:
@@ -52,6 +55,10 @@ class Fused:
         self.takes_fp32 = False
         self.launches: dict[tuple[int, Variant], _Launch] = {}  # by the id of their group
         self._trusted: dict[Hashable, bool] = {}
+
+    @property
+    def name(self) -> str:
+        return _kernel(self.device).NAME
 
     def variant(self, group: Group, weight: torch.dtype, grad: torch.dtype) -> Variant | None:
         """Return the variant that steps such weights, if there is one and it works on every rank."""
@@ -101,7 +108,7 @@ class Fused:
 
     def norms(self, grads: Sequence[Tensor]) -> list[Tensor] | None:
         """Return the gradients' norms, unless torch takes them as well. A CPU would upcast each half one first."""
-        kernel = kernel_for(self.device) if any(self._trusted.values()) else None
+        kernel = _kernel(self.device)
         if not hasattr(kernel, "norms") or not all(_is_ordinary(g) and g.is_cpu and is_dense(g) for g in grads):
             return None
         found: dict[int, Tensor] = {}
@@ -148,7 +155,7 @@ class _Launch:
             rows.append(row._replace(scale=state[SCALE].data_ptr()) if SCALE in state else row)
             self._held += [*tensors, state.get(SCALE)]  # so that no other tensor can come to lie at these addresses
         self.signature = _signature(params, optimizer, storage)
-        self._grad_dtype, self._kernel = variant.grad, kernel_for(params[0].device)
+        self._grad_dtype, self._kernel = variant.grad, _kernel(params[0].device)
         self._table = self._kernel.Table(variant, rows, params[0].device)
 
     def run(self, group: Group, params: list[Tensor], step: Step) -> None:
@@ -209,7 +216,7 @@ def _draws() -> Callable[..., Tensor]:
 def _norm_error(device: torch.device, dtype: torch.dtype) -> float:
     tensors = [_draws()(size).to(dtype) for size in (4100, 3)]
     expected = torch.stack([tensor.float().norm() for tensor in tensors])
-    return float((kernel_for(device).norms(tensors) / expected - 1).abs().max())
+    return float((_kernel(device).norms(tensors) / expected - 1).abs().max())
 
 
 def _update_error(device: torch.device, variant: Variant) -> float:

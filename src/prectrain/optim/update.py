@@ -14,7 +14,7 @@ from prectrain.base.errors import notice
 from prectrain.base.modules import overlapping
 from prectrain.optim import state
 from prectrain.optim.formats import Noise
-from prectrain.optim.fused import Fused, kernel_for
+from prectrain.optim.fused import Fused
 from prectrain.optim.general import ELEMENTWISE, TENSORWISE, General, Step, skips_by_itself
 from prectrain.optim.modes import Modes, has_modes
 from prectrain.optim.norms import norms_of
@@ -102,7 +102,7 @@ class Update:
 
     def _path(self) -> str:
         if any(self._kernels):
-            return f"in a {kernel_for(self.weights.device).NAME}" + ("" if all(self._kernels) else ", in part")
+            return f"in a {self._fused.name}" + ("" if all(self._kernels) else ", in part")
         if self._opaque:
             return "on whole fp32 copies of all weights, with fp32 state, as it is not known to be safe in chunks"
         return "in chunks" if type(self.optimizer) in ELEMENTWISE else "one whole tensor at a time, with fp32 state"

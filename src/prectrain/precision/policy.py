@@ -31,7 +31,7 @@ _CHOICES = {
     "state": ("auto", "8bit"),
     "repair": ("auto", "strict", "none"),
     "emulate": ("auto", "always", "never"),
-    "audit": ("warn", "widen", "raise", "off"),
+    "audit": ("widen", "warn", "raise", "off"),
 }
 _FAMILIES = {
     **dict.fromkeys(("fp32", "32", "float32", "float"), "fp32"),
@@ -116,7 +116,7 @@ class PrecisionPolicy:
         emulate: half-precision CPU kernels through fp32: auto (where not native), always or never.
         fp32_ops: names of torch functions that always run in fp32, such as "softmax".
         tf32: lets fp32 matrix products and convolutions use TF32 on CUDA.
-        audit: what to do about a layer that is far off fp32: warn, widen (go on with it in fp32), raise or off.
+        audit: where a step is far off fp32's: widen (go on with the fewest layers in fp32), warn, raise or off.
         state: how Adam's moments are stored: auto (bf16 or fp32, as `update` needs) or 8bit.
     """
 
@@ -127,7 +127,7 @@ class PrecisionPolicy:
     emulate: str = "auto"
     fp32_ops: Sequence[str] = ()
     tf32: bool = False
-    audit: str = "warn"
+    audit: str = "widen"
     state: str = "auto"
 
     def __post_init__(self) -> None:

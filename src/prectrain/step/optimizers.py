@@ -102,7 +102,8 @@ def _adopt_parameters(updates: list[Update], weights: Weights) -> None:
     for param, predecessor in added.items():
         if param in held or not updates:
             continue
-        if predecessor in held and predecessor not in names:  # it takes that one's place, without its state
+        if predecessor is not None and predecessor in held and predecessor not in names:
+            # It takes that one's place, without its state.
             members = held.pop(predecessor)["params"]
             members[:] = [param if each is predecessor else each for each in members]
             for update in updates:
