@@ -1,4 +1,5 @@
 # What every recipe starts from. A recipe beats this file, and the command line beats the recipe.
+# The keys under precision, and their defaults, are PrecisionPolicy's.
 defaults:
   - _self_
   - precision: fp32
@@ -37,17 +38,6 @@ tune:
   goal: speed     # or memory
   budget: 0.1     # the largest relative error of the gradient
   limit: 4
-
-precision:
-  name: fp32
-  layers: {}
-  update: auto
-  state: auto     # or 8bit
-  repair: auto
-  emulate: auto
-  fp32_ops: []
-  tf32: false
-  audit: warn     # or widen, raise, off
 
 hydra:
   job:

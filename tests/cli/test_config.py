@@ -72,6 +72,8 @@ def test_a_pinned_policy_file_replaces_the_recipes_policy(cli, project):
     (project / "my run=1").mkdir()
     (project / "my run=1" / "fp32.yaml").write_text(yaml.safe_dump(pinned))
     assert cli("recipe=mixed 'precision=my run=1/fp32.yaml'").summary["policy"] == pinned
+    (project / "empty.yaml").touch()
+    assert "empty.yaml: A policy needs its name" in cli("recipe=mixed precision=empty.yaml").output
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -140,6 +142,7 @@ def test_a_mistake_gets_a_short_message(cli, mistake, said):
         ("defaults: [tiny]\nepochs: 1\nepochs: 2", "duplicate key"),
         ("defaults: [wrong]", "extends itself"),
         ("- tiny", "holds a list"),
+        ("```yaml\ndefaults: [tiny]\n```", "Markdown"),
     ],
 )
 def test_a_mistake_in_a_recipe_gets_a_short_message(cli, project, text, said):

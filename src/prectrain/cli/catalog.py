@@ -15,7 +15,7 @@ from omegaconf import OmegaConf
 
 from prectrain.base.errors import PrectrainError, did_you_mean
 from prectrain.cli.yaml_file import read_yaml
-from prectrain.precision.policy import canonical_name
+from prectrain.precision.policy import PrecisionPolicy, canonical_name
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 ROOT = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1]  # a wheel, or a checkout
@@ -89,6 +89,7 @@ class Catalog:
     def store_root(self, overrides: Sequence[str], chosen: Sequence[str]) -> None:
         """Hand Hydra the root config and what `overrides` name. `chosen` are the command line's groups."""
         root = read_yaml(ROOT / "configs" / "config.yaml").settings
+        root["precision"] = PrecisionPolicy().to_dict()
         typed = [override.lstrip("+").removeprefix("hydra.sweeper.params.").partition("=") for override in overrides]
         for group, value in [*_references(root, ""), *((key, value) for key, _, value in typed)]:
             self._offer(group, value)
@@ -120,6 +121,8 @@ class Catalog:
             node = content.settings
             if group == "recipe":
                 node["defaults"] = self._recipe_defaults(node, file.parent)
+            elif group == "precision" and not node.keys() & {"name", "defaults"}:
+                raise PrectrainError("A policy needs its name, as in 'name: bf16-amp'.")
             elif group == "precision" and "layers" in node:
                 node["defaults"] = [*node.get("defaults", []), _eraser("precision.layers"), "_self_"]
             self.sets_hydra |= "hydra" in (*node, group.partition("/")[0], content.package)

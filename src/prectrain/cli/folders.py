@@ -91,7 +91,7 @@ def _training_runs(folder: Path) -> Iterator[TrainingRun]:
             if summary.exists():
                 raise PrectrainError(f"{file}: {error}") from None
             continue  # another program's
-        if config.get("task") == "train" and {"model", "data", "precision"} <= config.keys():
+        if str(config.get("task")).lower() == "train" and {"model", "data", "precision"} <= config.keys():
             yield TrainingRun(file, config, _read_summary(summary))
 
 

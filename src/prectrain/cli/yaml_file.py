@@ -29,7 +29,7 @@ def read_yaml(file: Path) -> YamlFile:
         if file.stat().st_size > MOST_BYTES:
             raise _too_large(f"more than {MOST_BYTES:,} bytes")
         text = Reader(file.read_bytes()).prefix(MOST_BYTES).strip("\N{BYTE ORDER MARK}\0")  # as YAML decodes it
-        text = text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
+        text = re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
         _check_events(text)
         settings = OmegaConf.to_container(OmegaConf.create(text))
     except ReaderError as error:
@@ -39,6 +39,8 @@ def read_yaml(file: Path) -> YamlFile:
         advice = "Indent with spaces, and quote what begins with *."
         if "double-quoted" in str(error.context):
             advice = "Put a path with backslashes in single quotes."
+        elif "'`'" in str(error.problem):
+            advice = "Remove the ``` lines that Markdown puts round code."
         raise PrectrainError(f"Not valid YAML{line}: {error.problem}. {advice}") from None
     except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
         raise PrectrainError(f"Not readable as settings. {str(error).partition(chr(10))[0]}") from None
