@@ -50,9 +50,11 @@ hydra:
       console:
         formatter: bare
         stream: ext://sys.stderr
-    loggers:  # or every request to a model hub is a line
+    loggers:  # or every request to a model hub, and every node of an ONNX graph, is a line
       httpx: {level: WARNING}
       httpx2: {level: WARNING}
+      onnxscript: {level: WARNING}
+      onnx_ir: {level: WARNING}
   callbacks:
     sweep_folder:
       _target_: prectrain.cli.main.SweepFolder

@@ -71,7 +71,7 @@ def test_onnx_agrees_with_predict_and_no_file_holds_the_batch_or_our_paths(tmp_p
         contents = [*map(archive.read, archive.namelist()), (folder / "model.onnx").read_bytes()]
     for secret in (private[0].numpy().tobytes(), torch.__path__[0].encode()):
         assert not any(secret in content for content in contents)
-    [found] = onnxruntime.InferenceSession(folder / "model.onnx").run(None, {"args_0": private[:3].numpy()})
+    [found] = onnxruntime.InferenceSession(folder / "model.onnx").run(["output"], {"args_0": private[:3].numpy()})
     [expected] = trainer.predict([private[:3]])
     torch.testing.assert_close(torch.from_numpy(found), expected, rtol=0, atol=1e-6 if precision == "fp32" else 2e-3)
     with pytest.raises(PrectrainError, match="lacks the bf16"):

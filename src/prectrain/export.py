@@ -3,6 +3,7 @@
 import copy
 import inspect
 import os
+import re
 import tempfile
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
@@ -19,7 +20,7 @@ from prectrain.base.errors import PrectrainError, one_of
 from prectrain.base.extras import import_extra
 from prectrain.base.files import move_aside
 from prectrain.base.modules import patched
-from prectrain.base.tensors import count_examples, map_tensors, widen
+from prectrain.base.tensors import count_examples, map_tensors, named_tensors, widen
 from prectrain.precision.policy import PrecisionPolicy
 from prectrain.trainer import Trainer, engine_of
 
@@ -103,7 +104,7 @@ def _write(
     for name in formats:
         path = folder / FILES[name]
         if name == "safetensors":
-            save_file(_weights(trainer.model), path, {"format": "pt", "precision": trainer.policy.name})
+            path.write_bytes(save(_weights(trainer.model), {"format": "pt", "precision": trainer.policy.name}))
         elif name == "pt2":
             torch.export.save(program, path)
         elif name == "onnx":
@@ -151,8 +152,12 @@ def _merged(model: Any) -> nn.Module:
 
 def _write_onnx(program: ExportedProgram, folder: Path) -> None:
     import_extra("onnxscript", "onnx")
+    layout = program.call_spec.out_spec
+    outputs = named_tensors(layout.unflatten([torch.empty(0)] * layout.num_leaves), "")
+    names = ["_".join(re.findall(r"\w+", name)) for name, _ in outputs]
+    names = [name if name[:1].isalpha() else f"output_{name}".strip("_") for name in names]
     try:
-        converted = torch.onnx.export(program, verbose=False)
+        converted = torch.onnx.export(program, output_names=names, verbose=False)
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise PrectrainError(f"The model cannot be written as ONNX: {cause}\nExport it as pt2 instead.") from error
@@ -164,7 +169,7 @@ def _write_onnx(program: ExportedProgram, folder: Path) -> None:
 class _UnderPolicy(nn.Module):
     def __init__(self, trainer: Trainer, positional: int, keywords: Collection[str]) -> None:
         super().__init__()
-        self.model, self.scope = trainer.model, engine_of(trainer).scope
+        self.model, self.context = trainer.model, engine_of(trainer).context
         # torch.export cannot bind its shape guards to inputs that arrive in *args or **kwargs, so name them.
         names = [*(f"args_{index}" for index in range(positional)), *keywords]
         self.forward = partial(self._call)
@@ -173,7 +178,7 @@ class _UnderPolicy(nn.Module):
         )
 
     def _call(self, *args: object, **kwargs: object) -> object:
-        with self.scope.forward(checked=True):
+        with self.context.forward(checked=True):
             output = self.model(*args, **kwargs)
         return _plain(map_tensors(widen, output))
 

@@ -3,7 +3,7 @@
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -42,8 +42,8 @@ def evaluate(job: Job) -> None:
     }
     reference = _in_fp32(job)
     everything = (batch for batches in sets.values() for batch in batches)
-    examples, comparison = _compare(trainer, reference, everything)  # also the warm-up for the timing
-    started = time.perf_counter()
+    examples, comparison = _compare(trainer, reference, everything, _problem(job, trainer))
+    started = time.perf_counter()  # the comparison was the warm-up
     scores = {
         f"{name}/{key}".lstrip("/"): value
         for name, batches in sets.items()
@@ -58,9 +58,10 @@ def evaluate(job: Job) -> None:
     }
     job.note_directions(trainer)
     job.show("scores", format_row(scores))
+    if "agreement" in comparison:
+        job.show("agreement", f"{comparison['agreement']:.2%} of decisions equal fp32's")
     if comparison:
-        agreement, error = comparison["agreement"], comparison["output_error"]
-        job.show("agreement", f"{agreement:.2%} of decisions equal fp32's; outputs differ by {error:.2g} of their norm")
+        job.show("outputs", f"differ from fp32's by {comparison['output_error']:.2g} of their norm")
     job.show("throughput", f"{throughput:,.0f} examples/s")
 
 
@@ -70,19 +71,35 @@ def _in_fp32(job: Job) -> Trainer:
     return trainer
 
 
-def _compare(trainer: Trainer, reference: Trainer, batches: Iterable[object]) -> tuple[int, dict[str, float]]:
+def _compare(
+    trainer: Trainer, reference: Trainer, batches: Iterable[object], problem: str
+) -> tuple[int, dict[str, float]]:
     """Count the examples, and compare the first floating-point output with fp32's, a batch at a time."""
     examples, same, decided, error, norm = 0, 0, 0, 0.0, 0.0
     for batch in batches:
         examples += count_examples(batch)
         ours, exact = (_first_output(each.predict([batch])) for each in (trainer, reference))
         if ours is not None and exact is not None and ours.shape == exact.shape:
-            agrees = decisions(ours) == decisions(exact)
+            agrees = _decided(ours, problem) == _decided(exact, problem)
             same, decided = same + int(agrees.sum()), decided + agrees.numel()
             error, norm = error + float((ours - exact).square().sum()), norm + float(exact.square().sum())
     if not decided:
         return examples, {}
-    return examples, {"agreement": same / decided, "output_error": (error / (norm or 1)) ** 0.5}
+    agreement = {} if problem == "regression" else {"agreement": same / decided}
+    return examples, agreement | {"output_error": (error / (norm or 1)) ** 0.5}
+
+
+def _problem(job: Job, trainer: Trainer) -> str:
+    """What the outputs mean. A user's loader does not say, but the loss may."""
+    if isinstance(trainer.loss_fn, nn.BCEWithLogitsLoss):
+        return job.fitted.get("problem", "multi_label")
+    return job.fitted.get("problem", "classification")
+
+
+def _decided(outputs: Tensor, problem: str) -> Tensor:
+    if problem == "regression":
+        return outputs
+    return (outputs > 0).long() if problem == "multi_label" else decisions(outputs)
 
 
 def _first_output(outputs: object) -> Tensor | None:
@@ -94,9 +111,9 @@ def predict(job: Job) -> None:
     trainer = job.start_trained()
     source = "predict" if "predict" in job.data else "val"
     split(job.data, "predict", "val")
-    by_loss = "multi_label" if isinstance(trainer.loss_fn, nn.BCEWithLogitsLoss) else "classification"
-    classes, problem = job.fitted.get("classes"), job.fitted.get("problem", by_loss)
-    sets = {name: (each, *_outputs(trainer, each, keep)) for name, each in named_sets(job.data[source]).items()}
+    classes, problem = job.fitted.get("classes"), _problem(job, trainer)
+    decide = partial(_decided, problem=problem) if keep == "decisions" else None
+    sets = {name: (each, *_outputs(trainer, each, decide)) for name, each in named_sets(job.data[source]).items()}
     job.summary["predicted"] = source
     job.show("predicted", f"the {source} batches")
     if not job.is_main:
@@ -113,7 +130,9 @@ def predict(job: Job) -> None:
     job.note_files(*files)
 
 
-def _outputs(trainer: Trainer, batches: Iterable[object], keep: str) -> tuple[object, object]:
+def _outputs(
+    trainer: Trainer, batches: Iterable[object], decide: Callable[[Tensor], Tensor] | None
+) -> tuple[object, object]:
     """Return the outputs to save, and the first one if it is a row of numbers for each example."""
     parts: dict[str, list[Tensor]] = defaultdict(list)
     rows = []
@@ -122,8 +141,8 @@ def _outputs(trainer: Trainer, batches: Iterable[object], keep: str) -> tuple[ob
         first = _first_output(output)
         if first is not None and first.ndim <= 2:
             rows.append(first.reshape(len(first), -1))
-        if keep == "decisions" and first is not None:
-            output = decisions(first)
+        if decide and first is not None:
+            output = decide(first)
         for name, tensor in named_tensors(output, ""):
             if tensor.ndim:  # not the loss that a model computes itself
                 parts[".".join(re.findall(r"[^][.']+", name))].append(tensor)

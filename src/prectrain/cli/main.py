@@ -44,7 +44,7 @@ recipes:
 groups, chosen as precision=fp32 and adjusted as optimizer.lr=3e-4:
 {groups}
 
-keys: device, seed, epochs, max_steps, val_every, resume (a path, or auto), sweep.metric, and
+keys: device, seed, epochs, max_steps, val_every, resume (a run, a checkpoint or auto), sweep.metric, and
       task ({tasks})
 
 Your own recipes are found in ./recipes, in --config-dir FOLDER, or by their path.
@@ -86,12 +86,12 @@ def _launch(arguments: Sequence[str]) -> int:
     parsed = [override for override in parse(overrides) if not override.is_delete()]
     typed = _by_key(overrides)
     if not (typed.keys() & {"recipe", "model", "model._target_"} or only_prints or flags.config_path):
-        if named := typed.get("resume") or typed.get("checkpoint"):
+        if (named := typed.get("resume") or typed.get("checkpoint")) and named.value() != "auto":
             raise PrectrainError(
                 f"No config.yaml of a training run lies with {named.input_line}, so the model is not known. "
                 "Add recipe=NAME and the arguments that it was trained with."
             )
-        print(f"{_help(catalog)}\n\nprectrain: choose a recipe, as in recipe=lenet5_bf16.")
+        print(f"{_help(catalog)}\n\nprectrain: choose a recipe, as in recipe=lenet5_bf16, or a run, as in resume=RUN.")
         return 2
     catalog.store_root(overrides, [each.key_or_group for each in parsed if not each.is_force_add()])
     swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
