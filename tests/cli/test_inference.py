@@ -145,8 +145,9 @@ def test_each_row_comes_out_with_its_own_columns_as_text(cli, project, llama):
     rows = "".join(f"{number} {word},{mood}\n" for number in range(12) for word, mood in moods.items())
     (project / "moods.csv").write_text("text,label\n" + rows)
     run = cli(f"recipe=text_classifier model.name={llama} data.path=moods.csv optimizer.lr=0.01 epochs=6").folder
-    (project / "moods.csv").unlink()
-    given = [["007", "7 yay", "a"], ["-1.5", "", "@x"], ["=A1", '8 "",\nboo', "+cmd"]]
+    (project / "moods.csv").rename(project / "other.csv")
+    assert cli(f"task=evaluate resume={run} data.val=other.csv").summary["metrics"]["val/accuracy"] == 1
+    given = [["007", "7 yay", "a"], ["-1.5", "", "@x"], ["=A1", '8 "",\nboo', " +cmd"]]
     with (project / "new.csv").open("w", newline="") as file:
         csv.writer(file).writerows([["=id", "text", "class"], *given])
 
@@ -154,7 +155,7 @@ def test_each_row_comes_out_with_its_own_columns_as_text(cli, project, llama):
     assert [[row["'=id"], row["class"]] for row in table(predicted)] == [
         ["007", "a"],
         ["-1.5", "'@x"],
-        ["'=A1", "'+cmd"],
+        ["'=A1", "' +cmd"],
     ]
     assert [row["predicted_class"] for row in table(predicted)][::2] == ["'=1+1", "-2"]
     assert [[row[key] for key in ("=id", "text", "class")] for row in lines(predicted)] == given

@@ -82,7 +82,7 @@ def make_data(settings: Settings, saved: Fitted) -> Data:
     """Return the batches by split. A bare Dataset is batched by `data.batch_size`.
 
     A target that names `fitted` among its parameters is given what the checkpoint `saved`, so that it numbers the
-    classes as training did. With `predict_only` too, it can label new rows without the training data.
+    classes as training did. With `predict_only` too, it can read the files `val` or `predict` without the training data.
     """
     # Not the model's seed, or random data would repeat the numbers of the initial weights.
     seed_everything(settings["seed"] ^ 2**31)
@@ -93,9 +93,10 @@ def make_data(settings: Settings, saved: Fitted) -> Data:
     is_passed = takes(target, "batch_size")
     if not is_passed:
         node.pop("batch_size", None)
-    offered = {"fitted": saved} if saved else {}
-    if saved and settings["task"] == "predict" and node.get("predict"):
-        offered["predict_only"] = True
+    offered: dict[str, object] = {"fitted": saved} if saved else {}
+    used = {"predict": "predict", "evaluate": "val"}.get(settings["task"])
+    if saved and used and node.get(used) and "predict_only" in parameters(target):
+        offered |= {"predict_only": True} | {key: None for key in ("val", "predict") if key != used and key in node}
     splits = build(node, "data", **{key: value for key, value in offered.items() if key in parameters(target)})
     if not isinstance(splits, Mapping) or all(splits.get(name) is None for name in _SPLITS):
         found = f"the keys {list(splits)}" if isinstance(splits, Mapping) else f"a {type(splits).__name__}"

@@ -51,6 +51,11 @@ def parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
         return {"kwargs": inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)}
 
 
+def _named(target: Callable[..., Any]) -> list[str]:
+    found = parameters(target).values()
+    return [each.name for each in found if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+
+
 def takes(target: Callable[..., Any], name: str) -> bool:
     found = parameters(target)
     return name in (*found, *_HYDRA_KEYS) or any(each.kind == each.VAR_KEYWORD for each in found.values())
@@ -80,7 +85,7 @@ def build(node: Any, key: str, *args: Any, **extra: Any) -> Any:
     kwargs = {}
     for name, value in node.items():
         if not takes(target, name) and value is not None:  # null is how a recipe unsets an inherited key
-            raise _unknown(key, name, path, parameters(target))
+            raise _unknown(key, name, path, _named(target))
         if takes(target, name) and name not in _HYDRA_KEYS:
             if is_library and name in parameters(target):
                 _check_type(f"{key}.{name}", value, parameters(target)[name])
@@ -94,8 +99,8 @@ def build(node: Any, key: str, *args: Any, **extra: Any) -> Any:
     except (TypeError, ValueError, RuntimeError, AssertionError) as error:
         refused = re.search(r"unexpected keyword argument '(\w+)'", str(error))
         if refused and refused[1] in node:  # passed on through **kwargs
-            known = [name for owner in getattr(target, "__mro__", [target]) for name in parameters(owner)]
-            raise _unknown(key, refused[1], path, {*known, *node} - {refused[1]}) from None
+            known = [name for owner in getattr(target, "__mro__", [target]) for name in _named(owner)]
+            raise _unknown(key, refused[1], path, [name for name in (*known, *node) if name != refused[1]]) from None
         if is_library and not args:
             raise PrectrainError(f"{path} refused the settings under {key}: {error}") from None
         raise
@@ -109,7 +114,7 @@ def require(target: Callable[..., Any], key: str, given: Collection[str], positi
 
 def _unknown(key: str, name: str, path: str, known: Collection[str]) -> PrectrainError:
     hint = did_you_mean(name, [*known, "_target_"])
-    names = [each for each in known if each not in ("args", "kwargs", *_HYDRA_KEYS)]
+    names = [each for each in dict.fromkeys(known) if each not in _HYDRA_KEYS]
     return PrectrainError(f"Unknown key '{key}.{name}'.{hint} {path} takes {', '.join(names) or 'no arguments'}.")
 
 
