@@ -12,7 +12,7 @@ defaults:
   - callbacks: default
   - recipe: null
 
-task: train       # train, evaluate, predict, generate, export, diagnose or tune
+task: train       # train, evaluate, predict, generate, export, diagnose, tune, profile or doctor
 device: auto      # cuda, then mps, then cpu
 seed: 0
 epochs: null
@@ -38,6 +38,10 @@ tune:
   goal: speed     # or memory
   budget: 0.1     # the largest relative error of the gradient
   limit: 4
+profile:
+  steps: 5
+doctor:
+  only: null      # or a list of checks
 
 hydra:
   job:

@@ -11,7 +11,7 @@ from prectrain.base.errors import PrectrainError, did_you_mean
 from prectrain.cli.catalog import SECTIONS, Catalog
 
 LAYERS, PARAM_GROUPS = "precision.layers", "trainer.param_groups"  # their keys are patterns
-OPTIONS = ("sweep", "predict", "generate", "export", "diagnose", "tune", "profile")  # of a sweep, and of those tasks
+OPTIONS = ("sweep", "predict", "generate", "export", "diagnose", "tune", "profile", "doctor")  # sections with no target
 # A backslash that escapes nothing in Hydra's grammar, or the first one of C:\(old).
 _WINDOWS_PATH = re.compile(r"(?<!\\)\\(?![\\()\[\]{}:=, \t$])|^[A-Za-z]:\\(?!\\)")
 

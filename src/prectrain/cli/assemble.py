@@ -82,7 +82,7 @@ def make_data(settings: Settings, saved: Fitted) -> Data:
     """Return the batches by split. A bare Dataset is batched by `data.batch_size`.
 
     A target that names `fitted` among its parameters is given what the checkpoint `saved`, so that it numbers the
-    classes as training did. With `predict_only` too, it can read the files `val` or `predict` without the training data.
+    classes as training did. With `predict_only` too, it reads `val` or `predict` without the training data.
     """
     # Not the model's seed, or random data would repeat the numbers of the initial weights.
     seed_everything(settings["seed"] ^ 2**31)

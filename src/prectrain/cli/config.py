@@ -19,7 +19,7 @@ from prectrain.cli.catalog import SECTIONS
 
 Settings = dict[str, Any]
 
-TASK_NAMES = ("train", "evaluate", "predict", "generate", "export", "diagnose", "tune")
+TASK_NAMES = ("train", "evaluate", "predict", "generate", "export", "diagnose", "tune", "profile", "doctor")
 KEYS = ("task", "device", "seed", "epochs", "max_steps", "val_every", "resume", "checkpoint", *SECTIONS, *OPTIONS)
 _POLICY_KEYS = tuple(PrecisionPolicy().to_dict())
 _NESTED_KEYS = (
@@ -99,6 +99,19 @@ def check(config: DictConfig, overrides: Sequence[Override], is_resumed: bool = 
             settings[section][name] = _typed_last(settings[section][name], patterns)
     settings["precision"] = _policy(settings["precision"]).to_dict()
     return settings
+
+
+def section_options(settings: Settings, section: str, *keys: str) -> Settings:
+    """Return the settings under `section`, which may be any of `keys`. A last key of "..." allows any other."""
+    given = settings[section] or {}
+    if not isinstance(given, dict):
+        hint = f"task={section} " if section in TASK_NAMES else ""
+        raise PrectrainError(f"{section} holds settings, but is {given!r}. Did you mean {hint}{section}.{keys[0]}=?")
+    if keys[-1] != "..." and (unknown := min(given.keys() - set(keys), default=None)):
+        raise PrectrainError(
+            f"Unknown key '{section}.{unknown}'.{did_you_mean(unknown, keys)} The keys are {', '.join(keys)}."
+        )
+    return dict(given)
 
 
 def _checkpoint(resume: object, checkpoint: object) -> str | None:

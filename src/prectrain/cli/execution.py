@@ -16,14 +16,15 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from prectrain.base.errors import PrectrainError
+from prectrain.base.files import move_aside
 from prectrain.cli import resume
 from prectrain.cli.arguments import parse, typed_keys
 from prectrain.cli.assemble import drop_leftovers
 from prectrain.cli.catalog import RESUMED
-from prectrain.cli.config import Secrets, as_written, check, comparable, environment, flatten, identity
+from prectrain.cli.config import Secrets, as_written, check, comparable, environment, flatten, identity, section_options
 from prectrain.cli.folders import EarlierRun
 from prectrain.cli.job import Goal, Job
-from prectrain.cli.tasks import TASKS
+from prectrain.cli.tasks import TASKS, doctor
 from prectrain.parallel.launch import launch
 from prectrain.parallel.world import join_job
 
@@ -35,6 +36,12 @@ class JobFailed(Exception):
 def run_job(config: DictConfig, swept: Collection[str] = ()) -> float | None:
     """Run one job, and return its `sweep.metric` for sweepers that optimise. `swept` are keys."""
     hydra = cast(DictConfig, HydraConfig.get())
+    if str(_peek(config, "task")).lower() == "doctor":
+        folder = Path(hydra.runtime.output_dir)
+        move_aside([folder / "doctor.json"], f"{folder} held an earlier doctor's findings")
+        if not doctor(check(config, parse(hydra.overrides.task)), folder):
+            raise JobFailed
+        return None
     job = _begin(config, hydra)
     try:
         job.world = join_job(str(_peek(config, "device") or "auto"))
@@ -95,7 +102,7 @@ def _prepare(job: Job, config: DictConfig, hydra: DictConfig, swept: Collection[
         hydra.runtime.output_dir = str(job.folder)
     overrides = parse(hydra.overrides.task)
     settings = job.settings = check(config, overrides, RESUMED in str(hydra.runtime.choices.get("recipe")))
-    job.goal = Goal(hydra, **job.options("sweep", "metric", "mode"))
+    job.goal = Goal(hydra, **section_options(job.settings, "sweep", "metric", "mode"))
     drop_leftovers(settings, typed_keys(overrides))
     written = as_written(settings, config)
     job.write("config.yaml", OmegaConf.to_yaml(written))

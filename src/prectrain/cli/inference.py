@@ -19,6 +19,7 @@ from prectrain.base.modules import patched
 from prectrain.base.tensors import count_examples, named_tensors
 from prectrain.callbacks.progress import format_row
 from prectrain.cli.assemble import Data, named_sets, split
+from prectrain.cli.config import section_options
 from prectrain.cli.job import Job
 from prectrain.cli.meter import precision_record
 from prectrain.cli.predictions import input_rows, predicted_rows, write_table
@@ -107,7 +108,11 @@ def _first_output(outputs: object) -> Tensor | None:
 
 
 def predict(job: Job) -> None:
-    keep = one_of("predict.keep", job.options("predict", "keep").get("keep", "outputs"), ("outputs", "decisions"))
+    keep = one_of(
+        "predict.keep",
+        section_options(job.settings, "predict", "keep").get("keep", "outputs"),
+        ("outputs", "decisions"),
+    )
     trainer = job.start_trained()
     source = "predict" if "predict" in job.data else "val"
     split(job.data, "predict", "val")
@@ -157,7 +162,7 @@ def _join(tensors: list[Tensor]) -> Tensor | list[Tensor]:
 
 
 def generate(job: Job) -> None:
-    options = job.options("generate", "prompt", "path", "encoding", "batch_size", "...")
+    options = section_options(job.settings, "generate", "prompt", "path", "encoding", "batch_size", "...")
     prompt, path, encoding = (options.pop(key, None) for key in ("prompt", "path", "encoding"))
     size = whole_number("generate.batch_size", options.pop("batch_size", 8))
     if (prompt is None) == (path is None):
@@ -209,7 +214,7 @@ def _tokenizer_name(job: Job, model: nn.Module) -> str:
 
 
 def export(job: Job) -> None:
-    asked = job.options("export", "format").get("format", "auto")
+    asked = section_options(job.settings, "export", "format").get("format", "auto")
     trainer = job.start_trained(with_data=False)
     is_pretrained = hasattr(trainer.model, "save_pretrained")
     usual = ["pretrained"] if is_pretrained else ["safetensors", "pt2"]

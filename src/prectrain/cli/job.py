@@ -19,7 +19,7 @@ from prectrain.callbacks.checkpoint import Metadata
 from prectrain.callbacks.monitor import Monitor, direction
 from prectrain.callbacks.trackers import Tracker
 from prectrain.cli.assemble import Data, Fitted, fitted_of, make_data, make_trainer, seed_everything
-from prectrain.cli.config import TASK_NAMES, Secrets, Settings
+from prectrain.cli.config import Secrets, Settings
 from prectrain.cli.folders import EarlierRun, checkpoint_at, training_run
 from prectrain.cli.meter import reset_peak_memory
 from prectrain.models.metrics import for_problem
@@ -143,20 +143,6 @@ class Job:
         if self.goal.metric:
             self.show("sweep", f"{self.goal.metric}, {_BETTER[self.goal.mode]}")
         self.show("folder", self.folder)
-
-    def options(self, section: str, *keys: str) -> Settings:
-        """Return the settings under `section`, which may be any of `keys`. A last key of "..." allows any other."""
-        given = self.settings[section] or {}
-        if not isinstance(given, dict):
-            hint = f"task={section} " if section in TASK_NAMES else ""
-            raise PrectrainError(
-                f"{section} holds settings, but is {given!r}. Did you mean {hint}{section}.{keys[0]}=?"
-            )
-        if keys[-1] != "..." and (unknown := min(given.keys() - set(keys), default=None)):
-            raise PrectrainError(
-                f"Unknown key '{section}.{unknown}'.{did_you_mean(unknown, keys)} The keys are {', '.join(keys)}."
-            )
-        return dict(given)
 
     def show(self, label: str, text: object) -> None:
         if self.is_main:

@@ -37,6 +37,7 @@ usage: python -m prectrain recipe=NAME [key=value ...]     one run
        python -m prectrain resume=RUN [task=NAME ...]      train on, or use the model of a run folder
        python -m prectrain -m recipe=NAME key=a,b ...      a sweep, which ends in a report
        python -m prectrain report FOLDER ...               that report again
+       python -m prectrain task=doctor                     check this machine's fast paths
 
 recipes:
 {recipes}
@@ -85,7 +86,8 @@ def _launch(arguments: Sequence[str]) -> int:
         overrides = _with_run_configs(overrides, catalog, quiet=bool(only_prints))
     parsed = [override for override in parse(overrides) if not override.is_delete()]
     typed = _by_key(overrides)
-    if not (typed.keys() & {"recipe", "model", "model._target_"} or only_prints or flags.config_path):
+    needs_no_model = only_prints or ("task" in typed and str(typed["task"].value()).lower() == "doctor")
+    if not (typed.keys() & {"recipe", "model", "model._target_"} or needs_no_model or flags.config_path):
         if (named := typed.get("resume") or typed.get("checkpoint")) and named.value() != "auto":
             raise PrectrainError(
                 f"No config.yaml of a training run lies with {named.input_line}, so the model is not known. "

@@ -3,11 +3,13 @@
 import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
+from pathlib import Path
 
 import prectrain
 from prectrain import Trainer
 from prectrain.cli import inference, resume
 from prectrain.cli.assemble import split
+from prectrain.cli.config import Settings, section_options
 from prectrain.cli.job import Job
 from prectrain.cli.meter import Throughput, precision_record, state_memory
 
@@ -38,7 +40,7 @@ def train(job: Job) -> None:
 
 
 def diagnose(job: Job) -> None:
-    options = job.options("diagnose", "limit")
+    options = section_options(job.settings, "diagnose", "limit")
     report = prectrain.diagnose(*_start_advising(job), **options)
     job.summary["diagnosis"] = {
         "healthy": report.healthy,
@@ -56,7 +58,7 @@ def diagnose(job: Job) -> None:
 
 
 def tune(job: Job) -> None:
-    options = job.options("tune", "goal", "budget", "limit", "compile")
+    options = section_options(job.settings, "tune", "goal", "budget", "limit", "compile")
     trainer, batches = _start_advising(job)
     path = job.folder / "precision.yaml"
     job.make_room(path.name)
@@ -74,6 +76,25 @@ def tune(job: Job) -> None:
     job.show("to pin it", shlex.join([f"precision={path}", *switches]))
 
 
+def profile(job: Job) -> None:
+    from prectrain.analysis import profiling
+
+    options = section_options(job.settings, "profile", "steps")
+    trainer, batches = _start_advising(job)
+    job.make_room("trace.json")
+    result = profiling.profile(trainer, batches, job.folder, **options)
+    job.summary["profile"] = asdict(result)
+    if job.is_main:
+        print(f"\n{result}\n")
+
+
+def doctor(settings: Settings, folder: Path) -> bool:
+    """Return whether the machine passed. This is no job: it joins no process group, and writes only doctor.json."""
+    from prectrain.doctor import run_doctor
+
+    return run_doctor(str(settings["device"]), folder, **section_options(settings, "doctor", "only")).passed
+
+
 def _start_advising(job: Job) -> tuple[Trainer, Iterable[object]]:
     trainer = job.start_trained() if job.settings["resume"] else job.start()
     if not job.settings["resume"]:
@@ -89,4 +110,5 @@ TASKS: dict[str, Callable[[Job], None]] = {
     "export": inference.export,
     "diagnose": diagnose,
     "tune": tune,
+    "profile": profile,
 }
