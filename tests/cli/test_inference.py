@@ -131,6 +131,7 @@ def test_images_are_labelled_with_the_classes_that_were_learnt(cli, project, mon
     torch.testing.assert_close(torch.tensor(probabilities), outputs(predicted).softmax(1))
     exported = cli(f"task=export resume={run}")
     assert "made-up batch" in exported.output
+    assert json.loads((exported.folder / "classes.json").read_text()) == ["=cat", "dog"]
     assert torch.export.load(exported.folder / "model.pt2").module()(torch.ones(3, 1, 32, 32)).shape == (3, 2)
 
 

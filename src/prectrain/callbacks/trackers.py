@@ -5,6 +5,7 @@ import os
 import re
 import time
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 from prectrain.base.errors import PrectrainError, did_you_mean, notice
@@ -25,7 +26,7 @@ class Tracker(Logger):
 
     failures = (Exception,)  # each library passes on the errors of its own HTTP client and database driver
 
-    def __init__(self, every: int, destination: object, config: Mapping[str, Any] | None) -> None:
+    def __init__(self, every: int, destination: object, config: Mapping[str, object] | None) -> None:
         super().__init__(every, destination)
         self.config = dict(config or {})
         self.run_id: str | None = None
@@ -46,7 +47,7 @@ class Tracker(Logger):
         super().load_state_dict(state)
         self.run_id = state["run_id"]
 
-    def _settings(self, trainer: Trainer) -> dict[str, Any]:
+    def _settings(self, trainer: Trainer) -> dict[str, object]:
         return {"precision": trainer.policy.name, **self.config}
 
     @staticmethod
@@ -61,7 +62,8 @@ class Tracker(Logger):
 class WeightsAndBiases(Tracker):
     """Logs every history row, and a step's values every `every` steps, against the axis "step".
 
-    `options` go to `wandb.init`: `name`, `entity`, `tags`, `mode="offline"` and so on.
+    `options` go to `wandb.init`: `name`, `entity`, `tags`, `mode="offline"` and so on. The service's own `_step`
+    counts two positions for each step.
     """
 
     def __init__(
@@ -69,13 +71,13 @@ class WeightsAndBiases(Tracker):
         project: str | None = None,
         folder: str | os.PathLike[str] | None = None,
         every: int = 50,
-        config: Mapping[str, Any] | None = None,
+        config: Mapping[str, object] | None = None,
         **options: Any,
     ) -> None:
         super().__init__(every, "Weights & Biases", config)
         known = inspect.signature(import_extra("wandb", "wandb").init).parameters
-        for name in options.keys() - known.keys():
-            raise PrectrainError(f"wandb.init takes no {name!r}.{did_you_mean(name, known)}")
+        if unknown := min(options.keys() - known.keys(), default=None):
+            raise PrectrainError(f"wandb.init takes no {unknown!r}.{did_you_mean(unknown, known)}")
         self._options = {"project": project, "dir": folder and os.path.expanduser(folder), **options}
         self._run: Any = None
         self._next = 0
@@ -101,6 +103,8 @@ class WeightsAndBiases(Tracker):
 class MLflow(Tracker):
     """Logs every history row, and a step's values every `every` steps.
 
+    Rows that could not be sent are kept, and sent again after five minutes and at the end.
+
     Args:
         experiment: made if it does not exist. By default MLFLOW_EXPERIMENT_NAME, or else "Default".
         tracking_uri: a server, or a local store such as sqlite:///mlflow.db. By default MLflow's own setting.
@@ -112,9 +116,9 @@ class MLflow(Tracker):
         experiment: str | None = None,
         tracking_uri: str | None = None,
         every: int = 50,
-        config: Mapping[str, Any] | None = None,
+        config: Mapping[str, object] | None = None,
         name: str | None = None,
-        tags: Mapping[str, Any] | None = None,
+        tags: Mapping[str, object] | None = None,
     ) -> None:
         import_extra("mlflow", "mlflow")
         super().__init__(every, "its tracking store", config)  # not the URI, which may hold a password
@@ -142,7 +146,7 @@ class MLflow(Tracker):
         new = settings.keys() - run.data.params.keys()  # MLflow refuses to change a parameter
         client.log_batch(self.run_id, params=[mlflow.entities.Param(key, settings[key]) for key in new])
 
-    def _earlier_run(self, mlflow: Any) -> Any:
+    def _earlier_run(self, mlflow: ModuleType) -> Any:
         try:
             self._client.update_run(self.run_id, status="RUNNING")
         except mlflow.MlflowException as error:
@@ -152,7 +156,7 @@ class MLflow(Tracker):
             return None
         return self._client.get_run(self.run_id)
 
-    def _experiment_id(self, mlflow: Any) -> str:
+    def _experiment_id(self, mlflow: ModuleType) -> str:
         if not self._client.get_experiment_by_name(self.experiment):
             try:
                 self._client.create_experiment(self.experiment)

@@ -157,7 +157,7 @@ def named_sets(split: Iterable[object]) -> Mapping[str, Iterable[object]]:
 
 def _filled(model: Settings, fitted: Fitted) -> Settings:
     """Fill in `num_classes: auto`, and each other `auto` that the data decided, such as `classes`."""
-    known = fitted | ({"num_classes": len(fitted["classes"])} if fitted.get("classes") else {})
+    known: Fitted = fitted | ({"num_classes": len(fitted["classes"])} if fitted.get("classes") else {})
     filled = {key: known.get(key, value) if value == "auto" else value for key, value in model.items()}
     if unknown := [key for key in ("classes", "num_classes") if filled.get(key) == "auto"]:
         raise PrectrainError(f"model.{unknown[0]} is auto, but the data does not name its classes. Set it.")

@@ -71,7 +71,7 @@ def check(config: DictConfig, overrides: Sequence[Override], is_resumed: bool = 
     """
     if str(OmegaConf.select(config, "task", throw_on_resolution_failure=False)).lower() not in ("train", "none"):
         config.callbacks = None  # only training calls them, so no other task needs a tracker or its password
-    settings = dict.fromkeys(KEYS) | _resolve(config)
+    settings: Settings = dict.fromkeys(KEYS) | _resolve(config)
     variables = re.findall(r"\$\{\.*(\w+)", OmegaConf.to_yaml(config))
     for key in settings:
         if key not in (*KEYS, *variables):

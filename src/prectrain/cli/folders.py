@@ -103,7 +103,7 @@ def _read_summary(file: Path) -> dict[str, Any]:
 
 def _with_references(config: Settings, written: Settings, prefix: str = "") -> Settings:
     """Release 0.1.0 resolved `${...}` in config.yaml, to the run's folder too. Its summary has them as written."""
-    restored = {}
+    restored: Settings = {}
     for key, value in config.items():
         original = written.get(f"{prefix}{key}")
         if isinstance(value, dict):

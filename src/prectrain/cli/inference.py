@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,9 +19,9 @@ from prectrain.base.files import atomic_write
 from prectrain.base.modules import patched
 from prectrain.base.tensors import count_examples, named_tensors
 from prectrain.callbacks.progress import format_row
-from prectrain.cli.assemble import Data, named_sets, split
+from prectrain.cli.assemble import Data, fitted_of, named_sets, split
 from prectrain.cli.config import section_options
-from prectrain.cli.job import Job
+from prectrain.cli.job import Job, as_json
 from prectrain.cli.meter import precision_record
 from prectrain.cli.predictions import input_rows, predicted_rows, write_table
 from prectrain.data.batches import attribute
@@ -31,6 +32,7 @@ from prectrain.models.metrics import decisions
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_MOST_PARTS = 32  # a longer list in a batch is one of examples
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")  # transformers ignores these without do_sample
 
 
@@ -131,7 +133,9 @@ def predict(job: Job) -> None:
         with atomic_write(files[-1]) as file:
             torch.save(outputs, file)
         if isinstance(scores, Tensor):
-            files += write_table(job, stem, input_rows(batches, len(scores)), predicted_rows(scores, classes, problem))
+            files += write_table(
+                job, stem, input_rows(job, batches, len(scores)), predicted_rows(scores, classes, problem)
+            )
     job.note_files(*files)
 
 
@@ -227,12 +231,16 @@ def export(job: Job) -> None:
     if not job.is_main:
         return
     apart = ["onnx"] if "onnx" in formats and not exporting.runs_in_onnx(trainer.policy) else []
-    files = []
+    files: list[Path] = []
     if rest := [name for name in formats if name not in apart]:
         files += exporting.export(trainer, batch, job.folder, rest, tokenizer)
     if apart:
         notice("ONNX Runtime lacks most bf16 and fp8 kernels, so the ONNX model is written in fp32.")
         files += exporting.export(_in_fp32(job), batch, job.folder, apart, tokenizer)
+    classes = job.saved.get("classes") or fitted_of(data).get("classes")
+    if classes and not is_pretrained:  # a Hugging Face model's config names them
+        job.make_room("classes.json")
+        files.append(job.write("classes.json", as_json(classes, indent=2) + "\n"))
     job.note_files(*dict.fromkeys(files))
 
 
@@ -282,7 +290,9 @@ def batch_shapes(data: Data) -> object:
             return " ".join(map(str, [value.dtype, *value.shape])).removeprefix("torch.")
         if isinstance(value, Mapping):
             return {str(key): described(part) for key, part in value.items()}
-        return [described(part) for part in value] if type(value) in (list, tuple) else None  # type: ignore[attr-defined]
+        if isinstance(value, list | tuple) and len(value) <= _MOST_PARTS:
+            return [described(part) for part in value]
+        return None
 
     batches = split(data, "val", "train")
     return None if isinstance(batches, Iterator) else described(next(iter(batches), None))

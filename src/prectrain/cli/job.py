@@ -20,7 +20,7 @@ from prectrain.callbacks.monitor import Monitor, direction
 from prectrain.callbacks.trackers import Tracker
 from prectrain.cli.assemble import Data, Fitted, fitted_of, make_data, make_trainer, seed_everything
 from prectrain.cli.config import Secrets, Settings
-from prectrain.cli.folders import EarlierRun, checkpoint_at, training_run
+from prectrain.cli.folders import EarlierRun, checkpoint_at, read_mark, training_run
 from prectrain.cli.meter import reset_peak_memory
 from prectrain.models.metrics import for_problem
 from prectrain.parallel.world import World
@@ -64,8 +64,8 @@ class Job:
 
     @cached_property
     def training_summary(self) -> dict[str, Any]:
-        """The summary of the run that wrote the checkpoint, if that is still in the run's folder."""
-        run = training_run(self.checkpoint) if self.checkpoint else None
+        """The summary of the run that wrote the checkpoint, if that still lies where the run put it."""
+        run = training_run(self.checkpoint) if self.checkpoint and read_mark(self.checkpoint.parent) else None
         return run.summary if run else {}
 
     @cached_property

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 from torch.utils.data import DataLoader, SequentialSampler
@@ -20,17 +21,19 @@ _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # the last 
 _NUMBER = re.compile(r"\s*[+-]?(\d+[.,]?\d*|\.\d+)(e[+-]?\d+)?\s*", re.IGNORECASE)
 
 
-def input_rows(batches: Iterable[object], count: int) -> list[Row]:
+def input_rows(job: Job, batches: Iterable[object], count: int) -> list[Row]:
     """Return what each of `count` examples was read from: its `item`, and its own columns if it has any."""
     items, rows = (_per_example(batches, name, count) for name in ("items", "rows"))
     if not items or not all(isinstance(item, str | Path) for item in items):
         items = range(count)
+    else:
+        items = [job.secrets.hide(item) for item in items]
     if not rows or not all(isinstance(row, Mapping) for row in rows):
         rows = [{}] * count
     return [{"item": item} | dict(row) for item, row in zip(items, rows, strict=True)]
 
 
-def _per_example(batches: Iterable[object], name: str, count: int) -> Sequence | None:
+def _per_example(batches: Iterable[object], name: str, count: int) -> Sequence[Any] | None:
     if isinstance(batches, DataLoader):
         sampler = getattr(batches.batch_sampler or batches, "sampler", None)
         if not isinstance(sampler, SequentialSampler):  # the outputs are in another order than the dataset
