@@ -4,6 +4,7 @@ import re
 import socket
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -220,3 +221,17 @@ def test_importing_the_library_leaves_the_heavy_packages_alone():
     code = "import sys, prectrain, prectrain.callbacks, prectrain.data, prectrain.models; print(*sys.modules)"
     heavy = {"hydra", "torchvision", "tensorboard", "matplotlib", "transformers", "timm", "wandb", "mlflow"}
     assert not heavy & set(python("-c", code).split())
+
+
+def test_profile_leaves_a_trace_and_a_summary(cli):
+    result = cli("recipe=tiny task=profile profile.steps=2 trainer.memory=off")
+    assert result.summary["profile"] and json.loads((result.folder / "trace.json").read_text())["traceEvents"]
+
+
+@pytest.mark.parametrize("passed", [True, False])
+def test_the_doctor_needs_no_recipe_and_sets_the_exit_status(cli, monkeypatch, passed):
+    run_doctor = Mock(return_value=Mock(passed=passed))
+    monkeypatch.setattr("prectrain.cli.tasks.run_doctor", run_doctor)
+    result = cli("task=doctor device=cpu doctor.only=[fp32]")
+    run_doctor.assert_called_once_with("cpu", result.folder, only=["fp32"])
+    assert result.status == (0 if passed else 1) and not (result.folder / "summary.json").exists()

@@ -175,7 +175,7 @@ def _section(settings: Settings, key: str, required: bool = False) -> Settings |
     return None
 
 
-def _callable(node: object, key: str) -> Callable[..., object]:
+def _callable(node: Any, key: str) -> Callable[..., object]:
     """Return a loss or a metric: a function that wants tensors is used as it is, and any other is called."""
     if not isinstance(node, Mapping):
         node = {"_target_": node}

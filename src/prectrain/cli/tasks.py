@@ -7,11 +7,13 @@ from pathlib import Path
 
 import prectrain
 from prectrain import Trainer
+from prectrain.analysis import profiling
 from prectrain.cli import inference, resume
 from prectrain.cli.assemble import split
 from prectrain.cli.config import Settings, section_options
 from prectrain.cli.job import Job
 from prectrain.cli.meter import Throughput, precision_record, state_memory
+from prectrain.doctor import run_doctor
 
 
 def train(job: Job) -> None:
@@ -77,21 +79,17 @@ def tune(job: Job) -> None:
 
 
 def profile(job: Job) -> None:
-    from prectrain.analysis import profiling
-
     options = section_options(job.settings, "profile", "steps")
     trainer, batches = _start_advising(job)
     job.make_room("trace.json")
-    result = profiling.profile(trainer, batches, job.folder, **options)
-    job.summary["profile"] = asdict(result)
     if job.is_main:
+        result = profiling.profile(trainer, batches, job.folder, **options)
+        job.summary["profile"] = asdict(result)
         print(f"\n{result}\n")
 
 
 def doctor(settings: Settings, folder: Path) -> bool:
     """Return whether the machine passed. This is no job: it joins no process group, and writes only doctor.json."""
-    from prectrain.doctor import run_doctor
-
     return run_doctor(str(settings["device"]), folder, **section_options(settings, "doctor", "only")).passed
 
 
