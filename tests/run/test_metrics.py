@@ -104,7 +104,7 @@ FUNCTIONS = {
 @pytest.mark.parametrize("kept_bytes", [2**27, 1500])
 @pytest.mark.parametrize("lengths", [[5] * 8, [5, 2, 9, 5, 7, 3, 9, 4]], ids=["one length", "ragged"])
 def test_a_function_gives_its_value_on_the_whole_set(lengths, kept_bytes, monkeypatch):
-    monkeypatch.setattr("prectrain.run.scoring._KEPT_BYTES", kept_bytes)
+    monkeypatch.setattr("prectrain.run.metrics._KEPT_BYTES", kept_bytes)
     torch.manual_seed(0)
     model = mlp()
     batches = [

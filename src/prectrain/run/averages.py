@@ -1,6 +1,7 @@
 """Weighted means of logged values, which stay on the device until somebody reads them."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,26 @@ from torch import Tensor
 
 from prectrain.base.errors import PrectrainError
 from prectrain.parallel.world import World
-from prectrain.run.steps import Weight
 
 _MOST_ELEMENTS = 1000  # of one value that are logged, each under a name of its own
+Number = float | Tensor  # a scalar tensor where reading it would make the host wait
+
+
+@dataclass(slots=True)
+class WeightedBatch:
+    """A batch, and what it counts for. By default that is nothing."""
+
+    batch: object
+    examples: int = 0
+    weight: float = 0.0  # in the averages of metrics and logged values
+    loss_weight: float = 0.0  # in the gradient and the average of the loss
+    is_sum: bool = False  # whether the loss is one, and is not averaged at all
+    share: float = 0.0  # of its step's gradient
+    part: float = 0.0  # of the batches, on all ranks, whose summed losses make up one total
 
 
 def as_numbers(values: Mapping[str, Any], examples: float | None = None) -> dict[str, Any]:
-    """Return floats, or scalar tensors where reading a value would make the host wait.
+    """Return each value as one or more numbers.
 
     A tensor with a value for each of the `examples` gives their mean. Any other is logged by element.
     """
@@ -53,27 +67,26 @@ def _as_float(name: str, value: Any) -> float:
 
 
 class Averages:
-    def __init__(self, sums: Mapping[str, Any] | None = None) -> None:
-        self.sums: dict[str, tuple[Any, float]] = dict(sums or {})  # by name: weighted sum, and weight
+    def __init__(self) -> None:
+        self.sums: dict[str, tuple[Number, float]] = {}  # by name: weighted sum, and weight
 
-    def add(self, values: Mapping[str, Any], weight: Weight, part: float = 1.0) -> None:
-        """Add a batch's values. Of a loss that is a sum, they are the given `part` of one total."""
+    def add(self, values: Mapping[str, Number], batch: WeightedBatch) -> None:
+        sums = self.sums
         for name, value in values.items():
-            factor = weight.loss if name == "loss" else weight.examples
-            factor, more = (1.0, part) if name == "loss" and weight.is_sum else (factor, factor)
+            factor = weight = batch.loss_weight if name == "loss" else batch.weight
+            if batch.is_sum and name == "loss":
+                factor, weight = 1.0, batch.part
             if factor:
-                self.add_sum(name, value * factor, more)
+                known = sums.get(name)
+                sums[name] = (known[0] + value * factor, known[1] + weight) if known else (value * factor, weight)
 
-    def add_sum(self, name: str, total: Any, weight: float) -> None:
-        known = self.sums.get(name)
-        self.sums[name] = (total, weight) if known is None else (known[0] + total, known[1] + weight)
+    def merge(self, sums: Mapping[str, tuple[Number, float]]) -> None:
+        for name, (total, weight) in sums.items():
+            known = self.sums.get(name)
+            self.sums[name] = (known[0] + total, known[1] + weight) if known else (total, weight)
 
-    def merge(self, other: "Averages") -> None:
-        for name, (total, weight) in other.sums.items():
-            self.add_sum(name, total, weight)
-
-    def mean(self, name: str) -> Any:
-        total, weight = self.sums.get(name, (None, 0.0))
+    def mean(self, name: str) -> Number | None:
+        total, weight = self.sums.get(name, (0.0, 0.0))
         return total / weight if weight else None
 
     def state_dict(self) -> dict[str, tuple[float, float]]:
@@ -82,7 +95,7 @@ class Averages:
     def over_ranks(self, world: World) -> "Averages":
         merged = Averages()
         for sums in world.gather(self.state_dict()):
-            merged.merge(Averages(sums))
+            merged.merge(sums)
         return merged
 
     def means(self, prefix: str = "") -> dict[str, Any]:

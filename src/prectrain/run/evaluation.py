@@ -1,20 +1,24 @@
-"""One pass over data without training, in which each example counts once however many ranks there are."""
+"""Passes over data without training, in which each example counts once however many ranks there are."""
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, repeat
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from functools import partial
+from itertools import chain, islice, repeat
 from typing import Any
 
 import torch
 
 from prectrain.base.errors import PrectrainError, user_line
+from prectrain.base.randomness import preserved_randomness, random_state, set_random_state
 from prectrain.base.tensors import count_examples, map_tensors, widen
 from prectrain.parallel.world import World
 from prectrain.passes.outcome import MicroBatch, Step
-from prectrain.run.averages import Averages, as_numbers
-from prectrain.run.feed import Feed
+from prectrain.run.accumulation import LossWeights
+from prectrain.run.averages import Averages, WeightedBatch, as_numbers
 from prectrain.run.finite import LossWatch, finite_prediction
-from prectrain.run.scoring import Metrics
-from prectrain.run.steps import Steps, Weigher, Weight, is_default
+from prectrain.run.hooks import Hooks, RolledBack
+from prectrain.run.loader import Fingerprint, ResumableLoader, check_batches
+from prectrain.run.metrics import Metrics
+from prectrain.run.state import Steps, is_default
 from prectrain.step.denominators import CountRules, Watched
 from prectrain.step.engine import Engine
 
@@ -22,26 +26,23 @@ NO_BATCH = object()  # stands in on a rank whose data has ended
 
 
 def evaluate(
-    steps: Steps, engine: Engine, metrics: Metrics, feed: Feed, read: Callable[[Feed], Iterable[object]] = iter
+    steps: Steps,
+    engine: Engine,
+    metrics: Metrics,
+    loader: ResumableLoader,
+    read: Callable[[ResumableLoader], Iterable[object]] = iter,
 ) -> dict[str, float]:
     """Return the loss and the metrics on all ranks' batches. `read` starts a pass over this rank's."""
     with engine.evaluating(), metrics.releasing():
         while True:
             evaluation = _Evaluation(steps, engine, metrics, is_real=True)
-            if not evaluation.run(read(feed)):
+            if not evaluation.run(read(loader)):
                 raise PrectrainError(
                     f"The data to evaluate at {user_line()} is empty: it gave no batches. If it is a generator, "
                     "which can be read only once, pass a list or a DataLoader."
                 )
-            if not evaluation.losses.finish(can_repeat=not isinstance(feed.source, Iterator)):
+            if not evaluation.losses.finish(can_repeat=not isinstance(loader.source, Iterator)):
                 return metrics.compute(evaluation.averages.over_ranks(engine.world).means())
-
-
-def sanity_check(steps: Steps, engine: Engine, metrics: Metrics, batches: Iterable[object]) -> None:
-    """Like `evaluate`, but with no result, which a metric may be unable to give for so few examples."""
-    with engine.evaluating(), metrics.releasing():
-        _Evaluation(steps, engine, metrics, is_real=False).run(batches)
-        metrics.reset(steps.metrics, engine)
 
 
 class _Evaluation:
@@ -50,7 +51,7 @@ class _Evaluation:
     def __init__(self, steps: Steps, engine: Engine, metrics: Metrics, is_real: bool) -> None:
         self.steps, self.engine, self.metrics, self.is_real = steps, engine, metrics, is_real
         self.averages, self.losses = Averages(), LossWatch(engine)
-        self._weigher, self._rules = Weigher(steps, engine, training=False), CountRules()
+        self._loss_weights, self._rules = LossWeights(steps, engine, training=False), CountRules()
         self._has_own_step = not is_default(steps, "eval_step")
         metrics.reset(steps.metrics, engine)
 
@@ -60,25 +61,24 @@ class _Evaluation:
         for count, (batch, is_own) in enumerate(_in_step(batches, world), start=1):
             step, again = Step(self.steps.eval_step, [MicroBatch(batch)], False, self._part_weight), True
             while again:  # after a NaN has been cured
-                logged, weight = self._run_and_weigh(step) if is_own else (self._run(step), Weight(0.0, 0.0))
+                logged, weighted = self._run_and_weigh(step) if is_own else (self._run(step), WeightedBatch(batch))
                 values, pending = as_numbers(logged, count_examples(batch)), list(self.metrics.pending)
-                again = self.losses.see(step, values.get("loss") if self.is_real and weight.loss else None)
-            if weight.examples:
-                self.averages.add(values, weight, part=count == 1 and world.is_main)
-            self.metrics.update(self.engine, pending if weight.examples else [], logged if self._has_own_step else None)
+                again = self.losses.see(step, values.get("loss") if self.is_real and weighted.loss_weight else None)
+            if weighted.weight:
+                weighted.part = count == 1 and world.is_main
+                self.averages.add(values, weighted)
+            self.metrics.update(self.engine, pending if weighted.weight else [], logged if self._has_own_step else None)
         return count
 
-    def _run_and_weigh(self, step: Step) -> tuple[dict[str, Any], Weight]:
+    def _run_and_weigh(self, step: Step) -> tuple[dict[str, Any], WeightedBatch]:
         """A loss of the user's own is watched until it is clear what it is a mean over."""
         batch = step.micro_batches[0].batch
-        weight = self._weigher.weigh(batch)
-        if not self._weigher.measures:
-            return self._run(step), weight
-        if (count := self._rules.known(batch)) is not None:
-            return self._run(step), Weight(weight.examples, count)
-        watched = Watched(step.method)
-        logged = self._run(step._replace(method=watched))
-        return logged, Weight(weight.examples, self._rules.learn(batch, watched.denominator(batch)))
+        weighted = self._loss_weights.weigh(batch)
+        count = self._rules.known(batch) if self._loss_weights.measures else weighted.loss_weight
+        watched = Watched(step.method) if count is None else None
+        logged = self._run(step._replace(method=watched) if watched else step)
+        weighted.loss_weight = self._rules.learn(batch, watched.denominator(batch)) if watched else count or 0.0
+        return logged, weighted
 
     def _run(self, step: Step) -> dict[str, Any]:
         try:
@@ -91,7 +91,7 @@ class _Evaluation:
 
     def _part_weight(self, part: object) -> float | None:
         pending = list(self.metrics.pending)
-        weight = self._weigher.loss_weight(part, self._rules, may_run=True)
+        weight = self._loss_weights.loss_weight(part, self._rules, may_run=True)
         self.metrics.pending[:] = pending  # without what a trial has added
         return weight
 
@@ -122,3 +122,119 @@ def predict(steps: Steps, engine: Engine, batches: Iterable[object]) -> list[Any
             if is_own:
                 outputs.append(output)
     return outputs
+
+
+def named_sets(val: Any) -> dict[str, Any]:
+    """Return the validation sets by the prefix of their values in a row."""
+    sets = {f"val/{name}/": each for name, each in val.items()} if isinstance(val, Mapping) else {"val/": val}
+    for prefix, batches in sets.items():
+        check_batches(prefix.rstrip("/"), batches)
+        if isinstance(val, Mapping) and hasattr(batches, "shape"):
+            raise PrectrainError("val looks like a single batch. Put it in a list: [batch].")
+    return sets
+
+
+class Validation:
+    """Evaluation inside `fit`, which a signal or an error can cut short without a trace."""
+
+    def __init__(self, sets: Mapping[str, Any], engine: Engine, metrics: Metrics, hooks: Hooks, resumed: bool) -> None:
+        self.engine, self.metrics, self.hooks = engine, metrics, hooks
+        self.state, self.interrupts = hooks.state, hooks.interrupts
+        stated = engine.settings.rank_data["val"]
+        self.loaders = {
+            prefix: ResumableLoader(each, engine.world, stated, "validation") for prefix, each in sets.items()
+        }
+        for prefix, loader in self.loaders.items():
+            before = self.state.val_loaders.get(prefix)
+            loader.continues = resumed or (before is not None and before.is_over(loader.source))
+        self.state.val_loaders = self.loaders
+        self._other_data = False
+
+    def restore(self) -> None:
+        """Bring the loaders to where an uninterrupted run would have them."""
+        self._set_generators(self.state.val_generators or [])
+
+    def sanity_check(self) -> None:
+        """Score one batch and leave no trace, so that a metric that cannot work fails now and not after an epoch."""
+        steps, engine = self.hooks.trainer, self.engine
+        if not (steps.metrics or engine.layout.is_named) or not is_default(steps, "eval_step"):
+            return  # a subclass's eval_step may keep what it sees
+        if any(map(torch.nn.parameter.is_lazy, engine.weights.params.values())):
+            return
+        generators = self.generators()
+        for loader in self.loaders.values():
+            if isinstance(loader.source, Sized) and not loader.stateful:
+                with preserved_randomness(engine.device), engine.evaluating(), self.metrics.releasing():
+                    _Evaluation(steps, engine, self.metrics, is_real=False).run(islice(self._until_stopped(loader), 1))
+                    self.metrics.reset(steps.metrics, engine)
+        self._set_generators(generators)
+        engine.runner.check_next()
+
+    def generators(self) -> list[Any]:
+        return list(chain(*(loader.generator_states() for loader in self.loaders.values())))
+
+    def _set_generators(self, states: list[Any]) -> None:
+        for loader in self.loaders.values():
+            loader.set_generator_states(states)
+            states = states[len(loader.generators) :]
+
+    def measure(self) -> dict[str, float]:
+        """Return the values for a row. Whatever weights were validated stay in the model until `announce`."""
+        device = self.engine.device
+        before = random_state(device), self.generators()
+        row: dict[str, float] = {}
+        try:
+            self.hooks.emit("on_validation_start")
+            for prefix, loader in self.loaders.items():
+                values = evaluate(self.hooks.trainer, self.engine, self.metrics, loader, partial(self._read, prefix))
+                row |= {prefix + name: value for name, value in values.items()}
+        except RolledBack:
+            raise
+        except BaseException as error:
+            # What prectrain refuses, such as an output that is not finite, is no reason to replace last.pt.
+            self.hooks.failed_between_steps |= not isinstance(error, PrectrainError)
+            set_random_state(before[0], device)
+            self._set_generators(before[1])
+            raise
+        if any(self.engine.world.gather(self._other_data)):
+            self.hooks.tell("on_run_changed", "validation")
+        self._other_data = False
+        losses = [row[prefix + "loss"] for prefix in self.loaders if prefix + "loss" in row]
+        return row if "val/" in self.loaders or not losses else {"val/loss": sum(losses) / len(losses)} | row
+
+    def _read(self, prefix: str, loader: ResumableLoader) -> Iterator[Any]:
+        for index, batch in enumerate(self._until_stopped(loader)):
+            if index == 0:
+                self._recognise(prefix, loader, None if batch is NO_BATCH else batch)
+            yield batch
+
+    def _until_stopped(self, loader: ResumableLoader) -> Iterator[Any]:
+        batches, failed = _lazily(loader, self.state.validated_at), False
+        while True:
+            try:
+                ahead = [next(batches)]
+            except StopIteration:
+                ahead = []
+            except BaseException as error:
+                self.interrupts.put_off(error)  # a signal to the whole job kills the loader's workers too
+                ahead, failed = [], True
+            numbers, failures, more = zip(
+                *loader.world.exchange([self.interrupts.number, failed, len(ahead)]), strict=True
+            )
+            if any(failures) or (any(numbers) and any(more)):
+                raise self.interrupts.exception(int(max(numbers)))
+            if not any(more):
+                return
+            yield ahead[0] if ahead else NO_BATCH
+
+    def _recognise(self, prefix: str, loader: ResumableLoader, batch: Any) -> None:
+        if loader.continues and prefix in self.state.val_data:
+            return
+        was, now = self.state.val_data.get(prefix), Fingerprint.of(loader.source, batch)
+        self._other_data |= was is not None and (was.size, was.digest) != (now.size, now.digest)
+        self.state.val_data[prefix], loader.continues = now, True
+
+
+def _lazily(loader: ResumableLoader, number: int) -> Iterator[Any]:
+    loader.number = number
+    yield from loader

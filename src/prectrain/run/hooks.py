@@ -6,14 +6,23 @@ from functools import partial
 from prectrain.parallel.world import World
 from prectrain.run.callback import Callback, Stage, checked_callbacks, in_order
 from prectrain.run.signals import Interrupts
-from prectrain.run.state import RunState
-from prectrain.run.steps import Steps
+from prectrain.run.state import RunState, Steps
 
 
 class RolledBack(BaseException):
     """A callback has loaded a checkpoint, so what the loop was doing is void."""
 
     resumable = True  # every rank raises this, so none gives up on the others
+
+
+class _Listeners(dict[str, list[Callback]]):
+    """By hook, the callbacks that override it, in the order in which they run."""
+
+    def __init__(self, callbacks: list[Callback]) -> None:
+        self.callbacks = callbacks
+
+    def __missing__(self, hook: str) -> list[Callback]:
+        return self.setdefault(hook, in_order(self.callbacks, hook))
 
 
 class Hooks:
@@ -26,31 +35,25 @@ class Hooks:
     def __init__(self, trainer: Steps, state: RunState, interrupts: Interrupts, world: World) -> None:
         self.trainer, self.state, self.interrupts, self.world = trainer, state, interrupts, world
         self.failed_between_steps = False
-        self._callbacks = checked_callbacks(trainer.callbacks)
-        self._listeners: dict[str, list[Callback]] = {}
-
-    def listeners(self, hook: str) -> list[Callback]:
-        if hook not in self._listeners:
-            self._listeners[hook] = in_order(self._callbacks, hook)
-        return self._listeners[hook]
+        self.listeners = _Listeners(checked_callbacks(trainer.callbacks))
 
     def refresh(self) -> None:
         """Follow a change to `trainer.callbacks` in mid-run."""
-        if self._callbacks != self.trainer.callbacks and self._callbacks != list(self.trainer.callbacks):
-            known = set(map(id, self._callbacks))
-            self._callbacks, self._listeners = checked_callbacks(self.trainer.callbacks), {}
-            for callback in self.listeners("on_fit_start"):
+        before = self.listeners.callbacks
+        if before != self.trainer.callbacks and before != list(self.trainer.callbacks):
+            known, self.listeners = set(map(id, before)), _Listeners(checked_callbacks(self.trainer.callbacks))
+            for callback in self.listeners["on_fit_start"]:
                 if id(callback) not in known:
                     callback.on_fit_start(self.trainer)
 
     def tell(self, hook: str, *args: object) -> None:
         """Call a hook outside the steps, where nothing follows that a load or an exit could upset."""
-        for callback in self.listeners(hook):
+        for callback in self.listeners[hook]:
             getattr(callback, hook)(self.trainer, *args)
 
     def emit(self, hook: str, *args: object, stages: Container[Stage] = tuple(Stage)) -> None:
         """Call a hook in or between steps."""
-        listeners = [callback for callback in self.listeners(hook) if callback._runs_at in stages]
+        listeners = [callback for callback in self.listeners[hook] if callback._runs_at in stages]
         for callback in listeners:
             try:
                 self._call(callback, hook, *args)
@@ -78,7 +81,7 @@ class Hooks:
 
         Every rank learns of the error before any begins to save.
         """
-        listeners = self.listeners(hook)
+        listeners = self.listeners[hook]
         savers = [callback for callback in listeners if callback._runs_at == Stage.SAVE]
         try:
             if others := [callback for callback in listeners if callback not in savers]:
@@ -99,7 +102,7 @@ class Hooks:
 
     def report(self, error: BaseException, savers_only: bool = False) -> None:
         """Call `on_exception` on all callbacks, even if one of them raises."""
-        listeners = [each for each in self.listeners("on_exception") if each._runs_at == Stage.SAVE or not savers_only]
+        listeners = [each for each in self.listeners["on_exception"] if each._runs_at == Stage.SAVE or not savers_only]
         _call_all(partial(callback.on_exception, self.trainer, error) for callback in listeners)
 
 

@@ -1,23 +1,20 @@
 """The schedule of `fit`: steps, epochs, validations and the rows of the history."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
 
 from prectrain.base.errors import PrectrainError, notice, whole_number
 from prectrain.base.randomness import preserved_randomness
 from prectrain.run import snapshot
+from prectrain.run.accumulation import Accumulation
 from prectrain.run.averages import Averages
-from prectrain.run.feed import Feed
+from prectrain.run.evaluation import Validation, named_sets
 from prectrain.run.hooks import Hooks, RolledBack
-from prectrain.run.position import Position
+from prectrain.run.loader import Position, ResumableLoader
 from prectrain.run.signals import Interrupts
-from prectrain.run.state import RunState
+from prectrain.run.state import RunState, Steps
 from prectrain.run.stepper import Stepper
-from prectrain.run.steps import Steps
-from prectrain.run.validation import Validation, named_sets
-from prectrain.run.windows import Windows
 from prectrain.step.convert import train_mode
 from prectrain.step.engine import Engine
 
@@ -43,7 +40,7 @@ class Loop:
         self.hooks = Hooks(trainer, state, self.interrupts, engine.world)
         self.stepper = Stepper(trainer, engine, state, self.hooks)
 
-    def run(self, train: Any, val: Any, resume: Any) -> None:
+    def run(self, train: Iterable[object], val: object, resume: object) -> None:
         engine, state, hooks = self.engine, self.state, self.hooks
         self._prepare(train, val, resume)
         with engine.session(), self.interrupts:
@@ -57,7 +54,7 @@ class Loop:
                 hooks.report(error)
                 raise
             finally:
-                self.feed.close()
+                self.loader.close()
             hooks.finish("on_fit_end")
             if engine.world.size > 1:
                 (number,) = max(engine.world.exchange([self.interrupts.number]), key=sum)
@@ -70,7 +67,7 @@ class Loop:
 
     # Before the first step, and again after a rollback.
 
-    def _prepare(self, train: Any, val: Any, resume: Any) -> None:
+    def _prepare(self, train: Iterable[object], val: object, resume: object) -> None:
         engine, state = self.engine, self.state
         sets = {} if val is None else named_sets(val)
         given = {"val": list(sets) or "missing", "resume": "given" if resume else "missing", **vars(self.limits)}
@@ -92,12 +89,12 @@ class Loop:
         state.restore_randomness(engine.device)
         if self.limits.epochs is None and self.limits.max_steps is None:
             self.limits = replace(self.limits, epochs=state.epoch + 1)
-        self.feed = Feed(train, engine.world, engine.settings.rank_data["train"])
-        self.feed.follow(state.feed, state.position, resumed)
-        state.feed = self.feed
-        self.windows = Windows(self.trainer, engine, self.feed, state, self.interrupts)
+        self.loader = ResumableLoader(train, engine.world, engine.settings.rank_data["train"])
+        self.loader.follow(state.loader, state.position, resumed)
+        state.loader = self.loader
+        self.accumulation = Accumulation(self.trainer, engine, self.loader, state, self.interrupts)
         self.validation = Validation(sets, engine, state.metrics, self.hooks, resumed) if sets else None
-        self.length = self.feed.length()
+        self.length = self.loader.length()
         self._plan_length()
         if engine.schedules.plateaus and not sets:
             raise PrectrainError("ReduceLROnPlateau follows val/loss, but fit was given no validation data.")
@@ -119,7 +116,7 @@ class Loop:
         if self.validation:
             self.validation.restore()
             if not self.state.global_step:
-                self.validation.try_out()
+                self.validation.sanity_check()
         if not self._goes_on() and self.state.global_step:
             reached = "a callback has stopped it" if self.state.should_stop else "epochs and max_steps are totals"
             notice(
@@ -131,8 +128,8 @@ class Loop:
         state = self.state
         self.engine.weights.swap_back()
         state.restore_randomness(self.engine.device)
-        state.feed, state.should_stop = self.feed, False
-        self.feed.continues = True
+        state.loader, state.should_stop = self.loader, False
+        self.loader.continues = True
         self._plan_length()
         self.hooks.tell("on_run_changed", "rollback")
 
@@ -149,8 +146,8 @@ class Loop:
                 return
             except RolledBack:
                 self._go_on_from_checkpoint()
-                self.feed.in_place = isinstance(self.feed.source, Iterator)
-                if self.feed.in_place:
+                self.loader.in_place = isinstance(self.loader.source, Iterator)
+                if self.loader.in_place:
                     notice(
                         "a generator cannot be rewound, so after the rollback its batches go on from where they are."
                     )
@@ -171,41 +168,38 @@ class Loop:
         self._stop_if_asked()
         if not self._goes_on():
             return False
-        with self.engine.mover.pinning_ahead(self.feed.loader):
+        with self.engine.mover.pinning_ahead(self.loader.sharded):
             self._open()
-        position = self.state.position
+        position, limits, interrupts = self.state.position, self.limits, self.interrupts
         while True:
-            if position.taken and not self._at_end():
-                if self._validation_due():
+            if position.taken == self.length and position.taken and not position.exhausted:
+                # A run that stops at the end of the data ends its epoch first. A length only estimates that end.
+                position.exhausted = not self.accumulation.peek()
+            if position.taken and not position.exhausted:
+                if limits.val_every and self._validation_due():
                     self._announce(self._add_row(validate=True))
-                self._stop_if_asked()
+                if interrupts.number or self.engine.world.size > 1:
+                    self._stop_if_asked()
                 if self._done():
                     return False
-            window = self.windows.fetch(self.engine.settings.accumulate)
-            if window is None:
+            micro_batches = self.accumulation.fetch(self.engine.settings.accumulate)
+            if micro_batches is None:
                 return True
-            if window:
-                self.stepper.step(window)
+            if micro_batches:
+                self.stepper.step(micro_batches)
 
     def _open(self) -> None:
         state, device = self.state, self.engine.device
-        if not self.windows.open(device):
+        if not self.accumulation.open(device):
             notice(
                 f"the run had stopped inside epoch {state.epoch + 1} of other data, so this data starts from its "
                 "beginning."
             )
             state.position, state.averages, state.provisional = Position(), Averages(), False
-            self.windows.open(device)
+            self.accumulation.open(device)
         if state.provisional:
             state.history.pop()
             state.provisional = False
-
-    def _at_end(self) -> bool:
-        """A run that stops at the end of the data ends its epoch first. A length is only an estimate of that end."""
-        position = self.state.position
-        if position.taken == self.length and not position.exhausted:
-            position.exhausted = not self.windows.peek()
-        return position.exhausted
 
     def _stop_if_asked(self) -> None:
         """A signal or a callback on one rank stops all of them at the same step."""

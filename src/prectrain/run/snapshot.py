@@ -13,8 +13,7 @@ from prectrain.checkpoint import file, storage
 from prectrain.checkpoint.matching import base_checksums, matched
 from prectrain.precision.policy import PrecisionPolicy
 from prectrain.run.callback import Callback, Stage, by_key
-from prectrain.run.state import RunState
-from prectrain.run.steps import Steps
+from prectrain.run.state import RunState, Steps
 from prectrain.step.engine import Engine
 
 

@@ -1,20 +1,42 @@
-"""What a run has done so far."""
+"""What a run has done so far, and what it needs of the Trainer."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from prectrain.base.randomness import random_state, set_random_state
 from prectrain.base.tensors import copied
 from prectrain.parallel.world import World
 from prectrain.run.averages import Averages
-from prectrain.run.feed import Feed
-from prectrain.run.position import Fingerprint, Position
+from prectrain.run.callback import Callback
+from prectrain.run.loader import Fingerprint, Position, ResumableLoader
+from prectrain.run.metrics import Metrics
 from prectrain.run.running_values import RunningValues
-from prectrain.run.scoring import Metrics
+
+
+class Steps(Protocol):
+    """The Trainer, as a run sees it: the public names that subclasses override."""
+
+    model: nn.Module
+    callbacks: list[Callback]
+    metrics: dict[str, Any]
+
+    def to_device(self, batch: object) -> Any: ...
+    def batch_weight(self, batch: object) -> float: ...
+    def compute_loss(self, batch: object) -> Any: ...
+    def forward(self, batch: object) -> Any: ...
+    def train_step(self, batch: object) -> Any: ...
+    def eval_step(self, batch: object) -> Any: ...
+    def load(self, path: str | os.PathLike[str]) -> None: ...
+
+
+def is_default(steps: Steps, method: str) -> bool:
+    """Whether a method is the Trainer's own."""
+    return getattr(getattr(steps, method), "__module__", None) == "prectrain.trainer"
 
 
 @dataclass
@@ -39,8 +61,8 @@ class RunState:
     should_stop: bool = False
     metrics: Metrics = field(default_factory=Metrics)  # of the evaluation in progress
     loads: int = 0  # checkpoints loaded, by which the loop sees a rollback
-    feed: Feed | None = None  # of the latest `fit`
-    val_feeds: dict[str, Feed] = field(default_factory=dict)
+    loader: ResumableLoader | None = None  # of the latest `fit`
+    val_loaders: dict[str, ResumableLoader] = field(default_factory=dict)
     ended_on: tuple[int, list[int]] | None = None  # that fit's last step, and the checksums of its weights
 
     def count_step(self, counts: bool) -> int:
@@ -60,8 +82,8 @@ class RunState:
 
     def state_dict(self, world: World, device: torch.device) -> dict[str, Any]:
         position = vars(self.position) | {"data": asdict(self.position.data)}
-        if self.feed and self.position.generators is None:
-            position |= self.feed.snapshot()
+        if self.loader and self.position.generators is None:
+            position |= self.loader.snapshot()
         own = {
             "random": self.random or random_state(device),
             "position": position,
@@ -89,7 +111,7 @@ class RunState:
         self.validated_at, self.provisional = state["validated_at"], state["provisional"]
         self.averages = Averages()
         for sums in state["averages"][world.rank :: world.size]:
-            self.averages.merge(Averages(sums))
+            self.averages.merge(sums)
         ranks = len(state["ranks"])
         own = copied(state["ranks"][world.rank % ranks])
         self.random, self.val_generators = own["random"], own["val_generators"]
@@ -101,5 +123,5 @@ class RunState:
             position.taken, position.draws = position.taken * ranks // world.size, {}
             # No batch has this size, so the place is found by examples where the checkpoint has counted them.
             position.data = replace(data, size=None, batch_size=data.batch_size and -1)
-        self.feed, self.val_feeds, self.ended_on = None, {}, None
+        self.loader, self.val_loaders, self.ended_on = None, {}, None
         self.loads += 1

@@ -1,65 +1,27 @@
-"""Calling a model, and the default reading of its output and of a loss."""
+"""The default reading of a model's output and of a loss, and what a batch's loss counts for."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
+from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from prectrain.base.errors import PrectrainError, user_line
-from prectrain.base.modules import is_stock
 from prectrain.base.tensors import describe, widen
+from prectrain.step.batch import LABELS, BatchSpec
+from prectrain.step.denominators import IGNORED, CountRules
 
-_LAYOUT = (
-    "By default a batch is (inputs, *targets), a mapping of inputs is passed as keywords, and the loss is "
-    "loss_fn(output, *targets). Name the parts with inputs= and targets=, or override "
-    "Trainer.forward(batch) or compute_loss(batch)."
+_FEW = 1024  # labels, which Python counts in less time than NumPy takes to start
+_BY_CLASS = ("CrossEntropyLoss", "NLLLoss", "cross_entropy", "nll_loss")
+_BY_ELEMENT = (
+    *("MSELoss", "L1Loss", "SmoothL1Loss", "HuberLoss", "BCELoss", "BCEWithLogitsLoss", "PoissonNLLLoss"),
+    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss"),
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
 )
-
-
-def call_model(model: nn.Module, inputs: Any) -> Any:
-    """A mapping is passed as keywords, and a tuple is spread if `forward` cannot take it whole."""
-    if isinstance(inputs, Tensor):
-        return call_checked(model, inputs)
-    if isinstance(inputs, Mapping):
-        return call_checked(model, **inputs)
-    is_sequence = isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence)
-    if is_sequence and _mismatch(model, (inputs,), {}):
-        return call_checked(model, *inputs)
-    return call_checked(model, inputs)
-
-
-def call_checked(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call `fn`, and explain it if the arguments do not fit its signature."""
-    try:
-        return fn(*args, **kwargs)
-    except TypeError as error:
-        if not (mismatch := _mismatch(fn, args, kwargs)):
-            raise
-        name = f"{type(fn).__name__}.forward" if isinstance(fn, nn.Module) else getattr(fn, "__qualname__", repr(fn))
-        given = f"the keywords {', '.join(kwargs)}" if kwargs else f"{len(args)} arguments ({describe(args, 'args')})"
-        raise PrectrainError(
-            f"The batch at {user_line()} does not fit {name}, which was given {given}: {mismatch}.\n{_LAYOUT}"
-        ) from error
-
-
-def signature_of(fn: Callable[..., Any]) -> inspect.Signature | None:
-    try:
-        return inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn)
-    except (TypeError, ValueError):
-        return None
-
-
-def _mismatch(fn: Callable[..., Any], args: Any, kwargs: Any) -> str | None:
-    if (signature := signature_of(fn)) is None:
-        return None
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        return f"{error} (it takes {', '.join(signature.parameters) or 'nothing'})"
-    return None
 
 
 def prediction(output: Any) -> Any:
@@ -76,15 +38,20 @@ def prediction(output: Any) -> Any:
     return getattr(output, "logits", output)
 
 
-def is_stock_loss(loss_fn: Any) -> bool:
-    while isinstance(loss_fn, partial):
-        loss_fn = loss_fn.func
+def is_stock_loss(loss_fn: object) -> bool:
     if isinstance(loss_fn, nn.Module):
-        return is_stock(loss_fn)
+        return _has_stock_forward(type(loss_fn))
+    if isinstance(loss_fn, partial):
+        return is_stock_loss(loss_fn.func)
     return (getattr(loss_fn, "__module__", None) or "").startswith("torch.nn.")
 
 
-def own_loss(output: Any) -> Any:
+@lru_cache
+def _has_stock_forward(kind: type) -> bool:
+    return getattr(inspect.getattr_static(kind, "forward"), "__module__", "").startswith("torch.nn.")
+
+
+def own_loss(output: object) -> Any:
     """The loss in the output of a model that computes its own, or None."""
     if isinstance(output, Mapping):
         scalars = {key: value for key, value in output.items() if _is_scalar(value)}
@@ -95,7 +62,7 @@ def own_loss(output: Any) -> Any:
     return output if _is_scalar(output) else None
 
 
-def no_loss(output: Any) -> PrectrainError:
+def no_loss(output: object) -> PrectrainError:
     return PrectrainError(
         f"There is no loss_fn at {user_line()}, and the model returned no loss ({describe(output, 'output')}).\n"
         "Pass loss_fn=, give the model its labels in a batch that is a mapping, or override compute_loss. "
@@ -103,14 +70,14 @@ def no_loss(output: Any) -> PrectrainError:
     )
 
 
-def _is_scalar(value: Any) -> bool:
+def _is_scalar(value: object) -> bool:
     return isinstance(value, Tensor) and value.numel() == 1
 
 
-def loss_terms(loss: Any) -> tuple[Tensor, dict[str, Any]]:
+def loss_terms(loss: object) -> tuple[Tensor, dict[str, Any]]:
     """Return what to optimise, and each term by name with the total under "loss"."""
     if isinstance(loss, Tensor):
-        total = _scalar(loss, "The loss")
+        total = loss if loss.dtype is torch.float32 and not loss.ndim else _scalar(loss, "The loss")
         return total, {"loss": total}
     if isinstance(loss, Mapping) and loss:
         terms = {str(key): value for key, value in loss.items()}
@@ -128,7 +95,7 @@ def loss_terms(loss: Any) -> tuple[Tensor, dict[str, Any]]:
     return total, {**terms, "loss": total}
 
 
-def _scalar(value: Any, what: str) -> Tensor:
+def _scalar(value: object, what: str) -> Tensor:
     if not isinstance(value, Tensor):
         raise PrectrainError(
             f"{what} at {user_line()} is a {type(value).__name__}, which has no gradient. "
@@ -142,3 +109,75 @@ def _scalar(value: Any, what: str) -> Tensor:
             "Take its .mean(), or use reduction='mean'."
         )
     return widen(value).reshape(())
+
+
+class Weighting:
+    """What the loss of a batch counts for, so that accumulation and averages equal one large batch.
+
+    A stock loss is a mean over its targets, which need not be the examples: some are ignored, classes may have
+    weights, and sequences differ in length. Or it is a sum. Its options are read at each use.
+
+    Attributes:
+        is_known: whether the loss is one whose denominator `terms` can tell.
+        learned: how to count for any other loss in training.
+    """
+
+    def __init__(self, model: nn.Module, loss_fn: Any, spec: BatchSpec) -> None:
+        self.spec = spec
+        self._options: Mapping[str, Any] = {}
+        self._name = ""
+        if loss_fn is not None and is_stock_loss(loss_fn):
+            function = loss_fn.func if isinstance(loss_fn, partial) else loss_fn
+            is_module = isinstance(loss_fn, nn.Module)
+            self._options = vars(loss_fn) if is_module else getattr(loss_fn, "keywords", {})
+            kinds = (
+                [kind.__name__ for kind in type(loss_fn).__mro__] if is_module else [getattr(function, "__name__", "")]
+            )
+            self._name = next((name for name in kinds if name in _BY_CLASS + _BY_ELEMENT), "")
+        self._buffers = loss_fn._buffers if isinstance(loss_fn, nn.Module) else self._options  # with "weight"
+        config = getattr(model, "config", None) if loss_fn is None else None
+        self._is_hugging_face = hasattr(config, "model_type")
+        generates = self._is_hugging_face and getattr(model, "can_generate", bool)()
+        self._skips_first = generates and not getattr(config, "is_encoder_decoder", False)  # nothing predicts it
+        self._class_weights: tuple[Tensor, int, np.ndarray] | None = None
+        self.is_known = self._is_hugging_face or (loss_fn is not None and is_stock_loss(loss_fn))
+        self.learned = CountRules()
+
+    def terms(self, batch: Any, examples: float, may_wait: bool) -> float | None:
+        """Return what the loss of `batch` is a mean over: its `examples`, unless more is known. None for a sum."""
+        options = self._options
+        if options.get("reduction") == "sum":
+            return None
+        if not self._name:
+            labels = batch.get(LABELS) if self._is_hugging_face and isinstance(batch, Mapping) else None
+            if not isinstance(labels, Tensor) or not (labels.is_cpu or may_wait):
+                return examples
+            return self._count(labels[..., 1:] if self._skips_first else labels, IGNORED, None)
+        targets = self.spec.targets(batch, placed=False)
+        if len(targets) != 1 or not isinstance(target := targets[0], Tensor):
+            return examples
+        if self._name not in _BY_CLASS:
+            return target.numel()
+        if target.is_floating_point() and target.ndim > 1:  # soft labels, none of which is ignored
+            return target.numel() // max(target.shape[1], 1)
+        if not (target.is_cpu or may_wait):
+            return examples
+        return self._count(target, options.get("ignore_index", IGNORED), self._buffers.get("weight"))
+
+    def _count(self, labels: Tensor, ignored: int, weights: Tensor | None) -> float:
+        if weights is None and labels.ndim == 1 and labels.numel() <= _FEW:
+            listed = labels.tolist()
+            return len(listed) - listed.count(ignored)
+        values = labels.detach().cpu().long().numpy()  # a third of torch's time on a small batch
+        if weights is None:
+            return int(np.count_nonzero(values != ignored))
+        return float(self._on_host(weights).take(values[values != ignored], mode="clip").sum())
+
+    def _on_host(self, weights: Tensor) -> np.ndarray:
+        if (
+            self._class_weights is None
+            or self._class_weights[0] is not weights
+            or self._class_weights[1] != weights._version
+        ):
+            self._class_weights = (weights, weights._version, weights.detach().to("cpu").to(torch.float64).numpy())
+        return self._class_weights[2]

@@ -72,11 +72,10 @@ def test_numpy_arrays_become_tensors():
     assert trainer.examples_seen == 64 and trainer.to_device(np.array(["a"])).dtype.kind == "U"
 
 
-def test_code_that_converts_arrays_by_itself_still_gets_them():
+def test_code_that_wants_arrays_is_told_that_it_gets_tensors():
     model = Net(lambda m, x: m.body(torch.from_numpy(x)), body=mlp())
-    expected = plain_loop(model.body, classes())
-    trainer_for(model).fit([(x.numpy(), y) for x, y in classes()])
-    assert_same(model.body, expected)
+    with pytest.raises(PrectrainError, match="arrive as tensors"):
+        trainer_for(model).fit([(x.numpy(), y) for x, y in classes()])
 
 
 def test_a_hugging_face_data_set_must_hold_batches():

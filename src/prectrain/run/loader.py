@@ -1,8 +1,10 @@
-"""This rank's batches, able to return to any position after a restart."""
+"""This rank's batches, and the way back to any position in them after a restart."""
 
 import copy
+import hashlib
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import chain, islice, repeat
 from typing import Any
 from zlib import crc32
@@ -13,12 +15,67 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 
 from prectrain.base.errors import PrectrainError, notice
 from prectrain.base.randomness import preserved_randomness, random_state, set_random_state
-from prectrain.base.tensors import count_examples
+from prectrain.base.tensors import count_examples, named_tensors
 from prectrain.parallel.split import Split, is_indexed, is_stateful, samplers_of
 from prectrain.parallel.world import World
-from prectrain.run.position import Fingerprint, Position
 
 _MOST_DRAWS = 1000  # of 5 kB each
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Enough of a data set to tell it from another, whatever its batch size. None stands for unknown.
+
+    Attributes:
+        size: its number of examples.
+        digest: of the first example of a pass.
+        batch_size: of the first batch of a pass.
+    """
+
+    size: int | None = None
+    digest: str | None = None
+    batch_size: int | None = None
+
+    @classmethod
+    def of(cls, source: Any, first_batch: Any) -> "Fingerprint":
+        digest = hashlib.sha256()
+        for _, tensor in named_tensors(first_batch):
+            if tensor.layout == torch.strided and not tensor.is_nested:
+                row = torch.atleast_1d(tensor.detach())[:1].cpu().resolve_conj().flatten().clone()
+                digest.update(row.view(torch.uint8).numpy())
+        return cls(_size(source), digest.hexdigest(), count_examples(first_batch))
+
+    def has_other_size(self, source: Any) -> bool:
+        return self.size is not None and _size(source) not in (None, self.size)
+
+
+def _size(source: Any) -> int | None:
+    if isinstance(source, list | tuple):
+        return sum(map(count_examples, source))
+    is_indexed = isinstance(source, DataLoader) and not isinstance(source.dataset, IterableDataset)
+    return (
+        len(source.dataset)
+        if is_indexed and source.batch_sampler is not None and hasattr(source.dataset, "__len__")
+        else None
+    )
+
+
+@dataclass
+class Position:
+    """Where training stands in its data.
+
+    A position is found again by drawing the same random numbers, and dropping the batches already used.
+    """
+
+    taken: int = 0  # batches of this epoch, on each rank
+    examples: int = 0  # in those, on all ranks
+    data: Fingerprint = field(default_factory=Fingerprint)
+    exhausted: bool = False
+    starts: list[dict[str, Any]] = field(default_factory=list)  # the last has the generators at the epoch's start
+    draws: dict[int, torch.Tensor] = field(default_factory=dict)  # torch's generator before certain batches
+    generators: list[torch.Tensor] | None = None  # these three are set only by a checkpoint
+    loader: Any = None
+    split: Any = None
 
 
 def check_batches(name: str, source: object) -> None:
@@ -60,7 +117,9 @@ def _seed_worker(seed: int) -> None:
         np.random.seed([own, 1])  # with one number, its stream would be torch's
 
 
-class Feed:
+class ResumableLoader:
+    """Reads `source`, which is any iterable of batches, and can go on from a `Position` in it."""
+
     def __init__(self, source: Any, world: World, rank_data: str = "auto", name: str = "training") -> None:
         """`name` is training, validation or evaluation."""
         self.source, self.world = source, world
@@ -79,7 +138,7 @@ class Feed:
         self._after_fetch: torch.Tensor | None = None
         self._mark: tuple[dict[str, Any], dict[str, Any] | None] | None = None
         self.split = Split(source, world, self.generators, rank_data, name, self._start) if world.size > 1 else None
-        self.loader = self.split.loader if self.split else source
+        self.sharded = self.split.loader if self.split else source  # what this rank reads
 
     def length(self) -> int | None:
         """Return the number of batches of the rank that has most, if that is known."""
@@ -114,8 +173,8 @@ class Feed:
         finally:
             workers._shared_seed = None
 
-    def follow(self, earlier: "Feed | None", position: Position, resumed: bool) -> None:
-        """Take over from the feed of an earlier `fit`, which stopped at `position`."""
+    def follow(self, earlier: "ResumableLoader | None", position: Position, resumed: bool) -> None:
+        """Take over from that of an earlier `fit`, which stopped at `position`."""
         self.continues = resumed or (earlier is not None and earlier.is_over(self.source))
         if earlier is not None and earlier.source is self.source:
             self.in_place = isinstance(self.source, Iterator)
@@ -124,7 +183,7 @@ class Feed:
                 position.loader, position.split = snapshot["loader"], snapshot["split"]
 
     def is_over(self, source: Any) -> bool:
-        """Whether `source` is this feed's, or a loader of the same data set."""
+        """Whether `source` is this loader's, or a loader of the same data set."""
         return getattr(source, "dataset", source) is getattr(self.source, "dataset", self.source)
 
     def open(self, epoch: int, position: Position, device: torch.device) -> bool:

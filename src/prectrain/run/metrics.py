@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from prectrain.base.errors import PrectrainError, notice, require
 from prectrain.base.tensors import concatenated, count_examples, describe, map_tensors, tensors_in
 from prectrain.run.averages import as_numbers
+from prectrain.step.batch import call_checked
 from prectrain.step.denominators import Denominators
 from prectrain.step.engine import Engine
-from prectrain.step.objective import call_checked
 
 _KEPT_BYTES = 2**27  # of outputs and targets on the device, beyond which a function's values are pooled if they can be
 _MOST_BYTES = 2**32  # on the host, for a function whose values cannot
