@@ -169,15 +169,20 @@ def test_assignments_that_cannot_take_effect_are_refused():
         trainer.evaluate(classes())
 
 
-def test_a_subclass_may_use_the_newer_names_for_itself(tmp_path):
+def test_a_subclass_may_use_the_names_of_arguments_and_override_save(tmp_path):
     class Mine(Trainer):
         def __init__(self, *args, **options):
-            self.history, self.inputs = "early", 1
+            self.inputs = 1
             super().__init__(*args, **options)
             self.targets = self.param_groups = 2
 
+        def save(self, path):
+            super().save(path)
+            path.with_suffix(".uploaded").touch()
+
     trainer = trainer_for(mlp(), kind=Mine, callbacks=[EMA(), BestWeights(), Checkpoint(tmp_path)])
     assert len(trainer.fit(classes(), classes())) == 1 and (trainer.inputs, trainer.targets) == (1, 2)
+    assert (tmp_path / "last.uploaded").exists()
 
 
 class Clamp(Callback):

@@ -13,11 +13,12 @@ from typing import Any, BinaryIO, NoReturn
 import numpy as np
 import torch
 from torch import Tensor
-from torch.serialization import DEFAULT_PROTOCOL, _open_zipfile_writer, _save
+from torch.serialization import DEFAULT_PROTOCOL
 
 from prectrain.base.errors import PrectrainError
 from prectrain.base.files import atomic_write, remove_partial_files
 from prectrain.base.tensors import Deferred, map_tensors
+from prectrain.base.torch_internals import open_zip_writer, save_records
 from prectrain.checkpoint.migrations import VERSION, migrated
 
 FORMAT = "prectrain"
@@ -107,14 +108,14 @@ def _stream(state: Mapping[str, Any], file: BinaryIO) -> None:
             archive.write_record(name, data, size)
 
     rest = {key: value for key, value in state.items() if key not in ready}
-    with _open_zipfile_writer(file) as archive:
-        _save(map_tensors(stand_in, rest, stand_in), Writer(), pickle, DEFAULT_PROTOCOL, False)
+    with open_zip_writer(file) as archive:
+        save_records(map_tensors(stand_in, rest, stand_in), Writer(), pickle, DEFAULT_PROTOCOL, False)
 
 
 def _check_safe(pickled: bytes) -> None:
     """Raise if `torch.load(weights_only=True)` would refuse this pickle."""
     buffer = io.BytesIO()
-    with _open_zipfile_writer(buffer) as archive:
+    with open_zip_writer(buffer) as archive:
         archive.write_record("data.pkl", pickled, len(pickled))
     buffer.seek(0)
     if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(buffer):

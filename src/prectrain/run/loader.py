@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 from prectrain.base.errors import PrectrainError, notice
 from prectrain.base.randomness import preserved_randomness, random_state, set_random_state
 from prectrain.base.tensors import count_examples, named_tensors
+from prectrain.base.torch_internals import end_workers, persistent_workers, set_resume_message
 from prectrain.parallel.split import Split, is_indexed, is_stateful, samplers_of
 from prectrain.parallel.world import World
 
@@ -157,21 +158,21 @@ class ResumableLoader:
         if not (isinstance(loader, DataLoader) and loader.persistent_workers):
             return iter(loader)
         if not self.number and not self.stateful:
-            loader._iterator = None  # new workers, which torch seeds
-        elif loader._iterator is None and not self.stateful:
+            end_workers(loader)  # torch seeds the new ones
+        elif persistent_workers(loader) is None and not self.stateful:
             states = self.generator_states()
             with preserved_randomness():  # an uninterrupted run has its workers, and draws no seed for them
                 iter(loader)
             self.set_generator_states(states)
-        if (workers := loader._iterator) is None:
+        if (workers := persistent_workers(loader)) is None:
             return iter(loader)
         # The seed follows from the generators, but is not drawn: a hand-written loop draws nothing here.
         states = torch.cat([torch.get_rng_state(), *self.generator_states()])
-        workers._shared_seed = _WorkerSeed(crc32(states.numpy(), self.number))
+        set_resume_message(workers, _WorkerSeed(crc32(states.numpy(), self.number)))
         try:
             return iter(loader)
         finally:
-            workers._shared_seed = None
+            set_resume_message(workers, None)
 
     def follow(self, earlier: "ResumableLoader | None", position: Position, resumed: bool) -> None:
         """Take over from that of an earlier `fit`, which stopped at `position`."""

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from prectrain.base.errors import PrectrainError, notice
 from prectrain.base.tensors import checksum, map_tensors, named_tensors
+from prectrain.base.torch_internals import own_tensors
 from prectrain.precision.policy import HALF
 from prectrain.run.callback import Callback
 from prectrain.step.engine import Engine
@@ -25,6 +26,7 @@ Values = dict[str, dict[Any, object]]  # encoded, by the name of their namespace
 _TRAINER_KEYS = frozenset({"model", "callbacks", "metrics", "device", "_engine", "_run"})
 _MODULE_KEYS = frozenset(vars(nn.Module()))
 _KIND = "prectrain: kind"  # the key that marks a value which a checkpoint cannot hold as it is
+_PARAMETERS, _BUFFERS = "._parameters", "._buffers"  # after a module's name
 _NO_DATA = object()
 _LONGEST = 4096  # items of a container that are searched for modules and other objects
 
@@ -71,7 +73,7 @@ class RunningValues:
             is_cache = namespace.in_network and any(was.shapes != now.shapes for was, now in pairs.values())
             if not is_cache and (differing := {key: values[key] for key, (was, now) in pairs.items() if was != now}):
                 changed[name] = differing
-        weights = {name: changed.pop(name) for name in list(changed) if name.endswith("._parameters")}
+        weights = {name: changed.pop(name) for name in list(changed) if name.endswith(_PARAMETERS)}
         ranks = engine.world.gather(map_tensors(Tensor.cpu, changed))
         return {"class": type(engine.owner()).__name__, "weights": weights, "ranks": ranks}
 
@@ -84,7 +86,7 @@ class RunningValues:
             own = namespaces[name].entries if name in namespaces else {}
             if any(getattr(own.get(key), "shape", None) != value.shape for key, value in saved.items()):
                 raise PrectrainError(
-                    f"{path} holds weights for {name.removesuffix('._parameters')}, which training had changed, but "
+                    f"{path} holds weights for {name.removesuffix(_PARAMETERS)}, which training had changed, but "
                     "that module is missing here or has other shapes. Build it as it was, in __init__. "
                     "Nothing was loaded."
                 )
@@ -133,11 +135,12 @@ class _Search:
     def _add_module(self, name: str, module: nn.Module) -> None:
         self._add(name, _Namespace(vars(module), _MODULE_KEYS, module in self._networks))
         is_saved = module in self._saved_modules
-        if isinstance(module._buffers, dict):  # TorchScript's are not
-            persistent = frozenset(module._buffers.keys() - module._non_persistent_buffers_set if is_saved else ())
-            self.namespaces[f"{name}._buffers"] = _Namespace(module._buffers, persistent, module in self._networks)
+        params, buffers, unsaved = own_tensors(module)
+        if isinstance(buffers, dict):  # TorchScript's are not
+            skipped = frozenset(buffers.keys() - unsaved if is_saved else ())
+            self.namespaces[name + _BUFFERS] = _Namespace(buffers, skipped, module in self._networks)
             if not is_saved:
-                self.namespaces[f"{name}._parameters"] = _Namespace(module._parameters)
+                self.namespaces[name + _PARAMETERS] = _Namespace(params)
         for key, child in module.named_children():
             self._visit(f"{name}.{key}", child, in_network=False)
 
@@ -154,7 +157,7 @@ class _Search:
             for key, value in namespace.entries.items():
                 is_activation = namespace.in_network and isinstance(value, Tensor) and value.requires_grad
                 if isinstance(key, str | int) and key not in namespace.skipped and not is_activation:
-                    values[key] = self._encoded(value, name.endswith("._buffers"))
+                    values[key] = self._encoded(value, name.endswith(_BUFFERS))
             yield name, namespace, {key: value for key, value in values.items() if value is not _NO_DATA}
 
     def _encoded(self, value: Any, is_buffer: bool = False) -> object:

@@ -5,7 +5,7 @@ import threading
 from types import FrameType
 from typing import Any
 
-from torch.utils.data._utils.signal_handling import _set_SIGCHLD_handler
+from prectrain.base.torch_internals import watch_loader_workers
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)]
 
@@ -28,8 +28,8 @@ class Interrupts:
 
     def __enter__(self) -> "Interrupts":
         if threading.current_thread() is threading.main_thread():
-            # Private. torch's first loader with workers would do this, perhaps over what `_note` has put there.
-            _set_SIGCHLD_handler()
+            # torch's first loader with workers would do this, perhaps over what `_note` has put there.
+            watch_loader_workers()
             for number in _SIGNALS:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._previous[number] = signal.signal(number, self._note)

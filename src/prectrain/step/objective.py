@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.tensors import describe, widen
+from prectrain.base.torch_internals import own_tensors
 from prectrain.step.batch import LABELS, BatchSpec
 from prectrain.step.denominators import IGNORED, CountRules
 
@@ -134,7 +135,7 @@ class Weighting:
                 [kind.__name__ for kind in type(loss_fn).__mro__] if is_module else [getattr(function, "__name__", "")]
             )
             self._name = next((name for name in kinds if name in _BY_CLASS + _BY_ELEMENT), "")
-        self._buffers = loss_fn._buffers if isinstance(loss_fn, nn.Module) else self._options  # with "weight"
+        self._buffers = own_tensors(loss_fn)[1] if isinstance(loss_fn, nn.Module) else self._options  # with "weight"
         config = getattr(model, "config", None) if loss_fn is None else None
         self._is_hugging_face = hasattr(config, "model_type")
         generates = self._is_hugging_face and getattr(model, "can_generate", bool)()
