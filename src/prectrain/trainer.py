@@ -21,14 +21,15 @@ from prectrain.precision.plan import Plan
 from prectrain.precision.policy import PrecisionPolicy
 from prectrain.rules.reporter import Repair
 from prectrain.run import evaluation, snapshot
+from prectrain.run.accumulation import own_loop_weight
 from prectrain.run.attributes import Progress, Setting
 from prectrain.run.callback import Callback, checked_callbacks
-from prectrain.run.feed import Feed, check_batches
+from prectrain.run.loader import ResumableLoader, check_batches
 from prectrain.run.loop import Loop, RunLength
-from prectrain.run.scoring import checked_metrics
+from prectrain.run.metrics import checked_metrics
 from prectrain.run.state import RunState
-from prectrain.run.steps import own_loop_weight
 from prectrain.step import objective
+from prectrain.step.batch import call_checked
 from prectrain.step.engine import Engine
 
 OptimizerSpec = Optimizer | Callable[..., Optimizer]
@@ -146,7 +147,7 @@ class Trainer:
         if objective.is_stock_loss(loss_fn):
             output = objective.prediction(output)
         with self._engine.context.computing_in(torch.float32):
-            return objective.call_checked(loss_fn, *self._engine.scored(output, batch, loss_fn))
+            return call_checked(loss_fn, *self._engine.scored(output, batch, loss_fn))
 
     def batch_weight(self, batch: Any) -> float:
         """Return what a batch counts for in accumulation and averages. This one is called before the move."""
@@ -273,8 +274,8 @@ class Trainer:
         self._engine.check_placed(self.device)
         engine = self._engine
         with engine.world.together("evaluate"):
-            feed = Feed(batches, engine.world, engine.settings.rank_data["val"], "evaluation")
-            return evaluation.evaluate(self, engine, self._run.metrics, feed)
+            loader = ResumableLoader(batches, engine.world, engine.settings.rank_data["val"], "evaluation")
+            return evaluation.evaluate(self, engine, self._run.metrics, loader)
 
     def predict(self, batches: Iterable[Any]) -> list[Any]:
         """Return the output for each batch, on the CPU, with half precision widened."""

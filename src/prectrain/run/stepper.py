@@ -8,12 +8,11 @@ from functools import partial
 from torch import Tensor
 
 from prectrain.passes.outcome import MicroBatch, Step
-from prectrain.run.averages import Averages, LazyLogs, as_numbers
+from prectrain.run.accumulation import part_weight
+from prectrain.run.averages import Averages, LazyLogs, WeightedBatch, as_numbers
 from prectrain.run.callback import Stage
 from prectrain.run.hooks import Hooks
-from prectrain.run.state import RunState
-from prectrain.run.steps import Steps, is_default, part_weight
-from prectrain.run.windows import Weighted
+from prectrain.run.state import RunState, Steps, is_default
 from prectrain.step.engine import Engine
 from prectrain.step.supervisor import Attempt
 
@@ -29,10 +28,10 @@ class Stepper:
     def training(self) -> AbstractContextManager[None]:
         return self.engine.training()
 
-    def step(self, window: list[Weighted]) -> None:
+    def step(self, window: list[WeightedBatch]) -> None:
         micro_batches = [MicroBatch(each.batch, each.share) for each in window]
         step = Step(self.trainer.train_step, micro_batches, weigh=self._weigh, logs=True)
-        watchers = self.hooks.listeners("on_before_step")
+        watchers = self.hooks.listeners["on_before_step"]
         visible = self._is_overridden or (bool(watchers) and any(each._runs_at == Stage.USER for each in watchers))
         self.engine.train(Attempt(self.state.global_step + 1, step, _Report(self, window, bool(watchers))), visible)
         self.hooks.refresh()
@@ -49,7 +48,7 @@ class _Report:
 
     __slots__ = ("averages", "before_update", "has_ended", "stepper", "window")
 
-    def __init__(self, stepper: Stepper, window: list[Weighted], is_watched: bool) -> None:
+    def __init__(self, stepper: Stepper, window: list[WeightedBatch], is_watched: bool) -> None:
         self.stepper, self.window, self.has_ended = stepper, window, False
         self.before_update = partial(stepper.hooks.emit, "on_before_step") if is_watched else None
 
@@ -59,13 +58,13 @@ class _Report:
     def record(self, results: list[Mapping[str, object]]) -> Tensor | float | None:
         self.averages = Averages()
         for values, each in zip(results, self.window, strict=True):
-            if each.weight.loss:
-                self.averages.add(as_numbers(values, each.examples), each.weight, each.part)
+            if each.loss_weight:
+                self.averages.add(as_numbers(values, each.examples), each)
         return self.averages.mean("loss")
 
     def end(self, attempt: Attempt) -> None:
         stepper, is_again, self.has_ended = self.stepper, self.has_ended, True
-        if stepper.hooks.listeners("on_step_end"):
+        if stepper.hooks.listeners["on_step_end"]:
             logs = stepper.counters() | self.averages.means("train/") | self._norms(attempt)
             # The data has moved on since a step that is taken again, so nothing may be saved at it.
             stages = _BEFORE_SAVING if is_again else tuple(Stage)
@@ -74,10 +73,10 @@ class _Report:
     def conclude(self, attempt: Attempt) -> None:
         row = self.stepper.state.averages
         if attempt.failed_at is None or all(map(math.isfinite, self.averages.means().values())):
-            row.merge(self.averages)
+            row.merge(self.averages.sums)
         for key, norm in self._norms(attempt).items():
             if math.isfinite(norm):
-                row.add_sum("/" + key, norm, 1.0)
+                row.merge({"/" + key: (norm, 1.0)})
 
     def _norms(self, attempt: Attempt) -> dict[str, float | Tensor]:
         is_sole = len(self.stepper.engine.updates) == 1

@@ -35,15 +35,14 @@ from prectrain.precision.plan import Plan
 from prectrain.precision.savings import Savings
 from prectrain.rules.reporter import Reporter
 from prectrain.step import convert, objective, optimizers, setup
+from prectrain.step.batch import BatchSpec, DeviceTransfer
 from prectrain.step.groups import Groups
-from prectrain.step.layout import Layout
-from prectrain.step.mover import Mover
+from prectrain.step.objective import Weighting
 from prectrain.step.own_loop import OwnLoop
 from prectrain.step.savepoint import Places, Savepoint, StepSaver
 from prectrain.step.supervisor import Attempt, Supervisor
 from prectrain.step.trial import Collector, Keep, Sandbox, eager
 from prectrain.step.update import Place, Updater
-from prectrain.step.weighting import Weighting
 
 Weigh = Callable[[object], float | None]
 _LONGEST_UNSURVEYED = 256  # steps
@@ -65,8 +64,8 @@ class Engine:
         check_graphs(settings, device)
         trained = convert.trained_modules(settings)
         trains = bool(optimizers.optimizers_by_name(settings.optimizer, trained))
-        self.mover = Mover(device)
-        self.layout = Layout(settings.inputs, settings.targets, self.mover.move)
+        self.mover = DeviceTransfer(device)
+        self.layout = BatchSpec(settings.inputs, settings.targets, self.mover.move)
         groups = Groups(settings.param_groups, trained)
         groups.freeze()
         convert.freeze(settings)
