@@ -18,8 +18,8 @@ from prectrain.base.randomness import preserved_randomness
 from prectrain.base.tensors import copied
 from prectrain.parallel.world import World
 from prectrain.passes.outcome import MicroBatch, Step
-from prectrain.run.feed import Feed, check_batches
-from prectrain.run.steps import own_loop_weight
+from prectrain.run.accumulation import own_loop_weight
+from prectrain.run.loader import ResumableLoader, check_batches
 from prectrain.step.engine import Engine
 from prectrain.step.savepoint import Places, Savepoint
 from prectrain.trainer import Trainer, attach, engine_of
@@ -33,7 +33,7 @@ def first_batches(trainer: Trainer, batches: Iterable[Any], limit: int) -> list[
     is_tuple = isinstance(batches, tuple) and len({each.shape[1:] for each in batches if isinstance(each, Tensor)}) > 1
     if is_tuple or isinstance(batches, Tensor | Mapping):
         raise PrectrainError("batches looks like a single batch. Put it in a list: [batch].")
-    feed = Feed(batches, World())
+    feed = ResumableLoader(batches, World())
     before = copy.deepcopy(feed.snapshot())
     try:
         with preserved_randomness(trainer.device):
