@@ -90,9 +90,9 @@ class Teachers(RuleSet):
             call = call.in_fp32()  # unlike `add_`, it refuses a teacher and a student of different dtypes
         if torch.compiler.is_compiling():
             return run_next(call)
+        if call.name == "__set__":
+            return self._assign(run_next, call) if call.func.__self__.__name__ == "data" else run_next(call)
         written = call.write_to or call.written()
-        if call.name == "__set__" and call.func.__self__.__name__ == "data":
-            written = [call.args[0]]
         for tensor in written if call.name in _UPDATES else []:
             self._note_write(call, tensor)
         result = run_next(call)
@@ -100,12 +100,18 @@ class Teachers(RuleSet):
             self._write_back(call, tensor)
         return result
 
+    def _assign(self, run_next: Run, call: Call) -> None:
+        """`weight.data = value` gives the weight another storage."""
+        name = self._name_of(tensor := call.args[0])
+        self._note_write(call, tensor)
+        run_next(call)
+        if name is not None and tensor is self.params[name] and self._name_of(tensor) != name:
+            self._by_storage.setdefault(tensor.untyped_storage(), []).append((name, extent(tensor)))
+
     def _note_write(self, call: Call, tensor: Tensor) -> None:
         if tensor.dtype not in HALF or tensor.grad_fn is not None or (name := self._name_of(tensor)) is None:
             return
         param = self.params[name]
-        if call.name == "__set__":
-            vars(self).pop("_by_storage", None)
         if param.dtype not in HALF and tensor.untyped_storage() in self._former:  # a view from before the upcast
             offset = tensor.storage_offset() - dict(self._former[tensor.untyped_storage()])[name].start
             _point(tensor, param.detach().as_strided(tensor.shape, tensor.stride(), offset))
