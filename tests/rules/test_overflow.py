@@ -1,17 +1,18 @@
-"""fp16 products and sums that are infinite from finite operands."""
+"""fp16 products and sums that are infinite from finite operands. The audit cures most, and no rule lists them."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._dynamo.backends.debugging import aot_eager
 from torch.utils.checkpoint import checkpoint
 from toys import Net, assert_same, classes, relative_error, trainer_for
 
-from prectrain import PrecisionPolicy, PrectrainError, Trainer
+from prectrain import Trainer
 
+SGD = partial(torch.optim.SGD, lr=100)
 LOWEST = torch.finfo(torch.float16).min
 
 
@@ -32,6 +33,7 @@ SPELLINGS = {
     "bmm": lambda h: torch.bmm(h[None], -h[None]) / 1e5,
     "einsum": lambda h: torch.einsum("id,jd->ij", h, h) / 1e5,
     "outer": lambda h: torch.outer(h[0], h[1]) / 1e5,
+    "dot": lambda h: h * (torch.dot(h[0], h[0]) / 1e6),
     "addcmul": lambda h: torch.addcmul(h, h, h) / 1e5,
     "a mask": lambda h: h * (h * 0 - 40 + torch.full_like(h, LOWEST)).softmax(1),
     "a mask in place": masked_in_place,
@@ -40,32 +42,19 @@ SPELLINGS = {
 }
 
 
-def scoped(**options):
-    return Trainer(nn.Identity(), precision=PrecisionPolicy("fp16-amp", **options), device="cpu")
-
-
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_each_spelling_gives_fp32s_value_and_gradient(name):
-    start, trainer = (300 + 20 * torch.rand(4, 4)).half(), scoped()
-    exact = start.float().requires_grad_()
-    expected, weights = SPELLINGS[name](exact), 100 * torch.rand(4, 4)
-    (expected * weights).sum().backward()
-    for _ in range(2):  # found, and then remembered
-        leaf = start.clone().requires_grad_()
-        with trainer.autocast():
-            result = SPELLINGS[name](leaf)
-            (result * weights).sum().backward()
-        assert relative_error(result, expected) < 2e-3 and relative_error(leaf.grad, exact.grad) < 0.02
-    assert len(trainer.repairs) == 1 and "test_overflow.py:" in trainer.repairs[0].where
-    with pytest.raises(PrectrainError, match="repair=strict"), scoped(repair="strict").autocast():
-        SPELLINGS[name](start)
+def test_each_spelling_takes_fp32s_step(name):
+    model = Net(lambda m, x: SPELLINGS[name](m.first(x)), first=nn.Linear(6, 4))
+    nn.init.constant_(model.first.bias, 310)
+    nn.init.normal_(model.first.weight, std=5)
+    batches = [(x, torch.rand(4, 4)) for x, _ in classes([4])]
 
+    def step(policy):
+        trainer = trainer_for(copy.deepcopy(model), policy, lambda out, y: (out * y).mean(), SGD)
+        trainer.fit(batches)
+        return trainer.weights()["first.weight"] - model.first.weight.detach()
 
-def test_what_is_infinite_in_fp32_too_and_masks_are_left_alone():
-    h = torch.ones(4, 4).half()
-    with scoped(repair="strict").autocast():
-        results = [h + h * -torch.inf, h / (h * 0), h + h * LOWEST]
-    assert {result.dtype for result in results} == {torch.float16}
+    assert relative_error(step("fp16-amp"), step("fp32")) < 0.05
 
 
 @pytest.mark.parametrize("function", [F.normalize, lambda h: F.cosine_similarity(h, h.detach() + 1)])
@@ -73,53 +62,21 @@ def test_a_zero_vector_has_a_finite_gradient_and_the_others_keep_theirs(function
     start = torch.randn(4, 4).half().index_fill(0, torch.tensor(0), 0)
     exact, leaf = start.float().requires_grad_(), start.clone().requires_grad_()
     function(exact).sum().backward()
-    with scoped().autocast():
+    with Trainer(nn.Identity(), precision="fp16-amp", device="cpu").autocast():
         function(leaf).sum().backward()
     assert relative_error(leaf.grad[1:], exact.grad[1:]) < 0.01
     assert F.cosine_similarity(leaf.grad[0].float(), exact.grad[0], 0) > 0.99
 
 
-def loud_model():
-    def forward(m, x):
-        h = m.first(x)
-        quiet = h.tanh() * h.tanh()
-        assert quiet.dtype == torch.float16
-        return m.head(h * (h * h).mean(1, keepdim=True).rsqrt() + quiet)
-
-    return Net(forward, first=nn.Linear(6, 8), head=nn.Linear(8, 3))
-
-
-def test_a_compiled_graph_widens_the_remembered_line_only():
-    torch.compiler.reset()
-    model, batches = loud_model(), [(x * 1000, y) for x, y in classes()]
-    eager = trainer_for(copy.deepcopy(model), "fp16-amp")
-    compiled = trainer_for(model, "fp16-amp", compile={"backend": aot_eager, "fullgraph": True})
-    rows = [trainer.fit(batches, epochs=4)[-1] for trainer in (eager, compiled)]
-    assert rows[1] == pytest.approx(rows[0], rel=1e-3)
-    assert [repair.op for repair in compiled.repairs] == ["mul"]
-
-
-def test_a_compiled_run_searches_again_after_a_skipped_step():
-    def forward(m, x):
-        h = m.first(x)
-        return m.head((h @ h.T / 1e6).softmax(1) @ h.tanh())
-
-    torch.compiler.reset()
-    model = Net(forward, first=nn.Linear(6, 8), head=nn.Linear(8, 3))
-    trainer = trainer_for(model, "fp16-amp", compile={"backend": "aot_eager"})
-    trainer.fit(classes(), epochs=2)
-    before = trainer.skipped_steps
-    trainer.fit([(x * 1000, y) for x, y in classes()] * 5)
-    assert [repair.op for repair in trainer.repairs] == ["matmul"] and trainer.skipped_steps - before < 10
-
-
-def test_a_later_overflow_is_found_and_a_resumed_run_remembers_it(tmp_path):
-    model = loud_model()
-    batches = [(x * (1000 if index == 2 else 1), y) for index, (x, y) in enumerate(classes([16] * 12))]
-    whole, first, second = (trainer_for(copy.deepcopy(model), "fp16-amp") for _ in range(3))
-    whole.fit(batches)
-    first.fit(batches, max_steps=5)
+def test_an_overflow_that_begins_later_is_cured_and_a_resumed_run_remembers_it(tmp_path):
+    model = Net(
+        lambda m, x: m.head(SPELLINGS["a norm by hand"](m.first(x))), first=nn.Linear(6, 8), head=nn.Linear(8, 3)
+    )
+    batches = [(x * (1000 if index >= 12 else 1), y) for index, (x, y) in enumerate(classes([16] * 60))]
+    exact, whole, first, second = (trainer_for(copy.deepcopy(model), p) for p in ("fp32", *["fp16-amp"] * 3))
+    losses = [each.fit(batches, batches[-8:])[-1]["val/loss"] for each in (exact, whole)]
+    assert losses[1] < 1.15 * losses[0]
+    first.fit(batches, max_steps=40)
     first.save(tmp_path / "a.pt")
     second.fit(batches, epochs=1, resume=tmp_path / "a.pt")
-    assert [repair.op for repair in whole.repairs] == ["mul"]
     assert_same(second.model, whole.model)

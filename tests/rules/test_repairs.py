@@ -75,7 +75,6 @@ RIGHT_IN_FP32 = {
     "square": lambda h: (h * 500) * (h * 500).pow(2).mean().rsqrt(),
     "tensor constants": lambda h: h + torch.maximum(h.detach() * 0, torch.tensor(1e-9)).log(),
     "a fully masked row": lambda h: written(h * 0, lambda z: z.add_(torch.full((4, 4), -1e9))).softmax(1) + h,
-    "dot": lambda h: h * (torch.dot(h.detach()[0] * 500, h.detach()[0] * 500) / 1e6),
     "matrix_exp, pinv": lambda h: torch.linalg.matrix_exp(h / 4) + torch.linalg.pinv(h + 4 * torch.eye(4)),
     "sparse": lambda h: torch.sparse.mm(MIXING.to_sparse(), h),
     "saturated sigmoid": lambda h: h + (1 - (h.detach() * 0 + 11).sigmoid()).log(),

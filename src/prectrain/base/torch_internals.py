@@ -124,13 +124,6 @@ def rnn_weights(rnn: nn.RNNBase) -> list[Any]:
 # The compiler. None of this may run before torch.compile is in use, as importing it takes seconds.
 
 
-@_uses("torch._guards:TracingContext.try_get", "torch._guards:TracingContext.extract_stack")
-def traced_stack() -> list[tuple[str, int | None]] | None:
-    """Return the files and lines that Dynamo is tracing, innermost first, or None if it is not tracing."""
-    tracer = torch._guards.TracingContext.try_get()
-    return None if tracer is None else [(each.filename, each.lineno) for each in reversed(tracer.extract_stack())]
-
-
 @_uses("torch._dynamo.utils:_disable_side_effect_safety_checks_for_current_subtracer")
 def call_allowing_side_effects(function: Callable[..., object], *args: object) -> None:
     """Call `function` inside a traced higher-order operator, such as a checkpointed block."""

@@ -74,7 +74,6 @@ class PrecisionContext:
         """Return a context for a trial of `plan`. It knows what this one does, reports nothing, and upcasts nothing."""
         self._had_trial = True
         fork = PrecisionContext(plan, Reporter(self.report.strict, plan.roots, quiet=True), self._loss)
-        fork.rulebook.overflows.load_state_dict(self.rulebook.overflows.state_dict())
         fork.rulebook.kept.has_kept = self.rulebook.kept.has_kept
         fork.rulebook.teachers.run = self.rulebook.teachers
         return fork
@@ -222,10 +221,8 @@ class PrecisionContext:
 
     def start_pass(self, training: bool) -> None:
         """Put into force what earlier passes found. `forward` calls this; a graph's replay has to."""
-        rulebook = self.rulebook
-        rulebook.kept.start_pass()
-        rulebook.overflows.start_pass(training)
-        rulebook.teachers.start_pass(training)
+        self.rulebook.kept.start_pass()
+        self.rulebook.teachers.start_pass(training)
 
     def end_pass(self) -> None:
         self.rulebook.teachers.end_pass()
@@ -239,29 +236,27 @@ class PrecisionContext:
     @property
     def revision(self) -> int:
         """A number that changes whenever calls will run differently, so that a recorded graph is stale."""
-        return self.rulebook.overflows.finds + len(self.rulebook.teachers.upcast)
+        return len(self.rulebook.teachers.upcast)
 
     def needs_eager(self, training: bool) -> bool:
         """Whether the next pass has to run in Python, since a rule is looking for something."""
-        if not self._half:
-            return False
-        return self.rulebook.overflows.will_search(training) or (training and self.rulebook.teachers.needs_eager)
+        return self._half and training and self.rulebook.teachers.needs_eager
 
     def amended(self, plan: Plan) -> Plan:
         """Return `plan` with the parameters that a repair has upcast."""
         return self.rulebook.teachers.amended(plan)
 
-    def after_non_finite(self, routine: bool) -> None:
-        """Raise if a bad id was the cause. Unless a lower loss scale will cure it, search for an overflow."""
+    def raise_for_bad_ids(self) -> None:
+        """Wait for the device, and raise if an id or a label out of range has made the steps non-finite."""
         self.rulebook.bounds.raise_recorded()
-        if not routine:
-            self.rulebook.overflows.search_again()
+
+    def after_non_finite(self, routine: bool) -> None:  # SHIM
+        self.raise_for_bad_ids()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"overflows": self.rulebook.overflows.state_dict(), "frozen": self.rulebook.teachers.state_dict()}
+        return {"frozen": self.rulebook.teachers.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.rulebook.overflows.load_state_dict(state.get("overflows", {}))
         self.rulebook.teachers.load_state_dict(state.get("frozen", {}))
         self.invalidate()
         if self._settings is not None and not self.depth:

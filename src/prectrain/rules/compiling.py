@@ -14,7 +14,6 @@ from prectrain.precision.calls import op_name, written_arguments
 from prectrain.precision.policy import HALF
 from prectrain.rules.kept import FACTORIES
 from prectrain.rules.mode import PrecisionMode
-from prectrain.rules.overflow import call_site
 from prectrain.rules.ranges import nearest
 from prectrain.rules.rule import repairs_half
 from prectrain.rules.rulebook import Rulebook
@@ -30,7 +29,7 @@ def compiled(call: Any, options: Mapping[str, Any], repairs_assignments: bool) -
 def prepare_tracer(rulebook: Rulebook) -> None:
     """Tell Dynamo how to treat our own functions and tensors."""
     torch_internals.mark_static_address(rulebook.bounds.excess)  # or a graph that writes to it is no CUDA graph
-    for function in (op_name, written_arguments, call_site):  # it can read neither a built-in's name nor the stack
+    for function in (op_name, written_arguments):  # it can read neither a built-in's name nor its schema
         torch.compiler.assume_constant_result(function)
     # After a graph break, the mode's handler would be compiled as a function of its own, with guards that
     # cannot tell `x.dtype` from `x.ndim`.

@@ -89,10 +89,6 @@ def is_worth_keeping(tensor: Tensor) -> bool:
     return size(tensor) > 0 and is_small(tensor, SMALL if table else SMALL_ACTIVATION)
 
 
-def _reports_on_cpu(plan: Plan) -> bool:
-    return plan.halves != () and plan.policy.repair == "auto" and plan.device.type == "cpu"
-
-
 class Kept(RuleSet):
     def __init__(self, plan: Plan, report: Reporter) -> None:
         super().__init__(plan, report)
@@ -211,17 +207,6 @@ class Kept(RuleSet):
         if self.report.may_read:
             what = f"ran a product with no weight in fp32, as {dtype_name(dtype)} is too coarse for it"
             self.follow(result, dtype, call.name, what, "run it under torch.autocast(enabled=False)")
-        return result
-
-    @rule(*casts.FP32_LIST, when=_reports_on_cpu, stage=Stage.KEPT_RESULTS)
-    def follow_listed(self, run_next: Run, call: Call) -> Any:
-        """Say where the CPU's result owes its accuracy to the fp32 list, which stock autocast there lacks."""
-        result = run_next(call)
-        if self.report.may_read and isinstance(result, Tensor) and result.dtype == torch.float32:
-            halves = [tensor.dtype for tensor in call.tensors() if tensor.dtype in HALF]
-            if halves and is_small(result):
-                what = f"ran it in fp32, as CUDA's autocast does and {dtype_name(halves[0])} would be far off"
-                self.follow(result, halves[0], call.name, what, "call .float() on its input")
         return result
 
     # The calls that take a kept tensor.

@@ -21,7 +21,6 @@ Condition = Callable[[Plan], bool]
 class Stage(IntEnum):
     """The order in which rules see a call. Within a stage, it is the order of their definitions."""
 
-    OVERFLOW = auto()  # downcasting an operand in the next stage may be what overflows
     KEPT_OPERANDS = auto()
     WRITES = auto()
     OVERRIDES = auto()

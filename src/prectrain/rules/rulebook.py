@@ -9,7 +9,6 @@ from prectrain.rules.casts import Casts
 from prectrain.rules.fixes import AbortingDevices
 from prectrain.rules.kept import Kept
 from prectrain.rules.losses import Losses
-from prectrain.rules.overflow import Overflows
 from prectrain.rules.ranges import Ranges
 from prectrain.rules.reporter import Reporter
 from prectrain.rules.rule import Stage
@@ -20,11 +19,10 @@ class Rulebook:
     def __init__(self, plan: Plan, report: Reporter) -> None:
         self.plan, self.report = plan, report
         self.kept = Kept(plan, report)
-        self.overflows = Overflows(plan, report)
         self.teachers = Teachers(plan, report)
         self.bounds = Bounds(plan, report)
         stateless = [kind(plan, report) for kind in (Casts, Losses, Ranges, AbortingDevices)]
-        sets = (self.kept, self.overflows, self.teachers, self.bounds, *stateless)
+        sets = (self.kept, self.teachers, self.bounds, *stateless)
         self.rules = sorted((rule for each in sets for rule in each.rules()), key=lambda rule: rule.stage)
 
     def chain(self, name: str, marked: bool, last: Run = Call.run) -> Run:
