@@ -34,12 +34,13 @@ for strategy in ("ddp", "fsdp"):
     assert_same(precise_state(audited), precise_state(plain))
     with pytest.raises(PrectrainError, match=r"forward pass of module 'odd'.* in sqrt"):
         build("warn", strategy, lambda m, h, offset: (h.abs() + offset[0]).sqrt()).fit(batches([1.0, -9.0]))
+    widened = build("widen", strategy)
+    widened.fit(batches([0.0, 3008.0]))
+    assert widened.policy.layers == {"odd": "fp32"}
+    states = [None, None]
+    dist.all_gather_object(states, widened.weights())
+    assert_same(*states)
 
-widened = build("widen", "ddp")
-widened.fit(batches([0.0, 3008.0]))
-assert widened.policy.layers == {"odd": "fp32"}
-states = [None, None]
-dist.all_gather_object(states, precise_state(widened))
-assert_same(*states)
-with pytest.raises(PrectrainError, match="audit=raise"):
-    build("widen", "fsdp")
+    late = build("widen", strategy)
+    late.fit(batches([0.0, 0.0]) * 9 + batches([0.0, 300000.0]) * 5)
+    assert [(finding.step, finding.layer) for finding in late.findings] == [(41, "odd")], late.findings

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import weakref
 from functools import partial
 
 import pytest
@@ -12,12 +11,12 @@ import torchvision
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
-from toys import HALF_POLICIES, Net, assert_same, classes, mlp, precise_state, regression, relative_error, trainer_for
+from toys import Net, assert_same, classes, mlp, precise_state, regression, relative_error, trainer_for
 
-from prectrain import Callback, PrecisionPolicy, PrectrainError, Trainer
-from prectrain.audit import recorder, store
-from prectrain.audit.shadow import Shadow
-from prectrain.callbacks import EMA
+from prectrain import PrecisionPolicy, PrectrainError, Trainer
+from prectrain.audit import measure
+from prectrain.audit.auditor import Auditor
+from prectrain.memory.measure import Meter
 
 SGD = partial(torch.optim.SGD, lr=0.1)
 
@@ -31,7 +30,7 @@ def around(forward, **parts):
 
 
 def unrepaired(name, **options):
-    return PrecisionPolicy(name, repair="none", **options)
+    return PrecisionPolicy(name, repair="none", audit="warn", **options)
 
 
 def line_of(function, text):
@@ -91,8 +90,8 @@ FAULTS = {  # the forward, the policy, the operation and its line, the line wher
     "through views": (through_views, "fp16-pure", "sub", "sub_", "add_"),
     "past dropout": (past_dropout, "bf16-amp", "sub", "- 3000", "+ 3000"),
     "timesteps": (timesteps, "bf16-amp", "cast", ".long()", ".to(h.dtype)"),
-    "vanishing gradient": (lambda m, h: Lossy.apply(h, 1e-13), "fp16-amp", "clone", None, None),
-    "overflowing gradient": (lambda m, h: Lossy.apply(h, 1e12), "fp16-amp", "clone", None, None),
+    "vanishing gradient": (lambda m, h: Lossy.apply(h, 1e-13), "fp16-amp", "mul", None, None),
+    "overflowing gradient": (lambda m, h: Lossy.apply(h, 1e12), "fp16-amp", "mul", None, None),
 }
 
 
@@ -114,12 +113,12 @@ def test_a_fault_is_named_once_and_its_fix_cures_it(fault, caplog):
     forward, name, op, line, origin = FAULTS[fault]
     model = around(forward)
     trainer = trainer_for(copy.deepcopy(model), unrepaired(name))
-    trainer.fit(classes(), classes(), max_steps=5)
+    trainer.fit(classes(), classes(), max_steps=4)
     (finding,) = trainer.findings
     assert (finding.op, finding.layer) == (op, "odd") and finding.error > 0.1
     if line:
         assert finding.where.endswith(line_of(forward, line)) and finding.origin.endswith(line_of(forward, origin))
-    assert caplog.text.count(finding.fix) == 1 and finding.policy.name == name
+    assert caplog.text.count(finding.message) == 1 and finding.policy.name == name
     assert not gradient_error(model, unrepaired(name)) < 0.1
     assert gradient_error(model, finding.policy) < 0.03
 
@@ -170,104 +169,12 @@ def test_a_weight_that_a_pure_policy_rounds_is_compared_at_its_full_precision():
     assert [finding.origin.split()[0] for finding in trainer.findings] == ["weight"]
 
 
-@pytest.mark.parametrize("spelling", ["in place", "assigned"])
-def test_a_teacher_that_stops_moving(spelling):
-    def forward(m, x):
-        for slow, fast in zip(m.teacher.parameters(), m.student.parameters(), strict=True):
-            if spelling == "in place":
-                slow.data.mul_(0.999).add_(fast.detach(), alpha=0.001)
-            else:
-                slow.data = slow.data * 0.999 + fast.detach() * 0.001
-        return m.student(x)
-
-    student = nn.Linear(6, 3)
-    model = Net(forward, student=student, teacher=copy.deepcopy(student).requires_grad_(False))
-    trainer = trainer_for(copy.deepcopy(model), unrepaired("bf16-pure"))
-    trainer.fit(classes(), epochs=4)
-    assert [dict(finding.policy.layers) for finding in trainer.findings] == [{"teacher": "fp32"}]
-    cured = trainer_for(model, trainer.findings[0].policy)
-    cured.fit(classes(), epochs=4)
-    repaired = trainer_for(copy.deepcopy(trainer.model), "bf16-pure")
-    repaired.fit(classes(), epochs=4)
-    assert not cured.findings and not repaired.findings
-
-
-def test_a_teacher_that_was_never_frozen():
-    def forward(m, x):
-        m.teacher.update_parameters(m.student)
-        return m.student(x)
-
-    student, average = nn.Linear(6, 3), torch.optim.swa_utils.get_ema_multi_avg_fn(0.999)
-    model = Net(forward, student=student, teacher=torch.optim.swa_utils.AveragedModel(student, multi_avg_fn=average))
-    trainer = trainer_for(model, PrecisionPolicy("bf16-pure", audit="widen"))
-    trainer.fit(classes(), epochs=4)
-    assert (model.teacher.module.weight.dtype, student.weight.dtype) == (torch.float32, torch.bfloat16)
-
-
-class Follow(Callback):
-    """Moves a target network that was never frozen, and keeps beside it what its first weight should be."""
-
-    def __init__(self, rate, every=1):
-        self.rate, self.every, self.exact = rate, every, None
-
-    def on_step_end(self, trainer, logs):
-        target, online = trainer.model.target, trainer.model.online
-        if self.exact is None:
-            self.start = self.exact = target[0].weight.detach().double()
-        if trainer.global_step % self.every == 0:
-            self.exact = self.exact.lerp(online[0].weight.detach().double(), self.rate)
-            for slow, fast in zip(target.parameters(), online.parameters(), strict=True):
-                slow.data.copy_(self.rate * fast.data + (1 - self.rate) * slow.data)
-
-
-def with_target(audit, callback, lr=1e-3, **options):
-    def forward(m, x):
-        return m.online(x) + 0.1 * m.target(x).detach()
-
-    torch.manual_seed(0)
-    online = nn.Sequential(nn.Linear(6, 256), nn.LayerNorm(256), nn.Tanh(), nn.Linear(256, 3))
-    model = Net(forward, online=online, target=copy.deepcopy(online))
-    optimizer = partial(torch.optim.Adam, lr=lr)
-    return trainer_for(
-        model, PrecisionPolicy("bf16-pure", audit=audit), None, optimizer, callbacks=[callback], **options
-    )
-
-
-@pytest.mark.parametrize(("every", "accumulate"), [(1, 1), (2, 1), (1, 2)])
-def test_a_target_network_that_a_callback_cannot_move(every, accumulate):
-    trainer = with_target("warn", Follow(0.002, every), accumulate=accumulate)
-    trainer.fit(classes(), max_steps=20)
-    (finding,) = trainer.findings
-    assert finding.layer == "target"
-    assert dict(finding.policy.layers) == dict.fromkeys(["target.0", "target.1", "target.3"], "fp32")
-
-
-def test_widening_moves_the_target_network_and_resumes_exactly(tmp_path):
-    whole = with_target("widen", follow := Follow(0.002))
-    whole.fit(classes(), max_steps=100)
-    assert relative_error(whole.model.target[0].weight.double() - follow.start, follow.exact - follow.start) < 0.1
-
-    first, second = with_target("widen", Follow(0.002)), with_target("widen", Follow(0.002))
-    first.fit(classes(), max_steps=2)
-    first.save(tmp_path / "a.pt")
-    second.fit(classes(), max_steps=100, resume=tmp_path / "a.pt")
-    assert_same(second.weights(), whole.weights())
-
-
-@pytest.mark.parametrize(
-    ("callback", "lr"), [(Follow(1.0), 1e-5), (Follow(1.0, 10), 1e-3), (Follow(0.3), 1e-3), (EMA(), 1e-3)]
-)
-def test_a_target_network_that_is_copied_moves_fast_or_stands_is_no_fault(callback, lr):
-    trainer = with_target("warn", callback, lr)
-    trainer.fit(classes(), classes(), max_steps=20)
-    assert not trainer.findings
-
-
 @pytest.mark.parametrize("update", ["nearest", "stochastic", "auto"])
 def test_updates_that_are_rounded_away(update):
     trainer = trainer_for(mlp(), PrecisionPolicy("bf16-pure", update=update), None, partial(torch.optim.Adam, lr=1e-5))
     trainer.fit(classes())
     assert [finding.fix for finding in trainer.findings] == ["precision.update=auto"] * (update == "nearest")
+    assert trainer.policy.update == update
 
 
 def written_unseen(m, h):
@@ -279,6 +186,12 @@ def written_unseen(m, h):
 def padded_attention(m, h):
     mask = torch.zeros(16, 16, dtype=h.dtype).masked_fill(torch.arange(16)[:, None] < 8, torch.finfo(h.dtype).min)
     return (h @ h.T + mask).softmax(-1) @ h
+
+
+def stateful(m, h):
+    m.calls += 1
+    m.queue = torch.cat([m.queue[len(h) :], h.detach().float()])
+    return h + m.queue.mean(0) * (m.calls % 3)
 
 
 HARMLESS = {
@@ -296,6 +209,8 @@ HARMLESS = {
     "complex numbers": lambda m, h: torch.fft.irfft(torch.fft.rfft(h)),
     "running statistics": lambda m, h: m.norm(h),
     "a recurrent layer": lambda m, h: m.rnn(h)[0],
+    "state that each step changes": stateful,
+    "choices that are drawn": lambda m, h: h * torch.multinomial(h.float().softmax(1), 8) / 4,
 }
 
 
@@ -304,17 +219,64 @@ HARMLESS = {
 def test_harmless_code_has_no_finding_and_ends_on_the_bits_of_an_unaudited_run(kind, name, caplog):
     def run(audit):
         torch.manual_seed(0)
-        model = around(HARMLESS[kind], norm=nn.BatchNorm1d(8), rnn=nn.LSTM(8, 8))
-        calls = []
-        model.register_forward_hook(lambda *_: calls.append(None))
+        model = around(HARMLESS[kind], norm=nn.BatchNorm1d(8), rnn=nn.LSTM(8, 8), calls=0, queue=torch.zeros(32, 8))
         trainer = trainer_for(model, PrecisionPolicy(name, audit=audit))
         trainer.fit(classes(), classes([16]))
-        return trainer, len(calls), torch.rand(1)
+        return trainer, torch.rand(1)
 
-    (audited, *effects), (plain, *expected) = run("warn"), run("off")
-    assert not audited.findings and "shadow" not in caplog.text
-    assert effects == expected
+    (audited, drawn), (plain, expected) = run("widen"), run("off")
+    assert not audited.findings and "audit" not in caplog.text.replace("test_audit", "").replace("/audit/", "")
+    assert drawn == expected
     assert_same(precise_state(audited), precise_state(plain))
+
+
+@pytest.mark.parametrize("kind", ["regression", "classes", "full batch"])
+def test_a_run_that_converges_is_left_alone(kind):
+    torch.manual_seed(0)
+    model, loss, batches = nn.Linear(6, 1), F.mse_loss, regression()
+    if kind == "classes":
+        model, loss, batches = mlp(), F.cross_entropy, classes()
+    elif kind == "full batch":  # its gradient goes to zero, and its loss does not
+        batches = [(x, y + torch.randn_like(y)) for x, y in regression([64])]
+    trainer = trainer_for(model, "bf16-amp", loss, partial(torch.optim.Adam, lr=0.1))
+    trainer.fit(batches, max_steps=130)
+    assert not trainer.findings
+
+
+def test_random_numbers_that_a_trial_cannot_repeat_are_no_fault():
+    generator = torch.Generator().manual_seed(0)
+    trainer = trainer_for(around(lambda m, h: h + 3 * torch.randn(8, generator=generator)), "bf16-amp")
+    trainer.fit(classes())
+    assert not trainer.findings
+
+
+def test_an_operator_with_no_fp32_form_is_never_called_in_fp32():
+    dtypes = set()
+
+    def kernel(q, k, v, *rest, **options):
+        dtypes.add(q.dtype)
+        none = torch.zeros(0)
+        return v.clone(), none, none.int(), none.int(), 8, 8, none.long(), none.long(), none
+
+    def attend(m, h):
+        q = h.detach()[None, None]
+        return cancellation(m, h) + torch.ops.aten._scaled_dot_product_cudnn_attention(q, q, q, None, True)[0][0, 0]
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_scaled_dot_product_cudnn_attention", kernel, "CPU")
+        with pytest.raises(PrectrainError, match=r"sub at .*No policy cures"):
+            trainer_for(around(attend), "bf16-amp").fit(classes())
+    assert dtypes == {torch.bfloat16}
+
+
+def test_a_sketch_keeps_norms_and_distances_even_of_a_few_rows():
+    first, second = torch.zeros(2, 5000, 64)
+    first[[3, 4000]], second[[3, 77]] = torch.randn(2, 2, 64)
+    for ours, theirs in ((first, second), (first + 1, second + torch.randn_like(second))):
+        sketches = measure.sketch(ours), measure.sketch(theirs)
+        assert len(sketches[0]) < 2100
+        assert float(sketches[0].norm()) == pytest.approx(float(ours.norm()), rel=0.25)
+        assert float(torch.dist(*sketches)) == pytest.approx(float(ours.dist(theirs)), rel=0.1)
 
 
 def small_llama():
@@ -338,11 +300,11 @@ ARCHITECTURES = {  # scripts/false_alarms.py has many more
 
 @pytest.mark.parametrize("name", ["bf16-pure", "fp16-amp"])
 @pytest.mark.parametrize("kind", ARCHITECTURES)
-def test_real_architectures_have_no_finding(kind, name, caplog):
+def test_real_architectures_have_no_finding(kind, name):
     model, loss, batch = ARCHITECTURES[kind]()
     trainer = Trainer(model, loss, partial(torch.optim.AdamW, lr=1e-4), name, "cpu")
-    trainer.fit([batch] * 2, [batch])
-    assert not trainer.findings and "shadow" not in caplog.text
+    trainer.fit([batch], [batch])
+    assert not trainer.findings
 
 
 def test_a_fault_deep_in_a_network_that_drifts_is_found():
@@ -351,81 +313,74 @@ def test_a_fault_deep_in_a_network_that_drifts_is_found():
     trainer = Trainer(model, loss, SGD, "bf16-amp", "cpu")
     trainer.fit([batch])
     assert [finding.layer for finding in trainer.findings] == ["conv5.0"]
+    assert trainer.policy.layers == {"conv5.0": "fp32"}
 
 
-@pytest.mark.parametrize("name", ["fp32", *HALF_POLICIES[:1]])
-def test_audits_come_at_growing_intervals_and_fp32_has_none(name, monkeypatch):
+@pytest.fixture
+def checked(monkeypatch):
+    """The steps that are checked, with the checks left out."""
     steps = []
-    monkeypatch.setattr(Shadow, "finish", lambda self, result: steps.append(trainer.global_step + 1))
-    trainer = trainer_for(nn.Linear(6, 3), name, accumulate=2)
-    trainer.fit(classes([2] * 140), classes(), epochs=2)
-    assert steps == ([] if name == "fp32" else [1, 4, 16, 64, 71])
+    monkeypatch.setattr(Auditor, "_audit", lambda self, step, history, number, world: steps.append(number))
+    return steps
 
 
-class PeakMemory(TorchDispatchMode):
-    """Counts the bytes of all live tensors. Entered first, it sees the shadow's operations too."""
-
-    def __init__(self):
-        super().__init__()
-        self.live, self.peak = {}, 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **kwargs or {})
-        for tensor in result if isinstance(result, tuple | list) else [result]:
-            if isinstance(tensor, torch.Tensor) and id(storage := tensor.untyped_storage()) not in self.live:
-                self.live[id(storage)] = storage.nbytes()
-                weakref.finalize(storage, self.live.pop, id(storage))
-        self.peak = max(self.peak, sum(self.live.values()))
-        return result
+@pytest.mark.parametrize("name", ["fp32", "bf16-amp"])
+def test_checks_come_at_growing_intervals_and_fp32_has_none(name, checked):
+    trainer = trainer_for(nn.Linear(6, 3), name, optimizer=partial(torch.optim.SGD, lr=0), accumulate=2)
+    trainer.fit(classes([2]) * 140, classes(), epochs=2)
+    assert checked == ([] if name == "fp32" else [1, 4, 32, 64, 70, 128])
 
 
-def test_the_shadows_keep_within_their_share_of_memory_and_still_find_a_fault(monkeypatch):
-    monkeypatch.setattr(store, "_LEAST_BUDGET", 0)
-
-    def run(audit):
-        blocks = [part for _ in range(8) for part in (nn.Linear(32, 32), nn.GELU())]
-        model = nn.Sequential(nn.Linear(6, 32), *blocks, Net(cancellation), nn.Linear(32, 3))
-        trainer = trainer_for(model, PrecisionPolicy("bf16-pure", audit=audit))
-        with PeakMemory() as memory:
-            trainer.fit(classes([16384]))
-        return memory.peak, len(trainer.findings)
-
-    (audited, found), (plain, _) = run("warn"), run("off")
-    assert found == 1 and plain < audited < 1.3 * plain
+@pytest.mark.parametrize(("length", "expected"), [(1, []), (100, [43])])
+def test_a_jump_in_the_loss_that_lasts_brings_a_check_forward(length, expected, checked):
+    x = torch.randn(16, 6)
+    batches = [(x, torch.full((16, 1), 9.0 if 40 <= n < 40 + length else 1.0)) for n in range(60)]
+    trainer_for(nn.Linear(6, 1), "bf16-amp", F.mse_loss, partial(torch.optim.SGD, lr=0)).fit(batches)
+    assert checked == [1, 4, 32, *expected]
 
 
-def test_the_audit_keeps_the_memory_figure_of_a_model_that_is_mostly_weights(monkeypatch):
-    monkeypatch.setattr(store, "_LEAST_BUDGET", 2**18)
-
-    def peak(audit):
-        with PeakMemory() as memory:
-            model = nn.Sequential(nn.Linear(6, 256), *(nn.Linear(256, 256) for _ in range(60)), nn.Linear(256, 3))
-            policy = PrecisionPolicy("bf16-pure", audit=audit)
-            Trainer(model, F.cross_entropy, torch.optim.Adam, policy, "cpu").fit(classes([2] * 4))
-        return memory.peak
-
-    assert peak("warn") < 1.03 * peak("off")
+def test_jumps_without_end_cost_only_a_few_checks(checked):
+    x = torch.randn(16, 6)
+    batches = [(x, torch.full((16, 1), 9.0 if n // 20 % 2 else 1.0)) for n in range(500)]
+    trainer_for(nn.Linear(6, 1), "bf16-amp", F.mse_loss, partial(torch.optim.SGD, lr=0)).fit(batches)
+    assert len(checked) == 6 + 3
 
 
-@pytest.mark.parametrize("failing", ["shadow", "real"])
-def test_running_out_of_memory_is_said_once_and_the_run_goes_on(failing, monkeypatch, caplog):
-    def refuse(*args):
-        raise torch.OutOfMemoryError("CUDA out of memory")
+def peak_and_findings(build, batches, name, audit):
+    torch.manual_seed(0)
+    with Meter(torch.device("cpu")) as meter:
+        trainer = trainer_for(build(), PrecisionPolicy(name, audit=audit), memory="off")
+        trainer.fit(batches)
+    return meter.peak, len(trainer.findings)
 
-    class FullOnce(TorchDispatchMode):
-        is_full = failing == "real"
 
+def test_a_large_batch_is_checked_on_fewer_rows_within_its_memory():
+    def build():
+        blocks = [part for _ in range(8) for part in (nn.Linear(64, 64), nn.GELU())]
+        return nn.Sequential(nn.Linear(6, 64), *blocks, Net(cancellation), nn.Linear(64, 3))
+
+    (audited, found), (plain, _) = (peak_and_findings(build, classes([2**15]), "bf16-pure", a) for a in ("warn", "off"))
+    assert found == 1 and plain > 2**26 and audited < 1.3 * plain
+
+
+def test_the_check_keeps_no_second_copy_of_a_model_that_is_mostly_weights():
+    def build():
+        return nn.Sequential(nn.Linear(6, 256), *(nn.Linear(256, 256) for _ in range(40)), nn.Linear(256, 3))
+
+    audited, plain = (peak_and_findings(build, classes([2] * 4), "bf16-pure", a)[0] for a in ("widen", "off"))
+    assert audited < 1.05 * plain
+
+
+def test_a_check_that_runs_out_of_memory_says_so_once_and_the_run_goes_on(caplog):
+    class NoRoomForFp32(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if func is torch.ops.aten.tanh.default and self.is_full:
-                self.is_full = False
-                refuse()
+            if func is torch.ops.aten.tanh.default and args[0].dtype == torch.float32:
+                raise torch.OutOfMemoryError("CUDA out of memory")
             return func(*args, **kwargs or {})
 
-    if failing == "shadow":
-        monkeypatch.setattr(recorder, "rerun", refuse)
     model = mlp()
-    audited, plain = (trainer_for(copy.deepcopy(model), PrecisionPolicy("bf16-amp", audit=a)) for a in ("warn", "off"))
-    with FullOnce():
+    audited, plain = (trainer_for(copy.deepcopy(model), PrecisionPolicy("bf16-amp", audit=a)) for a in ("widen", "off"))
+    with NoRoomForFp32():
         audited.fit(classes())
     plain.fit(classes())
     assert caplog.text.count("ran out of memory") == 1

@@ -1,5 +1,6 @@
 """The audit in every kind of run, `audit=widen`, and runs that stall."""
 
+import inspect
 import json
 import math
 import shlex
@@ -10,12 +11,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._dynamo.backends.debugging import aot_eager
 from toys import ADAM, POLICIES, Net, assert_same, classes, mlp, precise_state, regression, run_python, trainer_for
 
 from prectrain import PrecisionPolicy, PrectrainError, Trainer
 from prectrain.callbacks import EMA
 from prectrain.cli.main import main
+
+AOT_EAGER = {"backend": "aot_eager"}
 
 
 class Cancels(nn.Module):
@@ -66,7 +68,63 @@ def test_a_loop_of_the_users_own(audit):
     assert trainer.policy.layers == ({"2": "fp32"} if audit == "widen" else {})
 
 
-def test_a_subclass_with_two_optimizers_that_has_findings_of_its_own():
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+@pytest.mark.parametrize("spelling", ["loss inside", "loss outside", "all inside", "custom function", "in parts"])
+@pytest.mark.parametrize(("offset", "name"), [(0.0, "bf16-pure"), (0.0, "fp16-amp"), (3000.0, "bf16-amp")])
+def test_each_spelling_of_an_own_loop_is_cured_or_left_to_the_bit(spelling, offset, name):
+    def run(audit):
+        model, running = flawed(offset).insert(1, nn.Dropout(0.1)), torch.zeros(())
+        trainer = trainer_for(model, PrecisionPolicy(name, audit=audit))
+        for x, y in classes():
+            with trainer.autocast():
+                out = model[2:](model[1](model[0](x))) if spelling == "in parts" else model(x)
+                if spelling != "loss outside":
+                    loss = F.cross_entropy(Doubled.apply(out) if spelling == "custom function" else out, y)
+                    running += loss.detach()
+                if spelling == "all inside":
+                    trainer.backward(loss)
+                    trainer.step()
+                    continue
+            trainer.backward(F.cross_entropy(out.float(), y) if spelling == "loss outside" else loss)
+            trainer.step()
+        return trainer, {**precise_state(trainer), "running": running}
+
+    trainer, state = run("widen")
+    assert trainer.policy.layers == ({"3": "fp32"} if offset else {})
+    if not offset:
+        assert_same(state, run("off")[1])
+
+
+def test_an_own_loop_finds_a_fault_in_its_loss_at_its_line():
+    model = mlp(1)
+    nn.init.constant_(model[2].bias, 1000.0)
+    trainer = trainer_for(model, "bf16-amp")
+    for x, y in regression():
+        with trainer.autocast():
+            loss = F.mse_loss(model(x), 1000 + y)
+        line = inspect.currentframe().f_lineno - 1
+        trainer.backward(loss)
+        trainer.step()
+    assert trainer.policy.layers == {"2": "fp32"} and trainer.findings[0].where.endswith(f"test_auditor.py:{line}")
+
+
+def test_an_own_loop_that_only_predicts():
+    trainer = Trainer(flawed(), precision="bf16-amp", device="cpu")
+    with torch.no_grad(), trainer.autocast():
+        trainer.model(classes()[0][0])
+    assert trainer.policy.layers == {"2": "fp32"}
+
+
+def test_a_subclass_with_two_optimizers():
     class Adversarial(Trainer):
         def train_step(self, batch):
             fake = self.model["G"](batch[0])
@@ -78,10 +136,7 @@ def test_a_subclass_with_two_optimizers_that_has_findings_of_its_own():
 
     nets = nn.ModuleDict({"G": mlp(), "late": Cancels(), "D": nn.Linear(3, 1)})
     trainer = Adversarial(nets, None, {"G": ADAM, "D": ADAM}, "bf16-pure", "cpu")
-    trainer.findings = "mine"
     trainer.fit(classes())
-    assert trainer.findings == "mine"
-    del trainer.findings
     assert [finding.layer for finding in trainer.findings] == ["late"]
 
 
@@ -92,23 +147,18 @@ def test_a_fault_that_only_validation_has():
     assert [(finding.step, finding.layer) for finding in trainer.findings] == [(4, "1")]
 
 
-def test_a_compiled_run_finds_a_late_fault_and_ends_on_the_bits_of_an_unaudited_one():
-    def backend(graph, inputs):  # like inductor, it rounds otherwise than eager does
-        run = aot_eager(graph, inputs)
-        return lambda *args: [each * 1.01 for each in run(*args)]
-
+def test_a_compiled_run_is_left_to_the_bit_until_it_has_a_fault():
     def run(audit):
         torch.compiler.reset()
-        policy = PrecisionPolicy("bf16-amp", audit=audit)
-        trainer = trainer_for(flawed(torch.zeros(())), policy, compile={"backend": backend})
-        trainer.fit(classes(), max_steps=2)
-        trainer.model[2].offset.fill_(3000)
-        trainer.fit(classes(), max_steps=6)
+        trainer = trainer_for(flawed(torch.zeros(())), PrecisionPolicy("bf16-amp", audit=audit), compile=AOT_EAGER)
+        trainer.fit(classes(), max_steps=3)
         return trainer
 
-    audited, plain = run("warn"), run("off")
-    assert [finding.step for finding in audited.findings] == [4]
+    plain, audited = run("off"), run("widen")
     assert_same(audited.model, plain.model)
+    audited.model[2].offset.fill_(3000)
+    audited.fit(classes(), max_steps=6)
+    assert [finding.step for finding in audited.findings] == [4] and audited.policy.layers == {"2": "fp32"}
 
 
 @pytest.mark.parametrize("name", ["fp16-amp", "fp16-pure"])
@@ -165,10 +215,42 @@ def test_widen_cures_an_evaluation():
     assert trainer.evaluate(classes()) == pytest.approx(exact, rel=0.01)
 
 
-def test_what_no_policy_cures_is_said_once_and_the_plan_stays(caplog):
-    trainer = trainer_for(mlp(3, Net(lambda m, h: (h.half() + 3000) - 3000)), widening("fp16-amp"))
-    trainer.fit(classes(), epochs=2)
-    assert trainer.policy == widening("fp16-amp") and caplog.text.count("No policy cures") == 1
+def test_what_no_policy_cures_stops_the_run_or_under_warn_is_said_once(caplog):
+    def build():
+        return mlp(3, Net(lambda m, h: (h.half() + 3000) - 3000))
+
+    trainer = trainer_for(build(), "fp16-amp")
+    for _ in range(2):
+        with pytest.raises(PrectrainError, match=r"sub at .*test_auditor.py:\d+ .*No policy cures"):
+            trainer.fit(classes())
+    assert trainer.global_step == 0 and trainer.policy == PrecisionPolicy("fp16-amp")
+    trainer_for(build(), PrecisionPolicy("fp16-amp", audit="warn")).fit(classes(), epochs=2)
+    assert caplog.text.count("No policy cures") == 1
+
+
+def test_a_cure_during_validation_keeps_the_trained_weights_apart_from_their_average():
+    def loss_after_fit(callbacks):
+        torch.manual_seed(0)
+        trainer, train = trainer_for(mlp(1, nn.ReLU()), "fp16-pure", F.mse_loss, callbacks=callbacks), regression()
+        trainer.fit(train * 8, [train[0], (train[0][0] * 1e5, train[0][1])])
+        assert trainer.policy.layers
+        return trainer.evaluate(train)["loss"]
+
+    assert loss_after_fit([EMA(0.999)]) == pytest.approx(loss_after_fit([]), rel=0.02)
+
+
+def test_the_audit_section_of_a_released_checkpoint_loads(tmp_path):
+    first = trainer_for(flawed(), "bf16-amp")
+    first.fit(classes())
+    first.save(tmp_path / "last.pt")
+    state = torch.load(tmp_path / "last.pt")
+    kept = {key: state["audit"][key] for key in ("chosen", "findings")}
+    schedule = {"step": 4, "training": False, "evaluation": True, "skipped": 0}
+    state["audit"] = kept | {"schedule": schedule, "samples": {}, "layers": [], "suspected": []}
+    torch.save(state, tmp_path / "last.pt")
+    second = trainer_for(flawed(), "bf16-amp")
+    second.fit(classes(), epochs=2, resume=tmp_path / "last.pt")
+    assert (second.policy, second.findings) == (first.policy, first.findings)
 
 
 def with_fp8(outlier):
@@ -190,13 +272,12 @@ def test_widen_takes_an_fp8_layer_with_an_outlier_back_to_bf16(name, outlier):
     assert trainer.plan.entries["2.weight"].compute == torch.bfloat16
 
 
-@pytest.mark.parametrize("steps", [12, 300])
-def test_many_skipped_steps_are_explained_once(steps, caplog):
-    batches = [(x, y * (n % 10 == 0)) for n, (x, y) in enumerate(regression([4] * steps))]
+def test_skipped_steps_are_explained_once(caplog):
+    batches = [(x, y * (n % 4 > 0)) for n, (x, y) in enumerate(regression([4] * 20))]
     trainer_for(nn.Linear(6, 1), "fp16-amp", lambda out, y: (out * y).abs().sqrt().mean()).fit(batches)
     (message,) = caplog.messages
-    assert "steps were skipped" in message and "backward pass of the loss" in message
-    assert "sqrt at" in message and "test_auditor.py" in message and ("floor" in message) == (steps > 30)
+    assert "was skipped" in message and "backward pass of the loss" in message
+    assert "sqrt at" in message and "test_auditor.py" in message and "in fp32 either" in message
 
 
 @pytest.mark.parametrize("name", POLICIES)

@@ -33,6 +33,8 @@ class Search:
         if not faults or (any(fault.needs_no_scale for fault in faults) and self._take_bf16()) or not self._grow():
             return
         self._prune()
+        later = self.faults[len(faults) :]  # some are only the first ones again, moved by a layer that was taken back
+        self.faults = [*faults, *(fault for fault in later if set(fault.suspects) & set(self.layers))]
         cured = self._widened(self.layers)
         if any(entry.compute in HALF for entry in cured.entries.values()) or not self._take_bf16():
             self.policy = cured.policy
