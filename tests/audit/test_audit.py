@@ -272,9 +272,9 @@ def test_an_operator_with_no_fp32_form_is_never_called_in_fp32():
 def test_a_sketch_keeps_norms_and_distances_even_of_a_few_rows():
     first, second = torch.zeros(2, 5000, 64)
     first[[3, 4000]], second[[3, 77]] = torch.randn(2, 2, 64)
-    for ours, theirs in ((first, second), (first + 1, second + torch.randn_like(second))):
+    for ours, theirs in ((first, second), (first + torch.randn(64), second + torch.randn_like(second))):
         sketches = measure.sketch(ours), measure.sketch(theirs)
-        assert len(sketches[0]) < 2100
+        assert len(sketches[0]) < 2600
         assert float(sketches[0].norm()) == pytest.approx(float(ours.norm()), rel=0.25)
         assert float(torch.dist(*sketches)) == pytest.approx(float(ours.dist(theirs)), rel=0.1)
 

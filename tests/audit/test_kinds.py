@@ -118,10 +118,10 @@ class SummedInHalf(torch.autograd.Function):
     @staticmethod
     def backward(ctx, slope):
         x, weight = ctx.saved_tensors
-        total = torch.full_like(weight, 64)
+        total = torch.full_like(weight, 256)
         for part in (slope * x.to(slope.dtype)).chunk(8):
             total += part.sum(0)
-        return None, total - 64
+        return None, total - 256
 
 
 def gradient_summed_in_half():

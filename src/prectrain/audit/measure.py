@@ -1,7 +1,6 @@
 """Figures of a tensor, and of its distance from fp32's."""
 
 import math
-from functools import lru_cache
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from torch.linalg import vector_norm
 from prectrain.base.tensors import local_part
 
 _MASK = 1e30  # "very negative", as attention masks hold it
-_SKETCH = 1021  # a prime, so that a row of a weight spreads over all of it
+_SKETCH = 509  # columns: a prime, so that a row of a weight spreads over all of them
 
 
 def sketch(tensor: Tensor) -> Tensor:
@@ -22,16 +21,12 @@ def sketch(tensor: Tensor) -> Tensor:
     tensor = local_part(tensor.detach()).to_dense()
     flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1).float()
     rows = len(flat) // _SKETCH
-    if rows < 2:
+    if rows <= 4:
         return flat.clone()
+    signs = np.random.default_rng(0).integers(2, size=(4, rows)).astype(np.float32) - 0.5
     with torch.autocast(flat.device.type, enabled=False):
-        folded = _signs(rows, flat.device) @ flat[: rows * _SKETCH].view(rows, _SKETCH)
-    return torch.cat([folded, flat[rows * _SKETCH :]])
-
-
-@lru_cache(64)
-def _signs(count: int, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.random.default_rng(0).choice(np.float32([-1, 1]), count)).to(device)
+        folded = torch.from_numpy(signs).to(flat.device) @ flat[: rows * _SKETCH].view(rows, _SKETCH)
+    return torch.cat([folded.view(-1), flat[rows * _SKETCH :]])
 
 
 def sample(tensor: Tensor, count: int = 4096) -> Tensor:

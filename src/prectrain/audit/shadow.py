@@ -174,7 +174,7 @@ class Shadow(TorchDispatchMode):
     def _keep(self, real: Tensor, value: Value, shadow: Tensor | None, is_written: bool) -> None:
         slot = self._slot(real)
         old = None if _fills_storage(real) else slot.value
-        if not old or value.nonfinite or not (old.nonfinite or old.error > value.error):
+        if not old or value.nonfinite or not (old.nonfinite or old.error * old.size > value.error * value.size):
             slot.value = value
         if shadow is None or not (is_written or (value.error and _fills_storage(real))):
             slot.shadow = None

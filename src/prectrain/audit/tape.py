@@ -1,8 +1,10 @@
 """Making a Step of a loop of the user's own, by recording its calls of modules and of torch."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +16,7 @@ from prectrain.audit.operators import Args, Kwargs
 from prectrain.audit.sites import user_place
 from prectrain.base.modules import patched
 from prectrain.base.tensors import map_tensors, named_tensors
+from prectrain.base.torch_internals import CALL
 from prectrain.passes.outcome import MicroBatch, Step
 
 
@@ -36,7 +39,7 @@ class Tape(TorchFunctionMode):
     def __init__(self, roots: Mapping[str, nn.Module], device: torch.device) -> None:
         super().__init__()
         self.blocks = 0
-        self._modules = list(dict.fromkeys(module for root in roots.values() for module in root.modules()))
+        self._modules = {module for root in roots.values() for module in root.modules()}
         self._state = {id(each) for root in roots.values() for each in (*root.parameters(), *root.buffers())}
         self._device_type = device.type
         self._calls: list[_Call] = []
@@ -45,7 +48,7 @@ class Tape(TorchFunctionMode):
         self._outputs: list[Tensor] = []  # of the modules, since the last backward pass
         self._is_whole = True  # whether the tape holds all that lies between the modules and a loss on it
         self._has_backward = False
-        self._on = ExitStack()
+        self._on, self._is_on = ExitStack(), False
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -55,28 +58,35 @@ class Tape(TorchFunctionMode):
             yield
 
     def _start(self) -> None:
-        calls = [(module, "_call_impl", partial(self._call_module, module)) for module in self._modules]
-        self._on.enter_context(patched(calls))
+        self._on.enter_context(patched([(module, CALL, self._recorded_call(module)) for module in self._modules]))
+        self._on.enter_context(patched([(self, "_is_on", True)]))
         self._on.enter_context(self)
+
+    def _recorded_call(self, module: nn.Module) -> MethodType:
+        """Return a bound method, since a copy that is made of the module inside a block keeps it."""
+        reference, unrecorded = weakref.ref(self), getattr(module, CALL).__func__
+
+        def call(module: nn.Module, *args: object, **kwargs: object) -> object:
+            tape = None if torch.compiler.is_compiling() else reference()
+            if tape is None or not tape._is_on or module not in tape._modules:
+                return unrecorded(module, *args, **kwargs)
+            with tape.paused():
+                result = unrecorded(module, *args, **kwargs)
+                tape._record(module, args, kwargs, result)
+                tape._outputs += [each for _, each in named_tensors(result) if each.requires_grad]
+            return result
+
+        return MethodType(call, module)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        was_on = isinstance(vars(self._modules[0]).get("_call_impl"), partial)
+        was_on = self._is_on
         self._on.close()
         try:
             yield
         finally:
             if was_on:
                 self._start()
-
-    def _call_module(self, module: nn.Module, *args: object, **kwargs: object) -> object:
-        if torch.compiler.is_compiling():
-            return nn.Module._call_impl(module, *args, **kwargs)
-        with self.paused():
-            result = module._call_impl(*args, **kwargs)
-            self._record(module, args, kwargs, result)
-            self._outputs += [each for _, each in named_tensors(result) if each.requires_grad]
-        return result
 
     def __torch_function__(self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:
         result = func(*args, **kwargs or {})
