@@ -16,6 +16,7 @@ from prectrain.audit import measure
 from prectrain.audit.operators import Args, Kwargs, operator, tensors_in
 from prectrain.audit.shadow import Shadow
 from prectrain.base.tensors import map_tensors, named_tensors, widen
+from prectrain.base.torch_internals import no_torch_function
 from prectrain.optim.scale import LossScaler
 from prectrain.optim.weights import Weights
 from prectrain.parallel.world import World
@@ -150,7 +151,7 @@ def _outputs_to(see: Callable[[Tensor], None], plan: Plan, step: Step) -> Iterat
     """Without gradients the model's output counts by itself, as an untrained model's loss hardly depends on it."""
 
     def hook(module: nn.Module, args: object, output: object) -> None:
-        with torch._C.DisableTorchFunction():
+        with no_torch_function():
             for tensor in floats(output):
                 see(tensor)
 
@@ -191,7 +192,7 @@ class Comparable(TorchDispatchMode):
             self.casts_to_half = True
         if not op.draws(args, kwargs):
             return func(*args, **kwargs)
-        with torch._C.DisableTorchFunction():
+        with no_torch_function():
             given = tensors_in(args)
             dtype = kwargs.get("dtype") or (given[0].dtype if given else torch.float32)
             is_movable = op.name in _DRAWS and "out" not in kwargs

@@ -16,6 +16,7 @@ from prectrain.audit.flow import Flow, Operand, Value
 from prectrain.audit.operators import NARROW, Args, Kwargs, chosen, is_plain, operator, rerun, tensors_in, unwrapped
 from prectrain.audit.sites import Locator, Site
 from prectrain.base.memory import is_out_of_memory
+from prectrain.base.torch_internals import no_torch_function
 
 
 @dataclass(slots=True, eq=False)
@@ -76,7 +77,7 @@ class Shadow(TorchDispatchMode):
             return func(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass unwraps itself, and its own operations come back here
-        with torch._C.DisableTorchFunction():  # function modes have seen this call, or are not meant to
+        with no_torch_function():  # function modes have seen this call, or are not meant to
             op, tensors = operator(func), tensors_in((*args, *kwargs.values()))
             if not op.computes or not all(map(is_plain, tensors)):
                 return func(*args, **kwargs)
@@ -208,7 +209,7 @@ class Shadow(TorchDispatchMode):
         """Return a context for arithmetic on the passes' tensors, which gets no shadow."""
         self._paused = True
         try:
-            with torch._C.DisableTorchFunction(), torch.no_grad():
+            with no_torch_function(), torch.no_grad():
                 yield
         finally:
             self._paused = False

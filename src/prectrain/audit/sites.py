@@ -10,12 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import nn
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import Node, _engine_run_backward
+from torch.autograd.graph import Node
 
 from prectrain.base.errors import is_user_frame
+from prectrain.base.torch_internals import CALL, run_backward
 
 # Hooks would tell the running module too, but TorchScript takes none.
-_CALL, _BACKWARD = nn.Module._call_impl.__code__, _engine_run_backward.__code__
+_CALL, _BACKWARD = getattr(nn.Module, CALL).__code__, run_backward.__code__
 
 
 class Site(NamedTuple):

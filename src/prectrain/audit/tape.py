@@ -16,7 +16,7 @@ from prectrain.audit.operators import Args, Kwargs
 from prectrain.audit.sites import user_place
 from prectrain.base.modules import patched
 from prectrain.base.tensors import map_tensors, named_tensors
-from prectrain.base.torch_internals import CALL
+from prectrain.base.torch_internals import CALL, no_torch_function
 from prectrain.passes.outcome import MicroBatch, Step
 
 
@@ -115,7 +115,7 @@ class Tape(TorchFunctionMode):
 
     def add_backward(self, loss: Tensor, backward: Callable[[Tensor], None]) -> None:
         """Record a backward pass. Where the loss cannot be replayed, record its gradient at the modules' outputs."""
-        with self.paused(), torch._C.DisableTorchFunction():
+        with self.paused(), no_torch_function():
             outputs, self._outputs = self._outputs, []
             if loss in self._refs and self._refs[loss][1] and self._is_whole:
                 self._record(backward, (loss,), {}, None)
