@@ -222,3 +222,13 @@ def test_weights_that_share_memory_get_both_their_updates(optimizer):
         return model[0].float().mean().item() - 1
 
     assert moved("bf16-pure") == pytest.approx(moved("fp32"), rel=0.05)
+
+
+def test_a_weight_that_grows_in_place_goes_on_training():
+    model = nn.ParameterList([torch.ones(40)])
+    trainer = Trainer(model, None, optim.SGD, "bf16-pure", "cpu")
+    for size in (40, 4000):
+        model[0].data = torch.ones(size, dtype=torch.bfloat16)
+        trainer.backward(model[0].sum())
+        trainer.step()
+    torch.testing.assert_close(trainer.weights()["0"], torch.full((4000,), 0.999))

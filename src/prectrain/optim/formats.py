@@ -281,7 +281,7 @@ class Storage:
         if (dtype := self.weights(param.dtype).extra_dtype) is None:
             self.extra.pop(param, None)  # a weight may have been upcast in place
             return None
-        if param not in self.extra:
+        if param not in self.extra or self.extra[param].shape != param.shape:  # as after resize_token_embeddings
             original = originals.of(param)  # of a weight that was frozen until now
             self._start_extra(param, param.detach() if original is None else original)
         self.extra[param] = laid_out_like(self.extra[param], param, dtype)

@@ -30,7 +30,6 @@ class Weights:
         added: the parameters that no optimizer was built for, each with the one that it has replaced, if any.
         moved: those that `converting` has made anew, by the ones that the optimizers still hold.
         set_aside: by name, the values that training goes on from, while `swap_in` has others in the model.
-        unstepped: the parameters that have had no gradient in any update so far.
     """
 
     def __init__(self, modules: Mapping[str, nn.Module], plan: Plan, strategy: Strategy) -> None:
@@ -42,7 +41,6 @@ class Weights:
         self.added: dict[Tensor, Tensor | None] = dict.fromkeys(of_the_loss)
         self.moved: dict[Tensor, Tensor] = {}
         self.set_aside: dict[str, Any] = {}
-        self.unstepped = {param for param in self.params.values() if param.requires_grad}
         self._teachers = _frozen_modules(plan)
         self._swapped_in: list[int] = []  # checksums
         self._frozen: dict[str, int] = {}  # checksums
@@ -51,10 +49,6 @@ class Weights:
     @property
     def extra(self) -> dict[Tensor, Tensor]:
         return self.storage.extra
-
-    @property
-    def update(self) -> str:
-        return self.storage.update
 
     def buffers(self) -> list[Tensor]:
         return [buffer for module in self.modules.values() for buffer in module.buffers()]
@@ -93,7 +87,6 @@ class Weights:
         self.moved |= {old: self.params[name] for name, old in now.items() if old is not self.params[name]}
         for old in self.moved.keys() | known.difference(now.values()):
             storage.extra.pop(old, None)
-        self.unstepped = {self.moved.get(p, p) for p in self.unstepped} | {p for p in self.added if p.requires_grad}
         self.assign(values)
         self.set_aside = {}
         self._set_aside(aside)
