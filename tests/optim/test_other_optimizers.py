@@ -138,7 +138,7 @@ def second_evaluation_times(gain):
 
 @pytest.mark.parametrize("policy", ["fp32", "bf16-pure"])
 def test_a_non_finite_later_evaluation_leaves_the_weights_of_the_step_before(policy):
-    model = mlp()
+    model, policy = mlp(), PrecisionPolicy(policy, audit="off")  # which would evaluate the loss too
     trainer, expected = (
         trainer_for(copy.deepcopy(model), policy, second_evaluation_times(torch.nan), SAM) for _ in range(2)
     )
@@ -152,7 +152,7 @@ def test_a_later_evaluation_that_overflows_is_retried_at_a_smaller_scale():
     start = mlp()
     half, full = (
         trainer_for(copy.deepcopy(start), policy, second_evaluation_times(100.0), SAM)
-        for policy in ("fp16-pure", "fp32")
+        for policy in (PrecisionPolicy("fp16-pure", audit="off"), "fp32")
     )
     for trainer in (half, full):
         trainer.fit(classes(), max_steps=2)

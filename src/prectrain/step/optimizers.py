@@ -49,7 +49,6 @@ def make_updates(
     names |= {old: names[new] for old, new in replaced.items()}
     for built in optimizers.values():
         groups.split(built, names)
-    weights.optimizers = list(optimizers.values())
     seed = weights.strategy.world.broadcast(torch.initial_seed())
     updates = {name: Update(built, weights, seed) for name, built in optimizers.items()}
     for update in updates.values():
@@ -58,6 +57,7 @@ def make_updates(
     _adopt_parameters(list(updates.values()), weights)
     for update in updates.values():
         update.follow(plan)
+    weights.optimizers = list(optimizers.values())
     return updates
 
 
