@@ -124,7 +124,7 @@ def test_an_overflow_is_cured_as_on_the_cpu():
     assert there.findings
 
 
-def test_a_teacher_is_held_in_fp32():
+def test_a_teacher_is_stored_in_fp32_and_stays_so_under_another_policy():
     def forward(m, x):
         m.teacher.weight.data.mul_(0.999)
         return m.student(x) + m.teacher(x)
@@ -133,6 +133,9 @@ def test_a_teacher_is_held_in_fp32():
     nn.init.ones_(model.teacher.weight), nn.init.ones_(model.teacher.bias)
     callback = Callback()
     callback.on_step_end = lambda *_: model.teacher.bias.data.lerp_(model.student.bias.data * 0, 0.001)
-    Trainer(model, F.cross_entropy, ADAM, "bf16-pure", "sim", [callback]).fit(classes() * 10)
+    change = Callback()
+    policy = PrecisionPolicy("bf16-pure", layers={"student": "fp16-pure"})
+    change.on_step_end = lambda trainer, _: trainer.global_step == 20 and setattr(trainer, "policy", policy)
+    Trainer(model, F.cross_entropy, ADAM, "bf16-pure", "sim", [callback, change]).fit(classes() * 10)
     for param in model.teacher.parameters():
         assert float(param.cpu().mean()) == pytest.approx(0.999**40, abs=3e-3)

@@ -174,8 +174,9 @@ def test_reading_saving_and_loading_frozen_weights_widens_nothing(tmp_path):
     assert {param.dtype for param in model.parameters()} == {torch.bfloat16} and not trainer.repairs
 
 
+@pytest.mark.parametrize("policy", ["bf16-pure", "fp16-pure"])
 @pytest.mark.parametrize("where", ["forward", "callback"])
-def test_torchs_averaged_model_moves_as_in_fp32(where):
+def test_torchs_averaged_model_moves_as_in_fp32(where, policy):
     def moved(policy):
         torch.manual_seed(0)
         student = nn.Linear(6, 3)
@@ -187,10 +188,11 @@ def test_torchs_averaged_model_moves_as_in_fp32(where):
             callback.on_step_end = lambda *_: teacher.update_parameters(student)
         trainer = trainer_for(model, policy, callbacks=[callback])
         trainer.fit(classes() * 25)
+        assert "update_parameters" not in vars(teacher)
         return trainer.weights()["teacher.module.weight"] - start.detach()
 
     exact = moved("fp32")
-    assert (moved("bf16-pure") - exact).norm() < 0.05 * exact.norm()
+    assert (moved(policy) - exact).norm() < 0.05 * exact.norm()
 
 
 def test_a_teacher_in_one_flat_half_precision_buffer():

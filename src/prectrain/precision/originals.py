@@ -7,7 +7,7 @@ parameter's storage, and goes when that does.
 
 import tempfile
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -40,13 +40,13 @@ class Record(NamedTuple):
         return value
 
 
-def write(values: Mapping[Tensor, Tensor]) -> dict[Tensor, Record]:
-    """Store each of `values` in fp32, and return its record under the same key."""
+def write(params: Iterable[Tensor], read: Callable[[Tensor], Tensor]) -> dict[Tensor, Record]:
+    """Store what `read` gives for each of `params`, one at a time, and return the records."""
     file, records = _File(), {}
     try:
-        for key, value in values.items():
-            records[key] = Record(file, file.data.tell(), value.shape)
-            file.data.write(value.detach().cpu().float().contiguous().numpy().reshape(-1).data)
+        for param in params:
+            records[param] = Record(file, file.data.tell(), param.shape)
+            file.data.write(read(param).detach().cpu().float().contiguous().numpy().reshape(-1).data)
         file.data.flush()
     except OSError as error:
         raise PrectrainError(
@@ -64,7 +64,7 @@ def attach(param: Tensor, record: Record | None) -> None:
 
 def keep(values: Mapping[Tensor, Tensor]) -> None:
     """Record the fp32 value from which each parameter has just been set, unless the user gave it in half precision."""
-    for param, record in write({p: value for p, value in values.items() if was_rounded(p)}).items():
+    for param, record in write(filter(was_rounded, values), values.__getitem__).items():
         attach(param, record)
 
 

@@ -12,11 +12,12 @@ from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from types import FrameType
+from types import FrameType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from prectrain.base.errors import is_user_frame
@@ -60,6 +61,7 @@ class Teachers(RuleSet):
         roots = plan.roots if _stores_half(plan) else {}
         named = (each for prefix, root in roots.items() for each in root.named_parameters(prefix))
         self.params = {name: param for name, param in named if storage_of(param) is not None}
+        self._averages = [m for root in roots.values() for m in root.modules() if isinstance(m, AveragedModel)]
         self.upcast: list[str] = []
         self.run: Teachers | None = None
         self.writes_back = False  # whether a trained parameter is written through a copy, which a graph would lose
@@ -73,7 +75,8 @@ class Teachers(RuleSet):
         self._copies = WeakIdKeyDictionary()  # by the storage of an fp32 copy: its source, and its strides
 
     def __del__(self) -> None:  # an own loop has no end but this
-        self.unwatch()
+        if self._classes:
+            self.unwatch()
 
     # Seeing a write.
 
@@ -177,8 +180,10 @@ class Teachers(RuleSet):
     def start_pass(self, training: bool) -> None:
         if self.run is not None:
             self._resume_watching = self.run.unwatch()
+            self.run._adapt_averages()
             return
         self.unwatch()
+        self._adapt_averages()
         for name in [name for name in self._due if self._is_known(name)]:
             if (draft := self._due.pop(name)) is not None:
                 self.report.publish(draft)
@@ -205,11 +210,19 @@ class Teachers(RuleSet):
                 param.__class__ = _watched(type(param))
         if self._classes:
             _watchers.add(self)
+            self._adapt_averages()
+
+    def _adapt_averages(self) -> None:
+        for average in self._averages:
+            vars(average).setdefault("update_parameters", MethodType(update_parameters, average))
 
     def unwatch(self) -> bool:
         """Return whether any parameter was being watched."""
         if self._copies:
             self._copies.clear()
+        for average in self._averages if self.run is None else []:
+            if getattr(vars(average).get("update_parameters"), "__func__", None) is update_parameters:
+                del average.update_parameters
         if not self._classes:
             return False
         _watchers.discard(self)
@@ -262,6 +275,14 @@ class Teachers(RuleSet):
         self._passes, self._last_write = state.get("passes", 0), dict(state.get("last_write", {}))
 
 
+def update_parameters(average: AveragedModel, model: nn.Module) -> None:
+    """torch's own method raises, out of any mode's sight, if the average has another dtype than the model."""
+    pairs = zip(average.parameters(), model.parameters(), strict=False)
+    alike = [theirs.detach().to(own.dtype) for own, theirs in pairs]
+    view: Any = SimpleNamespace(parameters=lambda: alike, buffers=model.buffers)
+    type(average).update_parameters(average, view)
+
+
 class _Watched:
     """Mixed into the class of a watched parameter, and of the views that the user's code takes of it."""
 
@@ -311,7 +332,9 @@ def _as_plain(tensor: Any, function: Callable[[Tensor], Any]) -> Any:
 def _is_called_by_user() -> bool:
     """Our own writes, which load a checkpoint or swap an average in, are no teacher's updates."""
     frame: FrameType | None = sys._getframe(2)
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "torch":
+    while frame is not None and (
+        frame.f_globals.get("__name__", "").partition(".")[0] == "torch" or frame.f_code is update_parameters.__code__
+    ):
         frame = frame.f_back
     return frame is None or is_user_frame(frame)
 

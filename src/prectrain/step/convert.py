@@ -14,7 +14,7 @@ from prectrain.base.device import held_dtype, pack_rnn_weights
 from prectrain.base.errors import PrectrainError, notice
 from prectrain.base.modules import extent, overlapping, storage_of
 from prectrain.base.tensors import is_castable
-from prectrain.optim.weights import LOSS
+from prectrain.optim.weights import LOSS, Weights
 from prectrain.parallel.replicated import Replicated
 from prectrain.parallel.strategy import Strategy
 from prectrain.parallel.world import World
@@ -59,12 +59,19 @@ def convert(
     rounded = {name: p for name, p in half.items() if p.dtype not in HALF or originals.was_rounded(p)}
     untrained = [p for name, p in rounded.items() if name not in unrounded and storage_of(p) is not None]
     changing = [p for p in untrained if (p.dtype, p.device) != (dtypes[p], plan.device)]
-    records = originals.write({p: _best_value(p) for p in changing})
+    records = originals.write(dict.fromkeys(changing), _best_value)
     _place(modules, dtypes, plan.device)
     for name, param in _named_parameters(modules).items():  # a move between unlike backends makes new ones
         if name in rounded and (rounded[name] in records or name in unrounded):
             originals.attach(param, records.get(rounded[name]))
     return unrounded
+
+
+def keep_originals(weights: Weights) -> None:
+    """Let the user's fp32 values outlive a Trainer that has an optimizer, but is only used to evaluate."""
+    params = [p for p in dict.fromkeys(weights.params.values()) if originals.was_rounded(p) and not originals.has(p)]
+    for param, record in originals.write(params, weights.precise).items():
+        originals.attach(param, record)
 
 
 def _named_parameters(modules: Mapping[str, nn.Module]) -> dict[str, Tensor]:
@@ -115,7 +122,10 @@ def _place(modules: Mapping[str, nn.Module], dtypes: dict[Tensor, torch.dtype], 
         if tensor not in done:
             dtype = dtype_of(tensor)
             done[tensor] = (tensor if tensor.dtype == dtype else _best_value(tensor)).to(dtype).to(device)
-        return done.pop(tensor) if isinstance(tensor, nn.Parameter) else done[tensor]  # two may hold one buffer
+        if not isinstance(tensor, nn.Parameter):
+            return done[tensor]  # two modules may hold one buffer
+        result = done.pop(tensor)
+        return result if storage_of(result) is None else result.detach()  # without a watched teacher's class
 
     # Tensors that share memory become views of one converted tensor. A plain attribute follows what it is a view of.
     registered = {*(param for *_, param in slots), *(buffer for _, buffer in buffers)}
