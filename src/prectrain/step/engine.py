@@ -17,6 +17,7 @@ from prectrain.audit import Auditor
 from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.modules import patched
 from prectrain.base.tensors import map_tensors, whole, widen
+from prectrain.base.torch_internals import function_mode_count
 from prectrain.graphs.selection import check_graphs, runner_for
 from prectrain.memory.errors import placing
 from prectrain.memory.measure import Meter
@@ -102,10 +103,6 @@ class Engine:
         self.supervisor, self.memory, self.auditor = Supervisor(proxy), Planner(proxy), Auditor(proxy)
         self.auditor.start()
         convert.advise_on_fp8(plan, bool(settings.compile))
-
-    @property
-    def scope(self) -> PrecisionContext:  # SHIM
-        return self.context
 
     # What the loop calls.
 
@@ -237,10 +234,11 @@ class Engine:
     # Passes.
 
     def run_passes(self, step: Step) -> list[Any]:
-        """Run a step's method on each micro-batch. Return the results."""
-        call, count = partial(self._pass, step), len(step.micro_batches)
-        batches = enumerate(step.micro_batches, start=1)
-        return [self.memory.run_pass(step, self.plan, each, index == count, call) for index, each in batches]
+        """Run a step's method on each micro-batch, and return the results."""
+        results, call, count = [], partial(self._pass, step), len(step.micro_batches)
+        for number, each in enumerate(step.micro_batches, start=1):
+            results.append(self.memory.run_pass(step, self.plan, each, number == count, call))
+        return results
 
     def _pass(self, step: Step, batch: object, share: float, last: bool) -> Any:
         outer = self._place, self.logged
@@ -328,9 +326,11 @@ class Engine:
             own.start = (Savepoint(own.buffers),) if self.plan.halves else ()
 
     def backward(self, loss: object, optimizer: Optimizer | str | None, retain: bool, weigh: Weigh) -> None:
-        with NOTHING if self._place else self.auditor.unrecorded(), self.context.lifted():
-            total = objective.loss_terms(loss)[0]
-            self.runner.around_backward(partial(self._backward, optimizer, retain, weigh), total)
+        call = partial(self._backward, optimizer, retain, weigh)
+        if not function_mode_count():
+            return self.runner.around_backward(call, objective.loss_terms(loss)[0])
+        with self.auditor.unrecorded(), self.context.lifted():
+            self.runner.around_backward(call, objective.loss_terms(loss)[0])
 
     def _backward(self, optimizer: Optimizer | str | None, retain: bool, weigh: Weigh, loss: Tensor) -> None:
         if not loss.requires_grad:
@@ -372,13 +372,11 @@ class Engine:
             self._collector.in_stages |= closure is not None
             self._collector.step([param for name in names for param in self.updates[name].params])
             return False
-        if attempt and attempt.step and not passes:
+        if attempt and attempt.step and not passes and self.updater.takes_closures:
             passes = partial(self.run_passes, attempt.step)
-        with (
-            NOTHING if place else self.auditor.unrecorded(),
-            self.context.lifted() as lifted,
-            self.context.computing_in(torch.float32),
-        ):
+        if attempt and not (passes or self.plan.halves or function_mode_count()):  # an fp32 step has nothing to lift
+            return self.supervisor.update(names, None)
+        with self.auditor.unrecorded(), self.context.lifted() as lifted, self.context.computing_in(torch.float32):
             again = passes and partial(self._repeat, passes, lifted.was_on)
             return self.supervisor.update(names, again) if attempt else self._own_step(names, again, count)
 

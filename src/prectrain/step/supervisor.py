@@ -76,13 +76,9 @@ class Attempt:
     searched: bool = False  # whether an earlier try has had the rules look for an overflow
     start: Sequence[Savepoint] = ()
     updates: list[Applied] = field(default_factory=list)
+    failed_at: int | None = None  # the first of those that the host knows to have been skipped
     loss: Tensor | float | None = None
     scale: dict[str, float] | None = None  # the loss scaler before it, while its outcome is unread
-
-    @property
-    def failed_at(self) -> int | None:
-        """The first update that was skipped. Its values must be on the host."""
-        return next((index for index, update in enumerate(self.updates) if math.isnan(update.norm)), None)
 
     @property
     def has_bad_loss(self) -> bool:
@@ -135,12 +131,13 @@ class Supervisor:
         assert attempt.step
         attempt.start = engine.saver.save(attempt.step.micro_batches)
         del attempt.updates[attempt.kept :]
-        self.current, self._turn, self.is_updating = attempt, 0, False
+        self.current, self._turn, self.is_updating, attempt.failed_at = attempt, 0, False, None
         try:
             results = engine.run_passes(attempt.step)
         except Exception as error:
             if is_out_of_memory(error) or engine.world.size > 1:  # another rank may have run out
-                attempt.kept = len(attempt.updates)
+                attempt.kept = len(attempt.updates) if attempt.failed_at is None else attempt.failed_at
+                self.updater.finite = self.updater.finite if self._unread else True
                 self.abandon()
                 _restore(attempt.start)
             raise
@@ -165,6 +162,8 @@ class Supervisor:
             if self._turn < attempt.kept and attempt.updates[self._turn].name == name:
                 updater.drop(name)
             elif applied := updater.step(name, correction, again, attempt.waits):
+                if updater.finite is False and attempt.failed_at is None:
+                    attempt.failed_at = len(attempt.updates)
                 attempt.updates.append(applied)
             else:
                 continue
@@ -252,7 +251,10 @@ class Supervisor:
         for _ in range(count):
             attempt = self._unread.popleft()
             attempt.loss = next(values)
-            attempt.updates = [each._replace(norm=_finite_or_nan(next(values))) for each in attempt.updates]
+            attempt.updates = [each._replace(norm=next(values)) for each in attempt.updates]
+            attempt.failed_at = next(
+                (n for n, each in enumerate(attempt.updates) if not math.isfinite(each.norm)), None
+            )
             if attempt.failed_at is not None:
                 return self._go_back_to(attempt)
             self._conclude(attempt)
@@ -408,7 +410,3 @@ def _roll_back(updates: Sequence[Applied]) -> None:
     for update in reversed(updates):
         if update.roll_back:
             update.roll_back()
-
-
-def _finite_or_nan(norm: float | None) -> float:
-    return norm if norm is not None and math.isfinite(norm) else math.nan

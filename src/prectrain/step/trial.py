@@ -49,7 +49,7 @@ class Sandbox:
             undo.callback(self.watch.restore)
             undo.enter_context(fresh_gradients([*self.places.tensors, *self.places.large, *self._trained()]))
             undo.enter_context(register_optimizer_step_pre_hook(_drop_gradients))
-            self._install(undo.enter_context(self.weights.strategy.suspended(self.weights.precise)))
+            self._install(undo.enter_context(self.weights.strategy.suspended(self.weights.precise)), undo)
             self._undo = undo.pop_all()
         return self
 
@@ -60,7 +60,7 @@ class Sandbox:
         groups = (group for optimizer in self.weights.optimizers for group in optimizer.param_groups)
         return [*self.weights.params.values(), *(param for group in groups for param in group["params"])]
 
-    def _install(self, gathered: Mapping[Tensor, Tensor]) -> None:
+    def _install(self, gathered: Mapping[Tensor, Tensor], undo: ExitStack) -> None:
         """Replace each parameter that the plan stores in another dtype, or that is sharded, by a stand-in."""
         for prefix, root in self.modules.items():
             for path, module in root.named_modules(prefix=prefix):
@@ -74,6 +74,7 @@ class Sandbox:
                         # cuDNN wants an RNN's weights in one block of memory.
                         self.stand_ins[param] = stand_in(param, value, dtype, copy=isinstance(module, nn.RNNBase))
                         self.watch.follow(self.stand_ins[param])
+                    undo.callback(module._parameters.__setitem__, key, param)
                     module._parameters[key] = self.stand_ins[param]  # type: ignore[assignment]
 
     def leaves(self, params: Iterable[Tensor]) -> list[Tensor]:

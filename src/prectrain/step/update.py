@@ -60,6 +60,7 @@ class Updater:
     def look_again(self) -> None:
         """Follow a change to the parameters' hooks or to the schedulers."""
         self._has_hooks = any(param._post_accumulate_grad_hooks for param in self.params)
+        self.takes_closures = any(update.takes_closure for update in self.updates.values())
         self._schedule_places: dict[str, Places] = {}
 
     @property
