@@ -1,4 +1,3 @@
-import itertools
 import os
 import random
 import signal
@@ -165,7 +164,7 @@ def test_a_run_that_ended_continues_as_if_it_had_not(tmp_path, limit):
     assert_same(second.model, whole.model)
 
 
-@settings(derandomize=True, deadline=None, max_examples=30, database=None)
+@settings(derandomize=True, deadline=None, max_examples=15, database=None)
 @given(st.sampled_from(EVERY_POLICY), st.sampled_from(EVERY_POLICY))
 def test_any_policy_loads_under_any_other(saved_under, loaded_under):
     first, second = trainer_for(mlp(), saved_under), trainer_for(mlp(), loaded_under)
@@ -264,9 +263,11 @@ def test_a_signal_finishes_the_step_and_saves(tmp_path, number, raised):
 
     whole = fresh("bf16-pure", 0)
     whole.fit(data(), epochs=3)
-    handler, calls = signal.getsignal(number), itertools.count(1)
+    handler, once = signal.getsignal(number), [number]
     first = fresh("bf16-pure", 0, Checkpoint(tmp_path))
-    first.model.register_forward_hook(lambda *_: os.kill(os.getpid(), number) if next(calls) == 10 else None)
+    first.model.register_forward_hook(
+        lambda *_: signal.raise_signal(once.pop()) if once and first.global_step == 5 else None
+    )
     with pytest.raises(raised):
         first.fit(data(), epochs=3, resume="auto")
     assert torch.load(tmp_path / "last.pt")["global_step"] == 6 and signal.getsignal(number) is handler

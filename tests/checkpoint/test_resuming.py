@@ -128,10 +128,10 @@ def test_persistent_workers_do_not_make_checkpoints_grow(tmp_path):
     def data():
         return DataLoader(TensorDataset(*classes([4])[0]), 2, shuffle=True, num_workers=1, persistent_workers=True)
 
-    whole, resumed = make(callbacks=[Checkpoint(tmp_path, every=91)]), make()
-    whole.fit(data(), epochs=60)
-    resumed.fit(data(), epochs=60, resume=tmp_path / "step-91.pt")
-    assert (tmp_path / "last.pt").stat().st_size < 1.02 * (tmp_path / "step-91.pt").stat().st_size
+    whole, resumed = make(callbacks=[Checkpoint(tmp_path, every=21)]), make()
+    whole.fit(data(), epochs=16)
+    resumed.fit(data(), epochs=16, resume=tmp_path / "step-21.pt")
+    assert (tmp_path / "last.pt").stat().st_size < 1.02 * (tmp_path / "step-21.pt").stat().st_size
     assert_same(resumed.model, whole.model)
 
 

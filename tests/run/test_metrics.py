@@ -141,3 +141,20 @@ def test_what_eval_step_makes_of_a_metric_stands():
     model, metrics = mlp(), {"accuracy": accuracy, "f1": _f1}
     plain, percent = (trainer_for(model, kind=kind, metrics=metrics).evaluate(classes()) for kind in (Trainer, Percent))
     assert percent == pytest.approx(plain | {"accuracy": 100 * plain["accuracy"]})
+
+
+def test_a_function_gets_lists_by_example_and_outputs_by_name():
+    class Detecting(Trainer):
+        def forward(self, batch):
+            return {"scores": self.model(batch[0]), "gate": batch[0].mean()}
+
+        def compute_loss(self, batch):
+            return self.forward(batch)["scores"].mean()
+
+    def metric(out, boxes, names):
+        return {"boxes": len(boxes), "most": max(map(len, boxes)), "names": len(set(names)), "gate": out["gate"]}
+
+    batches = [(x, [torch.ones(n, 4) for n in range(4)], list(map(str, x[:, 0].tolist()))) for x, _ in classes([4] * 3)]
+    scores = trainer_for(mlp(), kind=Detecting, metrics={"m": metric}).evaluate(batches)
+    assert [scores[f"m/{key}"] for key in ("boxes", "most", "names")] == [12, 3, 12]
+    assert scores["m/gate"] == pytest.approx(torch.cat([batch[0] for batch in batches]).mean().item())

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import sys
 from collections import defaultdict, deque
 
 import numpy as np
@@ -102,3 +103,13 @@ def test_a_module_that_has_no_place_is_refused(tmp_path):
         trainer.load(tmp_path / "last.pt")
     assert trainer.global_step == 0
     Trainer(make().model, device="cpu").load(tmp_path / "last.pt")  # to serve it
+
+
+def test_what_is_no_running_value_is_left_alone(tmp_path):
+    trainer = make()
+    trainer.loop = {"file": sys.stdout}
+    trainer.loop["self"] = trainer.loop
+    trainer.corpus = np.memmap(tmp_path / "corpus", np.uint16, "w+", shape=10**6)
+    trainer.graph = torch.sparse_coo_tensor([[0], [0]], [1.0], (10**6, 10**6), check_invariants=True)
+    trainer.save(tmp_path / "a.pt")
+    assert (tmp_path / "a.pt").stat().st_size < 100_000

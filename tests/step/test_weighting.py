@@ -162,3 +162,15 @@ def test_a_ratio_of_predictions_is_no_count():
     model, batches = mlp(), [(x, (x[:, :3] > n).float()) for n, (x, _) in enumerate(classes([4, 4]))]
     mean = sum(dice(model(x), y).item() for x, y in batches) / 2
     assert trainer_for(model, loss=dice).evaluate(batches)["loss"] == pytest.approx(mean)
+
+
+@pytest.mark.parametrize("options", [{"memory": "min"}, {"precision": "fp16-amp"}], ids=str)
+def test_own_token_means_under_savings_and_half_precision(options):
+    loss, (x, y), model = partial(_sum_by_count, pad=0), padded(0, 4), mlp()
+    expected = plain_loop(model, [(x, y)], SGD, loss)
+    trainer = trainer_for(model, loss=loss, optimizer=SGD, accumulate=2, **options)
+    batches, value = list(zip(x.split(6), y.split(6), strict=True)), loss(model(x), y).item()
+    tolerance = 1e-6 if "memory" in options else 2e-4
+    assert trainer.evaluate(batches)["loss"] == pytest.approx(value, abs=tolerance)
+    trainer.fit(batches)
+    assert_same(model, expected, rtol=0, atol=tolerance)

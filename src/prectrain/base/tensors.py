@@ -65,20 +65,27 @@ def tensors_in(value: object) -> list[Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
-def concatenated(batches: Sequence[Any]) -> Any:
-    """Return one batch with the examples of all. Raise ValueError or RuntimeError if they do not fit together."""
-    first = batches[0]
+def concatenated(batches: Sequence[Any], sizes: Sequence[int]) -> Any:
+    """Return one batch with the examples of all. Raise ValueError or RuntimeError if they do not fit together.
+
+    `sizes` are their numbers of examples. Of a scalar, such as a loss that a model returns, the mean is taken.
+    """
+    first, pairs = batches[0], list(zip(batches, sizes, strict=True))
     if isinstance(first, Tensor):
-        return torch.cat(list(batches)) if first.ndim else first
-    if isinstance(first, list) and all(not isinstance(item, Tensor) for item in first):  # an item for each example
-        return [item for batch in batches for item in batch]
+        return torch.cat(list(batches)) if first.ndim else sum(each * size for each, size in pairs) / sum(sizes)
+    if isinstance(first, list | tuple) and all(len(batch) == size for batch, size in pairs):
+        has_rows = all(
+            any(each.shape[:1] == (size,) for each in tensors_in(item)) for batch, size in pairs for item in batch
+        )
+        if not has_rows:  # an item for each example
+            return [item for batch in batches for item in batch]
     parts = [_parts(batch) for batch in batches]
     if parts[0] is None:
         if any(batch is not first and batch != first for batch in batches):
             raise ValueError(f"cannot concatenate values of type {type(first).__name__}")
         return first
     columns = zip(*((each or {}).values() for each in parts), strict=True)
-    return _rebuild(first, dict(zip(parts[0], map(concatenated, columns), strict=True)))
+    return _rebuild(first, {key: concatenated(column, sizes) for key, column in zip(parts[0], columns, strict=True)})
 
 
 def named_leaves(value: object, name: str = "batch") -> Iterator[tuple[str, object]]:

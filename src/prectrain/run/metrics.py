@@ -238,9 +238,11 @@ class _Function:
     def _on_all(self, batches: Sequence[_Batch]) -> dict[str, float] | None:
         """Return the values on one batch made of all, if the function can be called so."""
         with suppress(Exception):  # whatever the user's function raises for a batch that it was not written for
+            return self._score(_joined(batches)).values
+        with suppress(Exception):
             aligned = _aligned(batches)
             for batch, reshaped in zip(batches, aligned, strict=True):
-                if reshaped is not batch and not _close(self._score(batch).values, self._score(reshaped).values):
+                if reshaped is batch or not _close(self._score(batch).values, self._score(reshaped).values):
                     return None
             return self._score(_joined(aligned)).values
         return None
@@ -289,8 +291,9 @@ def _close(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
 
 def _joined(batches: Sequence[_Batch]) -> _Batch:
     device = next((tensor.device for tensor in tensors_in(batches[-1])), None)  # the host, if any batch is there
-    arguments = map_tensors(lambda tensor: tensor.to(device), [batch.arguments for batch in batches])
-    return _Batch(concatenated(arguments), sum(batch.examples for batch in batches))
+    moved = map_tensors(lambda tensor: tensor.to(device), [batch.arguments for batch in batches])
+    sizes = [batch.examples for batch in batches]
+    return _Batch(tuple(concatenated(column, sizes) for column in zip(*moved, strict=True)), sum(sizes))
 
 
 def _wholes_and_parts(batches: Sequence[_Batch]) -> Iterator[Callable[[], tuple[_Batch, Sequence[_Batch]]]]:

@@ -5,7 +5,7 @@ user changes before resuming takes effect.
 """
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -107,13 +107,14 @@ class _Search:
 
     def __init__(self, engine: Engine) -> None:
         self.namespaces: dict[str, _Namespace] = {}
-        self._optimizers = list(engine.optimizers.values())
+        self._optimizers = set(map(id, engine.optimizers.values()))
         self._device = engine.device
         roots = {**engine.plan.roots, **engine.weights.modules}
         self._saved_modules = {module for root in roots.values() for module in root.modules()}
         self._networks = {module for root in engine.plan.roots.values() for module in root.modules()}
         tensors = (each for root in roots.values() for each in (*root.parameters(), *root.buffers()))
         self._saved_tensors = set(map(id, tensors))
+        self._open: set[int] = set()  # the ids of the containers that are being encoded
         self._seen = {id(engine.owner())}
         for prefix, root in (roots | {"loss_fn": engine.settings.loss_fn}).items():
             self._visit(prefix or "model", root, in_network=False)
@@ -165,37 +166,44 @@ class _Search:
         if type(value) in (bool, int, float, str, type(None)):
             return value
         if isinstance(value, Tensor):
-            is_plain = type(value) in (Tensor, nn.Parameter) and not (
-                value.is_meta or value.is_nested or value.is_quantized
-            )
+            is_dense = value.layout == torch.strided and not (value.is_meta or value.is_nested or value.is_quantized)
+            is_plain = is_dense and type(value) in (Tensor, nn.Parameter)
             if not is_plain or (id(value) in self._saved_tensors and not is_buffer):
                 return _NO_DATA
             is_placed = value.device.type == self._device.type and not isinstance(value, nn.Parameter)
             return {_KIND: "placed", "value": value.detach()} if is_placed else value.detach()
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-            return {_KIND: "array", "value": torch.from_numpy(np.array(value, value.dtype.newbyteorder("=")))}
+        if (type(value) is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufc":  # no memmap
+            array = np.require(value, value.dtype.newbyteorder("="), ["C", "W"])
+            return {_KIND: "array", "value": torch.from_numpy(array)}
         if generator := as_generator(value):
             return self._marked("generator", generator.get_state())
         if _has_state_dict(value):
-            is_saved = isinstance(value, nn.Module | Callback | DataLoader | Dataset) or any(
-                value is each for each in self._optimizers
-            )
+            is_saved = isinstance(value, nn.Module | Callback | DataLoader | Dataset) or id(value) in self._optimizers
             return _NO_DATA if is_saved else self._marked("state_dict", value.state_dict())
-        if isinstance(value, deque | set):
-            return self._marked(
-                "set" if isinstance(value, set) else "deque", list(value), maxlen=getattr(value, "maxlen", None)
-            )
+        if isinstance(value, set):
+            return self._marked("set", list(value))
+        if isinstance(value, deque):
+            return self._marked("deque", list(value), maxlen=value.maxlen)
         if isinstance(value, dict):
-            items = self._encoded(list(value.items()))
-            return _NO_DATA if items is _NO_DATA else {_KIND: "dict", "value": items}
+            items = self._encoded_items(value, value.items())
+            return _NO_DATA if items is None else {_KIND: "dict", "value": items}
         if type(value) in (list, tuple):
-            parts = []
-            for part in value:
-                parts.append(self._encoded(part))
-                if parts[-1] is _NO_DATA:
-                    return _NO_DATA
-            return type(value)(parts)
+            parts = self._encoded_items(value, value)
+            return _NO_DATA if parts is None else type(value)(parts)
         return _NO_DATA
+
+    def _encoded_items(self, container: object, items: Iterable[object]) -> list[object] | None:
+        """Return None if an item is no data, or the container holds itself."""
+        if id(container) in self._open:
+            return None
+        self._open.add(id(container))
+        parts = []
+        for item in items:
+            parts.append(self._encoded(item))
+            if parts[-1] is _NO_DATA:
+                break
+        self._open.remove(id(container))
+        return None if parts and parts[-1] is _NO_DATA else parts
 
     def _marked(self, kind: str, value: object, **options: object) -> object:
         encoded = self._encoded(value)
