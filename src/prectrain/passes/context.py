@@ -45,6 +45,7 @@ class PrecisionContext:
         self.report = report
         self.depth = 0
         self._had_trial = False
+        self._run: PrecisionContext | None = None  # in a trial of the run's own policy, the run's context
         self._settings: ExitStack | None = None  # while they are on
         self._follow(plan, loss)
 
@@ -76,6 +77,7 @@ class PrecisionContext:
         fork = PrecisionContext(plan, Reporter(self.report.strict, plan.roots, quiet=True), self._loss)
         fork.rulebook.kept.has_kept = self.rulebook.kept.has_kept
         fork.rulebook.teachers.run = self.rulebook.teachers
+        fork._run = self if plan.policy == self.plan.policy else None
         return fork
 
     # What the plan does to the calls of modules.
@@ -112,13 +114,18 @@ class PrecisionContext:
             self._module_patches = [(m, key, MethodType(method, m)) for (m, key), method in self._patches.items()]
         return patched([*self._module_patches, *others])
 
+    @property
+    def may_need_scaling(self) -> bool:
+        """Whether a pass or a trial may yet show a gradient in a frozen fp16 module."""
+        return torch.float16 in self.plan.regions.values() and not self.plan.loss_scaling and not self.saw_fp16_gradient
+
     def _noting_gradients(self, call: ModuleCall) -> ModuleCall:
         """Only running a frozen fp16 module shows whether gradients pass through it, as for a perceptual loss."""
 
         def noting(*args: Any, **kwargs: Any) -> Any:
             result = call(*args, **kwargs)
-            if not torch.compiler.is_compiling() and not self.saw_fp16_gradient:
-                self.saw_fp16_gradient = any(tensor.requires_grad for _, tensor in named_tensors(result))
+            if not torch.compiler.is_compiling() and not (context := self._run or self).saw_fp16_gradient:
+                context.saw_fp16_gradient = any(tensor.requires_grad for _, tensor in named_tensors(result))
             return result
 
         return noting
