@@ -28,7 +28,7 @@ from prectrain.run.loader import ResumableLoader, check_batches
 from prectrain.run.loop import Loop, RunLength
 from prectrain.run.metrics import checked_metrics
 from prectrain.run.state import RunState
-from prectrain.step import objective
+from prectrain.step import convert, objective
 from prectrain.step.batch import call_checked
 from prectrain.step.engine import Engine
 
@@ -270,8 +270,7 @@ class Trainer:
 
     def evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
         """Return the loss and each metric, averaged over `batches`."""
-        check_batches("batches", batches)
-        self._engine.check_placed(self.device)
+        _before_inference(self, batches)
         engine = self._engine
         with engine.world.together("evaluate"):
             loader = ResumableLoader(batches, engine.world, engine.settings.rank_data["val"], "evaluation")
@@ -279,8 +278,7 @@ class Trainer:
 
     def predict(self, batches: Iterable[Any]) -> list[Any]:
         """Return the output for each batch, on the CPU, with half precision widened."""
-        check_batches("batches", batches)
-        self._engine.check_placed(self.device)
+        _before_inference(self, batches)
         return evaluation.predict(self, self._engine, batches)
 
     def save(self, path: str | os.PathLike[str], *, trainable_only: bool = False, sharded: bool | None = None) -> None:
@@ -326,6 +324,13 @@ class Trainer:
     @property
     def world_size(self) -> int:
         return self._engine.world.size
+
+
+def _before_inference(trainer: Trainer, batches: Iterable[Any]) -> None:
+    check_batches("batches", batches)
+    trainer._engine.check_placed(trainer.device)
+    if not trainer.global_step:  # a Trainer that never trains must not take the weights' fp32 values with it
+        convert.keep_originals(trainer._engine.weights)
 
 
 # For `diagnose`, `tune` and `export`, which run a Trainer's methods outside its loop.

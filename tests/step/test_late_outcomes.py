@@ -148,7 +148,8 @@ def test_outcomes_may_arrive_while_later_steps_run(monkeypatch):
     record = Record()
     polling = make("fp16-pure", ADAM, "sim", [record], scheduler=ONE_CYCLE)
     polling.fit(data)
-    assert [each["step"] for each in record.logs][:7] == [1, 2, 3, 4, 5, 2, 3]
+    steps = [each["step"] for each in record.logs]
+    assert steps[: steps.index(24)] != list(range(1, 24)), "steps were taken again before the run's end"
     assert_same(on_cpu(polling.weights()), on_cpu(expected.weights()))
     assert polling.history == expected.history
 

@@ -179,7 +179,7 @@ def test_the_error_names_the_module_and_the_direction(policy, forward, direction
 
 
 def test_an_overflow_is_traced_to_the_module_and_a_short_run_does_not_hide_it():
-    trainer = trainer_for(with_module(lambda m, h: h.float() * 1e6), "fp16-amp")
+    trainer = trainer_for(with_module(lambda m, h: h.float() * 1e6), PrecisionPolicy("fp16-amp", audit="off"))
     for call in (trainer.fit, trainer.evaluate, trainer.predict):
         with pytest.raises(PrectrainError, match=r"'head'.*after module 'odd'.*65504"):
             call(classes([4]))
@@ -190,7 +190,7 @@ def test_a_bad_input_is_named(policy, value, message):
     batches = classes()
     batches[2][0][0] = value
     with pytest.raises(PrectrainError, match=rf"step 3.*batch\[0\].*{message}"):
-        trainer_for(nn.Linear(6, 3), policy).fit(batches)
+        trainer_for(nn.Linear(6, 3), PrecisionPolicy(policy, audit="off")).fit(batches)
 
 
 def test_a_good_checkpoint_is_not_replaced_by_a_bad_one(tmp_path):

@@ -82,3 +82,12 @@ def test_code_that_wants_numpy_arrays_is_run_once_and_told_how_to_get_them():
         trainer.fit(data)
     assert trainer.optimizers["model"].state[trainer.model[0].weight]["step"] == 1
     assert trainer_for(mlp(), kind=Keeping).fit(data)[-1]["train/positive"] == 1
+
+
+def test_a_trainer_that_fails_or_only_evaluates_leaves_the_fp32_weights_for_the_next():
+    model = mlp()
+    expected = copy.deepcopy(model)
+    with pytest.raises(PrectrainError, match="scheduler"):
+        trainer_for(model, "bf16-pure", scheduler=1)
+    trainer_for(model, "fp16-pure").evaluate(classes())
+    assert_same(trainer_for(model).model, expected)

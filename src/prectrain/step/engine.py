@@ -32,6 +32,7 @@ from prectrain.passes.outcome import Outcome, Step
 from prectrain.passes.runner import Runner
 from prectrain.passes.settings import Settings
 from prectrain.passes.verification import verify
+from prectrain.precision import originals
 from prectrain.precision.plan import Plan
 from prectrain.precision.savings import Savings
 from prectrain.rules.reporter import Reporter
@@ -76,16 +77,14 @@ class Engine:
         old_names = {param: name for name, param in named_parameters(trained).items()}
         with placing(plan):
             unrounded = convert.convert(plan, trained, trains, world)
-        self.strategy = convert.strategy_for(settings.strategy, plan, world)
-        self.weights = Weights(trained, plan, self.strategy)
-        self.updates = optimizers.make_updates(settings.optimizer, self.weights, old_names, groups, plan)
-        self.optimizers = {name: update.optimizer for name, update in self.updates.items()}
-        if world.size > 1:
-            world.agree("the optimizer", setup.optimizers_to_agree(self.updates))
+        try:
+            self._build_optimizers(plan, trained, old_names, groups)
+        except BaseException:  # a later Trainer starts from the user's own values
+            params = named_parameters(trained)
+            originals.keep({params[name]: value for name, value in unrounded.items()})
+            raise
         self.weights.assign(unrounded)
         self.weights.note_frozen(self.weights.params)
-        self.optimizer_modes = OptimizerModes([each.modes for each in self.updates.values() if each.modes])
-        self.schedules = Schedules(groups.scheduler_for(settings.scheduler), settings.scheduler_interval, self.updates)
         self.scaler = LossScaler(plan.loss_scaling)
         self.updater = Updater(self.weights, self.schedules, self.scaler)
         self.report = Reporter(plan.policy.repair == "strict", plan.roots)
@@ -103,6 +102,19 @@ class Engine:
         self.supervisor, self.memory, self.auditor = Supervisor(proxy), Planner(proxy), Auditor(proxy)
         self.auditor.start()
         convert.advise_on_fp8(plan, bool(settings.compile))
+
+    def _build_optimizers(
+        self, plan: Plan, trained: Mapping[str, nn.Module], old_names: Mapping[Tensor, str], groups: Groups
+    ) -> None:
+        settings = self.settings
+        self.strategy = convert.strategy_for(settings.strategy, plan, self.world)
+        self.weights = Weights(trained, plan, self.strategy)
+        self.updates = optimizers.make_updates(settings.optimizer, self.weights, old_names, groups, plan)
+        self.optimizers = {name: update.optimizer for name, update in self.updates.items()}
+        if self.world.size > 1:
+            self.world.agree("the optimizer", setup.optimizers_to_agree(self.updates))
+        self.optimizer_modes = OptimizerModes([each.modes for each in self.updates.values() if each.modes])
+        self.schedules = Schedules(groups.scheduler_for(settings.scheduler), settings.scheduler_interval, self.updates)
 
     # What the loop calls.
 

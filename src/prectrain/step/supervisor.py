@@ -73,7 +73,6 @@ class Attempt:
     listener: Listener | None = None
     waits: bool = True  # whether the host waits for the outcome
     kept: int = 0  # the number of its updates that an earlier try has applied, as a GAN's first one
-    searched: bool = False  # whether an earlier try has had the rules look for an overflow
     start: Sequence[Savepoint] = ()
     updates: list[Applied] = field(default_factory=list)
     failed_at: int | None = None  # the first of those that the host knows to have been skipped
@@ -290,11 +289,11 @@ class Supervisor:
             self.updater.discard()
         self.updater.finite, attempt.kept = True, attempt.failed_at or 0
         bad_loss = any(engine.world.gather(attempt.has_bad_loss))
-        engine.context.after_non_finite(routine=self.scaler.enabled and not bad_loss)
+        engine.context.raise_for_bad_ids()
         end = [Savepoint(each.places) for each in attempt.start]
         _restore(attempt.start)
         try:
-            if step and self._find_cure(attempt, step, bad_loss):
+            if step and self._find_cure(step, bad_loss):
                 end = []
                 return True
             self._give_up(attempt, bad_loss)
@@ -304,17 +303,12 @@ class Supervisor:
                 ended.restore()
                 started.restore_non_finite()
 
-    def _find_cure(self, attempt: Attempt, step: Step, bad_loss: bool) -> bool:
-        """A lower loss scale, a repair of an overflow in the forward pass, or more layers in fp32."""
+    def _find_cure(self, step: Step, bad_loss: bool) -> bool:
+        """A lower loss scale, or more layers in fp32."""
         engine, scaler = self.engine, self.scaler
         if scaler.enabled and not bad_loss and (scale := highest_finite(scaler.value, partial(self._is_finite, step))):
             scaler.set(scale)
             return True
-        if not attempt.searched:
-            attempt.searched = True
-            engine.context.after_non_finite(routine=False)
-            if any(engine.world.gather(engine.context.needs_eager(training=True))):
-                return True
         return engine.auditor.cure(step)
 
     def _is_finite(self, step: Step, scale: float) -> bool:

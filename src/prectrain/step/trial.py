@@ -50,6 +50,7 @@ class Sandbox:
             undo.enter_context(fresh_gradients([*self.places.tensors, *self.places.large, *self._trained()]))
             undo.enter_context(register_optimizer_step_pre_hook(_drop_gradients))
             self._install(undo.enter_context(self.weights.strategy.suspended(self.weights.precise)), undo)
+            undo.enter_context(fresh_gradients(self.stand_ins.values()))  # a hook would keep the Trainer for good
             self._undo = undo.pop_all()
         return self
 
