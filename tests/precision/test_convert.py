@@ -11,6 +11,7 @@ from torch import nn
 from toys import ADAM, POLICIES, Net, assert_same, classes, mlp, trainer_for
 
 from prectrain import PrecisionPolicy, PrectrainError, Trainer
+from prectrain.base import device
 
 VIEWS = {
     "whole": lambda w: w,
@@ -94,6 +95,16 @@ def test_a_frozen_layer_comes_back_under_amp_in_its_memory_format():
         Trainer(model, precision=policy)
     assert_same(model, exact)
     assert model.weight.stride() == exact.weight.stride()
+
+
+def test_the_fp32_values_of_an_rnn_whose_weights_are_packed_into_one_buffer(monkeypatch):
+    monkeypatch.setattr(device, "uses_cudnn", lambda tensor: True)
+    monkeypatch.setattr(torch, "_cudnn_rnn_flatten_weight", lambda ws, *_: pack(nn.utils.parameters_to_vector(ws), ws))
+    model, pack = nn.GRU(4, 4), nn.utils.vector_to_parameters
+    exact = copy.deepcopy(model)
+    for policy in ("bf16-pure", "bf16-pure", "fp32"):
+        Trainer(model, precision=policy)
+    assert_same(model, exact)
 
 
 def test_what_was_written_after_the_cast_stands():

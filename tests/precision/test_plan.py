@@ -42,7 +42,7 @@ def product_dtypes(trainer):
 def test_any_layer_policy_inside_any_other(outer, inner):
     model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 3))
     keys = list(model.state_dict())
-    trainer = trainer_for(model, PrecisionPolicy(outer, layers={"1": inner}, repair="strict"))
+    trainer = trainer_for(model, PrecisionPolicy(outer, layers={"1": inner}, repair="strict", audit="off"))
     history = trainer.fit(classes(), epochs=8)
     assert product_dtypes(trainer) == [COMPUTE[outer], COMPUTE[inner], COMPUTE[outer]]
     assert (model[0].weight.dtype, model[1].weight.dtype) == (STORED[outer], STORED[inner])

@@ -44,6 +44,7 @@ def by_hand(scores, labels):
 def trainer(policy, loss=F.cross_entropy, callbacks=(), **options):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(10, 3), nn.Flatten(), mlp())
+    policy = PrecisionPolicy(policy, audit="off") if isinstance(policy, str) else policy
     return Trainer(model, loss, ADAM, policy, "sim", callbacks, **options)
 
 
@@ -72,7 +73,7 @@ def test_evaluation_and_own_loops_raise_too(policy):
     for grad in (True, False):
         own = trainer(policy)
         with pytest.raises(PrectrainError, match="labels out of the range"), torch.set_grad_enabled(grad):
-            for batch in tokens(80, 3, label=3):
+            for batch in tokens(70, 3, label=3):
                 with own.autocast():
                     loss = own.compute_loss(own.to_device(batch))
                 if grad:

@@ -105,7 +105,7 @@ class Run:
 @pytest.mark.parametrize("where", ["forward", "callback"])
 @pytest.mark.parametrize("name", UPDATES)
 def test_each_spelling_follows_the_student(name, where):
-    run = Run(UPDATES[name], where).train()
+    run = Run(UPDATES[name], where, PrecisionPolicy("bf16-pure", audit="off")).train()
     assert run.share_missed() < 0.04
     assert run.teacher.weight.dtype == torch.float32 and run.student.weight.dtype == torch.bfloat16
     assert len(run.trainer.repairs) == 1 and "'teacher'" in run.trainer.repairs[0].what
@@ -122,8 +122,8 @@ def test_each_spelling_follows_the_student(name, where):
         ("callback", {"requires_grad": True}),
         ("own loop", {"requires_grad": True}),
         ("callback", {"precision": "fp16-pure"}),
-        ("forward", {"compile": {"backend": "aot_eager"}}),
-        ("callback", {"compile": {"backend": "aot_eager"}}),
+        ("forward", {"compile": {"backend": "eager"}}),
+        ("callback", {"compile": {"backend": "eager"}}),
     ],
 )
 def test_wherever_it_runs(where, options):

@@ -22,7 +22,7 @@ def available_devices() -> list[str]:
 
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:
-    """Return the device that `name` asks for, or refuse with those that there are."""
+    """Return the device that `name` asks for, or raise with those that there are."""
     word = str(name).strip().lower()
     if word == "auto":
         word = "cuda" if torch.cuda.is_available() else available_devices()[0]
@@ -48,7 +48,7 @@ def _choices() -> str:
 
 
 def require_dtype(device: torch.device, dtype: torch.dtype) -> None:
-    """Refuse a dtype that `device` cannot compute in. Autocast would only warn and turn itself off."""
+    """Raise for a dtype that `device` cannot compute in. Autocast would only warn and turn itself off."""
     reason = None
     if dtype == torch.bfloat16 and device.type == "cuda":
         with torch.cuda.device(device):

@@ -27,7 +27,7 @@ def is_native(device: torch.device) -> bool:
 
 
 def is_emulated(device: torch.device, emulate: str) -> bool:
-    """Return whether fp8 is emulated on `device`, or refuse it if it can run neither way."""
+    """Return whether fp8 is emulated on `device`, or raise if it can run neither way."""
     emulated = emulate == "always" or (device.type == "cpu" and emulate == "auto")
     if device.type == "mps" or not (emulated or is_native(device)):
         raise PrectrainError(

@@ -19,7 +19,7 @@ from prectrain.base.modules import storage_of
 
 _IN_MEMORY = 2**22  # bytes, below which no file is made
 
-_records = WeakIdKeyDictionary()  # by storage: a Record, or None where an optimizer keeps the precision
+_records = WeakIdKeyDictionary()  # by storage and offset: a Record, or None where an optimizer keeps the precision
 
 
 class _File:
@@ -59,7 +59,7 @@ def write(params: Iterable[Tensor], read: Callable[[Tensor], Tensor]) -> dict[Te
 def attach(param: Tensor, record: Record | None) -> None:
     """Note that `param` was rounded, from the values in `record` if there is one."""
     if (storage := storage_of(param)) is not None:
-        _records[storage] = record
+        _records.setdefault(storage, {})[param.storage_offset()] = record
 
 
 def keep(values: Mapping[Tensor, Tensor]) -> None:
@@ -73,16 +73,20 @@ def was_rounded(tensor: Tensor) -> bool:
     return (storage := storage_of(tensor)) is not None and storage in _records
 
 
+def record_of(param: Tensor) -> Record | None:
+    return _records[param.untyped_storage()].get(param.storage_offset()) if was_rounded(param) else None
+
+
 def has(param: Tensor) -> bool:
     """Whether `of` may return a value. This reads nothing."""
-    return was_rounded(param) and _records[param.untyped_storage()] is not None
+    return record_of(param) is not None
 
 
 def of(param: Tensor) -> Tensor | None:
     """Return the fp32 value of a rounded parameter, on its device, unless it has been written to since."""
-    if not has(param):
+    if (record := record_of(param)) is None:
         return None
-    value = _records[param.untyped_storage()].read().to(param.device)
+    value = record.read().to(param.device)
     if value.shape == param.shape and torch.equal(value.to(param.dtype), param.detach()):
         return torch.empty_like(param, dtype=torch.float32).copy_(value)  # in its memory format
     attach(param, None)

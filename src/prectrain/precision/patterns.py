@@ -1,4 +1,4 @@
-"""The patterns of a policy's `layers`: matching them, and writing those that widen given layers."""
+"""The patterns of a policy's `layers`: matching them, and writing those that put given layers in fp32."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -53,12 +53,12 @@ def widened_policy(
 
     for name, root in roots.items():
         visit(name, root, 0, False, "fp32" if "" in layers else None)
-    if "" in layers:  # the model has no name, so it is the default that widens
+    if "" in layers:  # the model has no name, so it is the default that becomes fp32
         return replace(policy, name="fp32", layers=added)
     kept = {pattern: name for pattern, name in policy.layers.items() if pattern not in added}
     return replace(policy, layers=kept | added)
 
 
 def _has_work(module: nn.Module) -> bool:
-    """An activation or a dropout follows its input's dtype, so no entry has to keep it narrow."""
+    """An activation or a dropout follows its input's dtype, so no entry has to keep it in half precision."""
     return not is_stock(module) or next(module.parameters(), None) is not None

@@ -85,7 +85,7 @@ class Plan:
         """Return the plan in which the modules named in `layers` are in fp32.
 
         Args:
-            apart: modules that stay as they are even where their parent widens.
+            apart: modules that stay as they are even where their parent goes to fp32.
             bf16: fp8 layers that go back to bf16.
         """
         policy = widened_policy(self.policy, self.roots, self.fp8_layers, layers, apart, bf16)

@@ -1,1 +1,1 @@
-"""Making the user's code hold under a policy: repairing calls, and finding what rounding has damaged."""
+"""The rules that each torch call of a step passes through: the policy's own casts, and the repairs."""

@@ -260,7 +260,7 @@ class Teachers(RuleSet):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "widened": list(self.upcast),
+            "widened": list(self.upcast),  # the key in stored checkpoints
             "due": sorted(self._due),
             "passes": self._passes,
             "last_write": dict(self._last_write),

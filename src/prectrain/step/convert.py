@@ -57,12 +57,12 @@ def convert(
     half = {name: p for name, p in params.items() if dtypes.get(p) in HALF and not nn.parameter.is_lazy(p)}
     unrounded = {name: _best_value(p).detach() for name, p in half.items() if trains and p.requires_grad}
     rounded = {name: p for name, p in half.items() if p.dtype not in HALF or originals.was_rounded(p)}
-    untrained = [p for name, p in rounded.items() if name not in unrounded and storage_of(p) is not None]
-    changing = [p for p in untrained if (p.dtype, p.device) != (dtypes[p], plan.device)]
-    records = originals.write(dict.fromkeys(changing), _best_value)
+    untrained = {p: originals.record_of(p) for name, p in rounded.items() if name not in unrounded}
+    changing = [p for p in untrained if p.dtype != dtypes[p] and storage_of(p) is not None]
+    records = untrained | originals.write(changing, _best_value)
     _place(modules, dtypes, plan.device)
     for name, param in _named_parameters(modules).items():  # a move between unlike backends makes new ones
-        if name in rounded and (rounded[name] in records or name in unrounded):
+        if name in rounded:
             originals.attach(param, records.get(rounded[name]))
     return unrounded
 
