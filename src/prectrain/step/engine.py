@@ -206,6 +206,10 @@ class Engine:
         if not is_lazy and (self.runner.unverified or self.auditor.is_due):  # a trial could not undo taking a shape
             self.synchronize()
             self._adopt_additions()
+            if self.context.may_need_scaling:  # only a pass shows whether gradients go through a frozen fp16 module
+                self.trial(step, self.plan)
+                if any(self.world.gather(self.context.saw_fp16_gradient)):
+                    self._set_plan(replace(self.plan, loss_scaling=True))
             if self.runner.unverified and (plan := verify(step, self.runner, self.trial, self.world)):
                 self.rebuild(plan)
             self.auditor.before_step(step)
