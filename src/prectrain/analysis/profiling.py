@@ -22,6 +22,7 @@ from prectrain.base.device import has_native_kernels
 from prectrain.base.errors import PrectrainError, whole_number
 from prectrain.base.memory import format_bytes
 from prectrain.base.modules import patched
+from prectrain.base.torch_internals import no_torch_function
 from prectrain.memory.measure import Meter, held_bytes
 from prectrain.precision.plan import Plan
 from prectrain.run.callback import Callback
@@ -173,7 +174,7 @@ class _PhaseMeter(Meter):
         phase, name = self.phases.open[-1], func.__name__.partition(".")[0]
         self.peaks[phase] = max(self.peaks[phase], self.live)
         if phase in ("forward", "backward") and name not in _COPIES and not getattr(func, "is_view", False):
-            with torch._C.DisableTorchFunction():
+            with no_torch_function():
                 floats = [each for each in tree_leaves(args) if isinstance(each, Tensor) and each.is_floating_point()]
                 if floats and all(each.dtype == torch.float32 for each in floats):
                     self.calls[name] += 1

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from prectrain.base.memory import is_out_of_memory
 from prectrain.base.modules import Patch, dotted, forward_of
 from prectrain.base.randomness import random_state, set_random_state
-from prectrain.base.tensors import named_tensors
+from prectrain.base.tensors import tensors_in
 
 Forward = Callable[..., Any]
 
@@ -207,7 +207,7 @@ def _blaming(name: str, survey: Survey | None) -> Iterator[None]:
 
 def _sample(output: object) -> list[Tensor]:
     with torch.no_grad():
-        tensors = [tensor for _, tensor in named_tensors(output) if type(tensor) is Tensor and tensor.requires_grad]
+        tensors = [tensor for tensor in tensors_in(output) if type(tensor) is Tensor and tensor.requires_grad]
         dense = (tensor.flatten() for tensor in tensors if tensor.layout == torch.strided and not tensor.is_nested)
         return [flat[:: len(flat) // _SAMPLE | 1].abs().float().nan_to_num(0, 0, 0) for flat in dense]
 

@@ -56,6 +56,12 @@ def explained(
     elif settings.memory == "off":
         advice.append(f"half the batch size with accumulate={2 * settings.accumulate}")
     advice += _smaller_policies(plan, training)
+    if (
+        training
+        and plan.policy.state != "8bit"
+        and any(isinstance(each, torch.optim.Adam) for each in weights.optimizers)
+    ):
+        advice.append("precision.state=8bit, which keeps each of Adam's moments in a byte")
     if training and settings.cuda_graph and plan.device.type == "cuda":
         advice.append("cuda_graph=False, since a graph keeps memory of its own")
     if training and weights.strategy.world.size > 1 and not weights.strategy.shards:
@@ -82,8 +88,6 @@ def _smaller_policies(plan: Plan, training: bool) -> list[str]:
         fixes.append(f"precision=bf16-pure, which halves {halved}")
     elif training and policy.update in ("auto", "kahan", "master"):
         fixes.append("precision.update=stochastic, which keeps nothing beside the weights")
-    if training and policy.state != "8bit":
-        fixes.append("precision.state=8bit, which keeps each of Adam's moments in a byte")
     return fixes
 
 

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from prectrain.base.tensors import widen
+from prectrain.base.torch_internals import no_torch_function, view_base
 
 _FEWEST_CLASSES = 1000
 _MOST_HEADS = 3  # of one width. More linear layers than that are in repeated blocks
@@ -140,13 +141,13 @@ class ChunkedLoss(TorchFunctionMode):
         copies: dict[int, Tensor] = {}
 
         def own(tensor: Tensor) -> Tensor:
-            if not isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
+            if not isinstance(view_base(tensor), nn.Parameter):
                 return tensor
             if id(tensor) not in copies:
                 copies[id(tensor)] = tensor.clone()
             return copies[id(tensor)]
 
-        with torch._C.DisableTorchFunction(), torch.enable_grad():
+        with no_torch_function(), torch.enable_grad():
             for logits in self._pending():
                 logits.call = tree_map_only(Tensor, own, logits.call)
                 logits.formula = logits.formula._replace(shared=tuple(map(own, logits.formula.shared)))
@@ -198,7 +199,7 @@ class Logits(Tensor):
         kwargs = kwargs or {}
         given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Logits)]
         if all(each.value is None for each in given):
-            with torch._C.DisableTorchFunction():
+            with no_torch_function():
                 result = func(*args, **kwargs) if func in _METADATA else _deferred(given[0], (func, args, kwargs))
             if result is not NotImplemented:
                 return result
@@ -344,7 +345,7 @@ def _loss(func: Callable[..., Tensor], arguments: inspect.BoundArguments) -> Any
 @contextmanager
 def _plainly(like: Tensor) -> Iterator[None]:
     """Run a formula as it stands: the policy had its say when each call was made."""
-    with torch._C.DisableTorchFunction(), torch.autocast(like.device.type, enabled=False):
+    with no_torch_function(), torch.autocast(like.device.type, enabled=False):
         yield
 
 

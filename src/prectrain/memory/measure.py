@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from prectrain.base.memory import format_bytes
-from prectrain.base.tensors import local_part, named_tensors
+from prectrain.base.tensors import local_part, tensors_in
+from prectrain.base.torch_internals import no_torch_function
 from prectrain.optim.weights import Weights
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import HALF
@@ -39,12 +40,12 @@ class Meter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunction():
+        with no_torch_function():
             given = _storages(tree_leaves((args, kwargs)), self.device)
             if self.limit is not None:
                 self._look_ahead(func, args, kwargs, sum(storage.nbytes() for storage in given.values()))
         result = func(*args, **kwargs)
-        with torch._C.DisableTorchFunction():
+        with no_torch_function():
             for key, storage in _storages(tree_leaves(result), self.device).items():
                 if key not in given and key not in self._storages:
                     self._follow(key, storage)
@@ -106,7 +107,7 @@ def held_bytes(plan: Plan, weights: Weights) -> dict[str, int]:
     states = [dict(optimizer.state) for optimizer in weights.optimizers]
     return {
         "weights": tensor_bytes([*weights.params.values(), *frozen, *buffers]),
-        "optimizer state": tensor_bytes(tensor for _, tensor in named_tensors(states)),
+        "optimizer state": tensor_bytes(tensors_in(states)),
         "compensation or master weights": tensor_bytes(weights.extra.values()),
     }
 

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from prectrain.base.randomness import random_state, set_random_state
 from prectrain.base.tensors import count_examples, map_tensors, named_tensors
+from prectrain.base.torch_internals import NormBase
 from prectrain.passes.outcome import MicroBatch, Outcome, Step
 from prectrain.precision.plan import Plan
 from prectrain.precision.savings import Savings
@@ -163,8 +164,9 @@ def difference(whole: Outcome, parts: Outcome, plan: Plan, training: bool, draws
     modules = {name: each for prefix, root in plan.roots.items() for name, each in root.named_modules(prefix=prefix)}
     if name := _furthest(whole.buffers, parts.buffers, tolerance, negligible=0.0):
         layer = name.rpartition(".")[0]
-        if isinstance(modules.get(layer), torch.nn.modules.batchnorm._BatchNorm):
-            return f"the BatchNorm {layer!r} is in training mode, and takes its statistics from the whole batch"
+        if isinstance(modules.get(layer), NormBase):
+            kind = "InstanceNorm" if "Instance" in type(modules[layer]).__name__ else "BatchNorm"
+            return f"the {kind} {layer!r} is in training mode, and takes its statistics from the whole batch"
         return f"each part would write to {name!r} anew"
     coupled = "so the examples of a batch depend on each other, as with a contrastive loss or batch statistics"
     if draws:

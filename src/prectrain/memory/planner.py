@@ -2,11 +2,11 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ContextDecorator, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -57,6 +57,13 @@ class Host(Protocol):
     def set_savings(self, savings: Savings) -> None: ...
 
 
+class _Tried(NamedTuple):
+    """The savings with which a step of some size fits in fp32, or None if none do."""
+
+    size: list[int]
+    savings: Savings | None
+
+
 @dataclass
 class _Choice:
     """What is settled for training, for evaluation or for prediction. They are apart, so none affects the others.
@@ -66,7 +73,8 @@ class _Choice:
         expected: the bytes that the run was then expected to hold between steps.
         steps: how many have been taken since.
         upcoming: the step that has been prepared and not yet taken.
-        for_trials: by a step's method and size, the savings with which it fits in fp32, or None if none do.
+        is_short: whether a trial has run out of memory.
+        for_trials: by the name of a step's method.
     """
 
     savings: Savings = _NOTHING
@@ -74,7 +82,8 @@ class _Choice:
     expected: int = 0
     steps: int = 0
     upcoming: Step | None = None
-    for_trials: dict[tuple[object, ...], Savings | None] = field(default_factory=dict)
+    is_short: bool = False
+    for_trials: dict[str, _Tried] = field(default_factory=dict)
 
 
 class _Parts:
@@ -154,7 +163,7 @@ class Planner:
                 with self._limit:
                     if step.training:
                         return attempt()
-                    with self._together(step):  # no update follows, at which the ranks would meet
+                    with _together(self._world(step)):  # no update follows, at which the ranks would meet
                         return attempt()
             except Exception as error:
                 if step.training and self.host.updated:
@@ -171,7 +180,7 @@ class Planner:
     def _cause(self, step: Step, failure: list[Exception]) -> str:
         """Tell the other ranks of an error, and raise it. But if some rank has run out of memory, return how."""
         try:
-            with self._together(step):
+            with _together(self._world(step)):
                 raise failure.pop()  # no name may keep it, since its traceback holds the activations
         except OutOfMemory as error:
             cause = errors.first_line(error)
@@ -179,11 +188,6 @@ class Planner:
             raise self._explained(step, cause, "while other ranks were in a collective that cannot be withdrawn")
         gc.collect()
         return cause
-
-    @contextmanager
-    def _together(self, step: Step) -> Iterator[None]:
-        with self._world(step).together("a step"), errors.as_out_of_memory():
-            yield
 
     def _size_of(self, step: Step) -> list[int]:
         """Return the figures with which a step's memory grows."""
@@ -194,20 +198,18 @@ class Planner:
 
     def _is_untried(self, step: Step, choice: _Choice) -> bool:
         size = self._size_of(step)
-        untried = not any(
-            all(new <= old * _GROWTH for new, old in zip(size, each, strict=True)) for each in choice.sizes
-        )
+        untried = not any(_is_within(size, each) for each in choice.sizes)
         if choice.steps == 2:  # before the first update, the optimizer's state could only be estimated
             untried |= self._search(step).footprint.held > choice.expected * _GROWTH
         return any(flag for (flag,) in self._world(step).exchange([untried]))
 
     # Choosing.
 
-    def _search(self, step: Step, plan: Plan | None = None) -> Search:
+    def _search(self, step: Step, plan: Plan | None = None, world: World | None = None) -> Search:
         footprint = footprint_of(self.host.plan, self.host.weights, step.training)
         room = None if self._budget is None else self._budget - footprint.held
-        blocks = list(self._parts.blocks)
-        return Search(self._shared_trial, step, plan or self.host.plan, self._world(step), blocks, footprint, room)
+        plan, world, blocks = plan or self.host.plan, world or self._world(step), list(self._parts.blocks)
+        return Search(partial(self._shared_trial, world), step, plan, world, blocks, footprint, room)
 
     def _choose(self, step: Step, choice: _Choice, cause: str | None = None, has_failed: bool = False) -> None:
         """Settle on savings that fit. `cause` is the device's error. If the step `has_failed` before, save more."""
@@ -271,7 +273,7 @@ class Planner:
         if cause is None and self._budget and (least := search.least()) is not None:
             fixes.append(f'memory="{errors.rounded_up(search.footprint.held + least)}", the least that would do')
         if failure.examples:
-            fixes.append(f"a batch size of {failure.examples}, with accumulate to make up for it. That is another step")
+            fixes.append(f"a batch size of {failure.examples} with a larger accumulate, which may train differently")
         over_budget = cause is None and self._budget
         first = f"memory={self._setting!r} cannot be met." if over_budget else cause or "No trial of the step fits."
         split = f". The batch cannot be split, since {failure.obstacle}" if failure.obstacle else ""
@@ -294,39 +296,59 @@ class Planner:
             savings = replace(self._trying[0] if self._trying else choice.savings, micro_batches=1, shared_draws=False)
         elif options.get("compiled"):  # this one is to run as the step does
             savings = choice.savings
-        elif self._budget or self._setting == "min" or choice.savings:
-            savings = self._savings_for_trials(step, choice)
+        elif self._saves_in_trials(choice):
+            savings = self._savings_for_trials(step, choice, self._world(step))
         else:
-            try:
-                return self._run_trial(step, plan, _NOTHING, None, **options)
-            except Exception as error:
-                can_retry = self._setting == "auto" and self.host.world.size == 1 and not options.get("around")
-                if not (can_retry and is_out_of_memory(error)):
-                    raise
-            savings = self._savings_for_trials(step, choice)
+            return self._rescued_trial(step, plan, options)
         return self._run_trial(step, plan, savings, None, **options)
 
-    def _savings_for_trials(self, step: Step, choice: _Choice) -> Savings:
+    def save_in_trials(self, step: Step) -> bool:
+        """Call this on every rank once a trial has run out of memory. Return whether later ones will need less."""
+        choice = self._choice(step)
+        helps = self._setting == "auto" and not self._saves_in_trials(choice)
+        choice.is_short |= helps
+        return helps
+
+    def _saves_in_trials(self, choice: _Choice) -> bool:
+        return self._setting not in ("auto", "off") or bool(choice.savings) or choice.is_short
+
+    def _rescued_trial(self, step: Step, plan: Plan, options: Mapping[str, Any]) -> Outcome:
+        """Run a trial with no savings, and if it runs out of memory, again with some."""
+        if self._setting == "off" or isinstance(options.get("around"), ContextDecorator):  # which is for one use
+            return self._run_trial(step, plan, _NOTHING, None, **options)
+        world = self.host.world if self.host.weights.strategy.shards else World()  # each trial gathers the shards
+        with suppress(OutOfMemory), _together(world):
+            return self._run_trial(step, plan, _NOTHING, None, **options)
+        savings = self._savings_for_trials(step, replace(self._choice(step), for_trials={}), world)
+        return self._run_trial(step, plan, savings, None, **options)
+
+    def _savings_for_trials(self, step: Step, choice: _Choice, world: World) -> Savings:
         plan, real = self.host.plan, choice.upcoming
         if real and not plan.halves and (choice.savings or choice.sizes):
             return choice.savings
         step = real or step
-        if (key := (getattr(step.method, "__qualname__", ""), *self._size_of(step))) not in choice.for_trials:
-            search = self._search(step, plan.under(PrecisionPolicy(repair=plan.policy.repair)))
-            footprint = search.footprint._replace(gradients={}, summed={}, update=0)  # a trial keeps only samples
-            # Outside a run's steps, as for `tune`, a result is worth more than keeping to the size.
-            search = replace(search, footprint=footprint, room=search.room if real else None)
-            is_least = self._setting == "min" or (self._budget and not real)
-            try:
-                choice.for_trials[key] = (search.smallest() if is_least else search.most()).savings
-            except DoesNotFit:
-                choice.for_trials[key] = None
-        if (savings := choice.for_trials[key]) is None:
+        size, method = self._size_of(step), getattr(step.method, "__qualname__", "")
+        is_known = method in choice.for_trials and _is_within(size, choice.for_trials[method].size)
+        if not all(flag for (flag,) in world.exchange([is_known])):
+            choice.for_trials[method] = _Tried(size, self._fitting_in_fp32(step, world, is_real=real is not None))
+        if (savings := choice.for_trials[method].savings) is None:
             raise OutOfMemory(f"A trial of the step in fp32 does not fit, with memory={self._setting!r}.")
         return savings
 
-    def _shared_trial(self, step: Step, plan: Plan, survey: Survey | None, **options: Any) -> Outcome:
-        with self._together(step):
+    def _fitting_in_fp32(self, step: Step, world: World, is_real: bool) -> Savings | None:
+        """Outside a run's real steps, as for `tune`, a result is worth more than keeping to a size."""
+        plan = self.host.plan
+        search = self._search(step, plan.under(PrecisionPolicy(repair=plan.policy.repair)), world)
+        footprint = search.footprint._replace(gradients={}, summed={}, update=0)  # a trial keeps only samples
+        search = replace(search, footprint=footprint, room=search.room if is_real else None)
+        try:
+            is_least = self._setting == "min" or (self._budget and not is_real)
+            return (search.smallest() if is_least else search.most()).savings
+        except DoesNotFit:
+            return None
+
+    def _shared_trial(self, world: World, step: Step, plan: Plan, survey: Survey | None, **options: Any) -> Outcome:
+        with _together(world):
             return self._run_trial(step, plan, plan.savings, survey, **options)
 
     def _run_trial(self, step: Step, plan: Plan, savings: Savings, survey: Survey | None, **options: Any) -> Outcome:
@@ -394,3 +416,14 @@ class Planner:
             sizes = [list(size) for size in state["sizes"]]
             self._choices[_TRAINING] = _Choice(sizes=sizes, expected=state["expected"], steps=state["steps"])
             self._adopt(self._choices[_TRAINING], savings)
+
+
+@contextmanager
+def _together(world: World) -> Iterator[None]:
+    """If the block runs out of memory on any rank, raise `OutOfMemory` on all."""
+    with world.together("a step"), errors.as_out_of_memory():
+        yield
+
+
+def _is_within(size: Sequence[int], tried: Sequence[int]) -> bool:
+    return all(new <= old * _GROWTH for new, old in zip(size, tried, strict=True))

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from prectrain.base.memory import is_out_of_memory
 from prectrain.base.randomness import random_state
-from prectrain.base.tensors import count_examples, is_finite, map_tensors, named_tensors
+from prectrain.base.tensors import count_examples, is_finite, map_tensors, tensors_in
+from prectrain.base.torch_internals import no_torch_function
 from prectrain.memory.blocks import Survey
 from prectrain.memory.measure import Footprint, Meter
 from prectrain.memory.micro_batches import Rows, difference
@@ -236,7 +237,7 @@ class Search:
 
 
 def count_elements(batch: object) -> int:
-    return sum(tensor.numel() for _, tensor in named_tensors(batch))
+    return sum(tensor.numel() for tensor in tensors_in(batch))
 
 
 def _rank(savings: Savings) -> tuple[int, int, bool]:
@@ -254,5 +255,5 @@ def _some_of(name: str, grad: Tensor) -> Tensor:
 
 
 def _random_state(device: torch.device) -> object:
-    with torch._C.DisableTorchFunction():
+    with no_torch_function():
         return map_tensors(Tensor.tolist, random_state(device))
