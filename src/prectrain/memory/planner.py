@@ -223,9 +223,9 @@ class Planner:
         except DoesNotFit as failure:
             raise self._refusal(search, failure, cause) from None
         choice.expected, choice.for_trials = search.footprint.held + search.footprint.coming, {}
-        if fit.savings != choice.savings or ran_out:
-            self._adopt(choice, fit.savings)
+        if ran_out or (step.training and fit.savings and fit.savings != choice.savings):
             self._announce(search, fit, ran_out)
+        self._adopt(choice, fit.savings)
 
     def _recheck(self, step: Step, choice: _Choice) -> None:
         """A term of the loss that couples the examples may come in late, or show only on some batches."""
@@ -349,7 +349,11 @@ class Planner:
 
     def _shared_trial(self, world: World, step: Step, plan: Plan, survey: Survey | None, **options: Any) -> Outcome:
         with _together(world):
-            return self._run_trial(step, plan, plan.savings, survey, **options)
+            try:
+                return self._run_trial(step, plan, plan.savings, survey, **options)
+            finally:
+                if self.host.weights.strategy.shards:  # a rank that fails alone soon closes the group that FSDP holds
+                    world.exchange(())
 
     def _run_trial(self, step: Step, plan: Plan, savings: Savings, survey: Survey | None, **options: Any) -> Outcome:
         with patched([(self, "_trying", (savings, survey))]), self._limit:
