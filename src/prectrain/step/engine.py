@@ -218,7 +218,8 @@ class Engine:
             known = {*self._known(), *(param for root in self.plan.roots.values() for param in root.parameters())}
             if not is_lazy and (strays := setup.stray_parameters(self.owner(), known)):
                 self.trial(step, self.plan, around=setup.refusing_gradients(strays))
-            self.saver.look_again(Places.of([*self._roots(), *self.plan.roots.values()], self.device))
+            roots, callbacks = [*self._roots(), *self.plan.roots.values()], self.owner().callbacks
+            self.saver.look_again(Places.of(roots, self.device, without=callbacks))  # they hear of each try
 
     def _survey(self, number: int) -> None:
         """Look for what the user's code has changed, after twice as many steps each time."""

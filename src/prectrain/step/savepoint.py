@@ -67,13 +67,15 @@ class Places:
         self.views = [[tensor.data.view(-1) for tensor in group] for group in self.groups]
 
     @classmethod
-    def of(cls, roots: Iterable[object], device: torch.device | None = None) -> "Places":
+    def of(
+        cls, roots: Iterable[object], device: torch.device | None = None, without: Iterable[object] = ()
+    ) -> "Places":
         """Find the state that `roots` reach. With a `device`, include the global random generators."""
         containers: list[Container] = []
         tensors: list[Tensor] = []
         buffers: set[Tensor] = set()
         generators = _global_generators(device) if device else []
-        for value in _reachable(roots):
+        for value in _reachable(roots, without):
             if isinstance(value, dict | list | deque | set):
                 containers.append(value)
             elif isinstance(value, Tensor) and _is_writable(value):
@@ -172,8 +174,8 @@ def _is_non_finite(value: object) -> bool:
     return not is_finite(value) if isinstance(value, Tensor) else isinstance(value, float) and not math.isfinite(value)
 
 
-def _reachable(roots: Iterable[object]) -> Iterator[object]:
-    seen, waiting = set(), list(roots)
+def _reachable(roots: Iterable[object], without: Iterable[object]) -> Iterator[object]:
+    seen, waiting = set(map(id, without)), list(roots)
     while waiting:
         value = waiting.pop()
         if id(value) in seen:
