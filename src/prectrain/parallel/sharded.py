@@ -144,6 +144,11 @@ class Sharded(Replicated):
         yield
         self._shard(plan)
 
+    def abandon_step(self) -> None:
+        super().abandon_step()
+        for unit in self.units:
+            unit.forget_passes()
+
     def release(self) -> None:
         """Drop the gathered weights that a forward pass with no backward leaves behind."""
         for unit in self.units:

@@ -100,6 +100,18 @@ class Unit:
             self._group.finalize_backward()
         self.reshard()
 
+    def forget_passes(self) -> None:
+        """Drop what passes that were cut short have left: gradients, a gather under way, and the order to prefetch."""
+        group = self._group
+        group._all_gather_result = None
+        group._post_forward_indices.clear()
+        group.comm_ctx.post_forward_order.clear()
+        self._state._state_ctx.post_backward_final_callback_queued = False
+        for each in group.fsdp_params:
+            each.sharded_param.grad = each.unsharded_accumulated_grad = None
+            if hasattr(each, "_unsharded_param"):
+                each.unsharded_param.grad = None
+
     def reshard(self) -> None:
         """Drop the gathered weights, even where an exception has cut a pass short."""
         group = self._group

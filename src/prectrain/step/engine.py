@@ -156,7 +156,7 @@ class Engine:
     @property
     def updated(self) -> bool:
         """Whether an update has been cut short, so that its step cannot be taken again."""
-        return self.supervisor.is_updating
+        return self.updater.is_stepping
 
     def finish(self) -> None:
         self.supervisor.finish()

@@ -89,7 +89,6 @@ class Supervisor:
     current: the attempt whose passes are running.
     applied: whether the last step skipped no update, as a flag on the device until the host knows.
     skipped: the number of steps that were not finite however they were taken, as far as the host knows.
-    is_updating: whether an optimizer is stepping, or failed while it was, which nothing can undo.
     """
 
     def __init__(self, engine: Supervised) -> None:
@@ -97,7 +96,6 @@ class Supervisor:
         self.current: Attempt | None = None
         self.applied: bool | Tensor = True
         self.skipped = 0
-        self.is_updating = False
         self._turn = 0  # the number of updates that the current passes have come to
         self._on_cpu = engine.plan.device.type == "cpu"
         self._unread: deque[Attempt] = deque()
@@ -130,7 +128,7 @@ class Supervisor:
         assert attempt.step
         attempt.start = engine.saver.save(attempt.step.micro_batches)
         del attempt.updates[attempt.kept :]
-        self.current, self._turn, self.is_updating, attempt.failed_at = attempt, 0, False, None
+        self.current, self._turn, self.updater.is_stepping, attempt.failed_at = attempt, 0, False, None
         try:
             results = engine.run_passes(attempt.step)
         except Exception as error:
@@ -156,7 +154,6 @@ class Supervisor:
             is_checked = self.scaler.enabled and attempt.waits  # an overflow is routine, and no business of a hook's
             if not is_checked or updater.are_finite():
                 hook()
-        self.is_updating = True
         for name in names:
             if self._turn < attempt.kept and attempt.updates[self._turn].name == name:
                 updater.drop(name)
@@ -167,7 +164,6 @@ class Supervisor:
             else:
                 continue
             self._turn, moved = self._turn + 1, moved or updater.finite is not False
-        self.is_updating = False
         if self.scaler.enabled and not self._on_cpu:  # a graph that replays the step needs one type
             return torch.full((), moved, device=self.engine.plan.device) & updater.finite
         return moved
@@ -392,7 +388,7 @@ class Supervisor:
         self._unread.clear()
         self._bad_steps.clear()
         self._in_flight, self._unread_bytes = None, 0
-        self.updater.finite, self.is_updating = True, False
+        self.updater.finite, self.updater.is_stepping = True, False
 
 
 def _restore(savepoints: Sequence[Savepoint]) -> None:

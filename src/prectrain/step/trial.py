@@ -38,6 +38,7 @@ class Sandbox:
     def __init__(self, roots: Iterable[object], weights: Weights, plan: Plan) -> None:
         self.weights, self.plan = weights, plan
         self.modules = {**plan.roots, **weights.modules}
+        weights.strategy.release()  # or the gathered weights would be put back after they were freed
         self.places = Places.of([*roots, *self.modules.values()], plan.device)
         self.watch = _Watch(self.places.large)
         self.stand_ins: dict[Tensor, Tensor] = {}

@@ -52,6 +52,7 @@ class Updater:
         self.updates, self.strategy = schedules.updates, weights.strategy
         self.clip_norm: float | None = None
         self.finite: bool | Tensor = True
+        self.is_stepping = False  # stays true if an optimizer fails in its step, which nothing can undo
         self._carried = 1.0  # the loss scale that is in `.grad` now
         self._losses: dict[str, Tensor | float] = {}  # by optimizer, from its `backward` until its `step`
         self.strategy.follow(partial(_params_of, self.updates), len(self.updates))
@@ -122,6 +123,7 @@ class Updater:
         if grads := self._all_reduced(name):
             wait = wait or update.waits(grads)
             norm, factor = self._measure(update, grads, correction / self._carried, wait)
+            self.is_stepping = True  # only now, as until the ranks have met, another may run out of memory
             if not wait:
                 self.finite = (norm < math.inf) & self.finite  # one kernel, where isfinite takes four
                 schedule = self._save_schedule(name)
@@ -136,6 +138,7 @@ class Updater:
         if self.finite is not False and (grads or (self._has_hooks and name in self._losses)):
             self.schedules.after_update(name)
         self.drop(name)
+        self.is_stepping = False
         return applied
 
     def _grads(self, name: str) -> Grads:
