@@ -4,7 +4,6 @@ Whatever the hosts exchange begins with a header of one size, which says where i
 two exchanges match, and ranks that are at different places raise, where they would have waited for each other.
 """
 
-import pickle
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -82,18 +81,6 @@ class Link:
             raise RuntimeError("an earlier failure has ended this job")
         self._own_array[: len(numbers) + 1] = (code, *numbers)
         return self.host.allgather([self._rows], [self._own])
-
-    def gather(self, pickled: bytes, sizes: Sequence[int]) -> list[Any]:
-        """Return every rank's value. The ranks must have met just before, and told each other its size."""
-        own = _as_tensor(pickled.ljust(max(sizes)))
-        everyone = own.new_empty(len(sizes), len(own))
-        self.host.allgather([list(everyone)], [own]).wait()
-        return [pickle.loads(row) for row in everyone.numpy()]  # which ignores the padding
-
-    def broadcast(self, pickled: bytes, size: int, source: int) -> Any:
-        buffer = _as_tensor(pickled.ljust(size))
-        dist.broadcast(buffer, source, self.host)
-        return buffer.numpy()
 
     def fail(self, error: Exception) -> Exception:
         """Tell the other ranks of `error`. Return it, or another rank's if this one only followed from that."""
@@ -175,10 +162,6 @@ def _lost(error: Exception) -> Exception:
 @cache
 def _code(name: str) -> float:
     return float(crc32(name.encode()))
-
-
-def _as_tensor(data: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
 def _completes(work: Any, seconds: float) -> bool:

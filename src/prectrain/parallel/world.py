@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -57,16 +56,19 @@ class World:
         """Return every rank's `value`, in rank order."""
         if self.size == 1:
             return [value]
-        pickled = pickle.dumps(value)
-        return self.link.gather(pickled, [int(size) for (size,) in self.exchange([len(pickled)])])
+        self.link.meet(_caller())
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.link.host)
+        return values
 
     def broadcast(self, value: Any, source: int = 0) -> Any:
         """Return the `value` of rank `source`."""
         if self.size == 1:
             return value
-        pickled = pickle.dumps(value) if self.rank == source else b""
-        received = self.link.broadcast(pickled, int(self.exchange([len(pickled)])[source][0]), source)
-        return value if self.rank == source else pickle.loads(received)
+        self.link.meet(_caller())
+        values = [value]
+        dist.broadcast_object_list(values, source, group=self.link.host)
+        return values[0]
 
     def agree(self, what: str, values: Mapping[str, Any]) -> None:
         """Raise on every rank unless all have the same `values`."""
