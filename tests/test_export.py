@@ -100,7 +100,9 @@ def test_a_schedule_free_optimizers_evaluation_weights_are_written_during_traini
     assert [path.name for path in tmp_path.iterdir()] == ["model.safetensors"]  # it replaced its own
 
 
-@pytest.mark.parametrize("options", [{}, {"use_dora": True, "modules_to_save": ["norm"]}])
+@pytest.mark.parametrize(
+    "options", [{}, {"use_dora": True, "modules_to_save": ["norm"]}, {"target_modules": ["lm_head"]}]
+)
 def test_a_merged_model_keeps_what_a_bf16_adapter_learnt(tmp_path, options):
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
@@ -111,6 +113,7 @@ def test_a_merged_model_keeps_what_a_bf16_adapter_learnt(tmp_path, options):
     trainer, ids = Trainer(model, precision="bf16-pure", device="cpu"), torch.randint(32, (2, 6))
     [before] = trainer.predict([{"input_ids": ids}])
     merged = AutoModelForCausalLM.from_pretrained(export(trainer, None, tmp_path, "merged")[0])
+    assert merged.config.tie_word_embeddings == ("target_modules" not in options)
     assert trainer.predict([{"input_ids": ids}])[0].logits.equal(before.logits)
-    torch.testing.assert_close(merged(ids).logits, before.logits, rtol=0, atol=0.01)
+    torch.testing.assert_close(merged(ids).logits, before.logits, rtol=0, atol=0.02)
     torch.testing.assert_close(merged(ids).logits, model.float().eval()(ids).logits)

@@ -141,10 +141,15 @@ def _merged(model: Any) -> nn.Module:
     with torch.device("meta"):
         empty = type(base)(copy.deepcopy(base.config))
         adapted = import_extra("peft", "text").get_peft_model(empty, config, model.active_adapter)
-    state = model.state_dict(keep_vars=True)
-    upcast = {value: widen(value.detach().to("cpu", copy=True)) for value in set(state.values())}  # ties stay tied
-    adapted.load_state_dict({key: upcast[state[key]] for key in adapted.state_dict()}, assign=True)
+    state = model.state_dict()
+    # Each name gets its own copy, or an adapter on the head would also be added to the embedding that is tied to it.
+    adapted.load_state_dict({key: widen(state[key].to("cpu", copy=True)) for key in adapted.state_dict()}, assign=True)
+    adapted.get_base_model().config.tie_word_embeddings = False
     merged = adapted.merge_and_unload()
+    head = merged.get_output_embeddings()
+    if head is not None and getattr(base.config, "tie_word_embeddings", False):
+        merged.config.tie_word_embeddings = head.weight.equal(merged.get_input_embeddings().weight)
+        merged.tie_weights()
     if base.can_generate():
         merged.generation_config = copy.deepcopy(base.generation_config)
     return merged

@@ -1,3 +1,4 @@
+import gc
 import json
 import shlex
 import shutil
@@ -65,7 +66,9 @@ def cli(project, capsys, monkeypatch):
         status = main(arguments if arguments[:1] == ["report"] else [*folders, *arguments])
         return Result(status, "".join(capsys.readouterr()), project / "out" / str(call))
 
-    return run
+    gc.freeze()  # or each job of a sweep would have the collector visit all that the test process has imported
+    yield run
+    gc.unfreeze()
 
 
 @pytest.fixture

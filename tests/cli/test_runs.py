@@ -210,8 +210,8 @@ def test_joblibs_jobs_start_loader_workers_and_end_in_a_report(project):
 
 
 def test_a_job_that_submitit_requeues_continues_without_being_asked(cli, project, weights):
-    command = "-m prectrain -m recipe=tiny epochs=2 callbacks.limit._target_=mine.TimeOut hydra.sweep.dir=queue"
-    assert "Report:" in python(*command.split(), "hydra/launcher=submitit_local")
+    command = "-m recipe=tiny epochs=2 callbacks.limit._target_=mine.TimeOut hydra.sweep.dir=queue"
+    assert "Report:" in cli(f"{command} hydra/launcher=submitit_local").output
     [summary] = summaries(project / "queue")
     assert summary["status"] == "finished" and summary["resumed_from"]
     assert_equal(weights(project / "queue" / "0"), weights(cli("recipe=tiny epochs=2").folder))

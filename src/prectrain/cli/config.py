@@ -67,14 +67,14 @@ def _resolve(config: DictConfig) -> Settings:
 def check(config: DictConfig, overrides: Sequence[Override], is_resumed: bool = False) -> Settings:
     """Return the settings, with every top-level key present and in its one spelling.
 
-    `is_resumed` says that they come from a run folder, whose run has most likely reached its `max_steps`.
+    `is_resumed` says that they come from a run folder, whose run has checked them, and reached its `max_steps`.
     """
+    typed, variables = typed_keys(overrides), re.findall(r"\$\{\.*(\w+)", OmegaConf.to_yaml(config))
     if str(OmegaConf.select(config, "task", throw_on_resolution_failure=False)).lower() not in ("train", "none"):
         config.callbacks = None  # only training calls them, so no other task needs a tracker or its password
     settings: Settings = dict.fromkeys(KEYS) | _resolve(config)
-    variables = re.findall(r"\$\{\.*(\w+)", OmegaConf.to_yaml(config))
     for key in settings:
-        if key not in (*KEYS, *variables):
+        if key not in (*KEYS, *variables) and (key in typed or not is_resumed):
             raise unknown_key(str(key))
     for key in SECTIONS:
         section = settings[key] = {} if settings[key] is None else settings[key]
@@ -86,7 +86,6 @@ def check(config: DictConfig, overrides: Sequence[Override], is_resumed: bool = 
         raise PrectrainError(f"seed must be below 2**32, but is {settings['seed']}.")
     for key in ("epochs", "max_steps", "val_every"):
         settings[key] = None if settings[key] is None else whole_number(key, settings[key])
-    typed = typed_keys(overrides)
     if "max_steps" in typed and "epochs" not in typed and settings["max_steps"]:
         settings["epochs"] = None  # or the recipe's epochs could end the run before the steps asked for
     if is_resumed and "epochs" in typed and "max_steps" not in typed and settings["epochs"]:

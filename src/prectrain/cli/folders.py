@@ -53,7 +53,7 @@ class TrainingRun:
         recipe = _with_references(self.config, self.summary.get("settings") or {})
         if launched_from := self.summary.get("launched_from"):
             recipe |= {key: _anchored(recipe[key], key, launched_from) for key in ("model", "data")}
-        return recipe | {"resume": None}
+        return {key: value for key, value in recipe.items() if key not in ("resume", "sweep")}
 
     def checkpoint_folder(self) -> Path | None:
         folder = ((self.recipe().get("callbacks") or {}).get("checkpoint") or {}).get("folder")
