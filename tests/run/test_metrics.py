@@ -158,3 +158,15 @@ def test_a_function_gets_lists_by_example_and_outputs_by_name():
     scores = trainer_for(mlp(), kind=Detecting, metrics={"m": metric}).evaluate(batches)
     assert [scores[f"m/{key}"] for key in ("boxes", "most", "names")] == [12, 3, 12]
     assert scores["m/gate"] == pytest.approx(torch.cat([batch[0] for batch in batches]).mean().item())
+
+
+def test_a_function_need_only_have_a_value_on_the_whole_set():
+    def ratio(out, y):
+        return (y == 0).sum().item() / (y == 1).sum().item()
+
+    trainer, x = trainer_for(mlp(), metrics={"ratio": ratio}), torch.zeros(4, 6)
+    zeros, mixed = (x, torch.tensor([0, 0, 0, 0])), (x, torch.tensor([0, 0, 1, 1]))
+    assert trainer.evaluate([zeros, mixed])["ratio"] == 3
+    for batches in ([zeros], [zeros, zeros]):
+        with pytest.raises(ZeroDivisionError):
+            trainer.evaluate(batches)

@@ -85,7 +85,7 @@ class Split:
         self._random: dict[str, Any] | None = None  # a shared stream's random state, at its "start" and "now"
         self._ahead: list[Any] = []  # what a look has taken from a source that can be read only once
         samplers = (each for each in samplers_of(source) if isinstance(each, DistributedSampler))
-        self._distributed = [sampler for sampler in samplers if sampler.num_replicas > 1]
+        self._distributed: list[Any] = [sampler for sampler in samplers if sampler.num_replicas > 1]
         kind = {
             "being a list": isinstance(source, list | tuple),
             "being a plain DataLoader": type(source) is DataLoader,

@@ -58,8 +58,9 @@ class _Evaluation:
     def run(self, batches: Iterable[object]) -> int:
         """Return the number of batches of the rank that has most."""
         count, world = 0, self.engine.world
+        weigh = partial(_part_weight, self._loss_weights, self._rules, self.metrics)
         for count, (batch, is_own) in enumerate(_in_step(batches, world), start=1):
-            step, again = Step(self.steps.eval_step, [MicroBatch(batch)], False, self._part_weight), True
+            step, again = Step(self.steps.eval_step, [MicroBatch(batch)], False, weigh), True
             while again:  # after a NaN has been cured
                 logged, weighted = self._run_and_weigh(step) if is_own else (self._run(step), WeightedBatch(batch))
                 values, pending = as_numbers(logged, count_examples(batch)), list(self.metrics.pending)
@@ -89,11 +90,13 @@ class _Evaluation:
         with torch.enable_grad():  # the loss itself takes a gradient, as a penalty does
             return self.engine.evaluate(step, self.metrics.pending.clear, audited=self.is_real)
 
-    def _part_weight(self, part: object) -> float | None:
-        pending = list(self.metrics.pending)
-        weight = self._loss_weights.loss_weight(part, self._rules, may_run=True)
-        self.metrics.pending[:] = pending  # without what a trial has added
-        return weight
+
+def _part_weight(loss_weights: LossWeights, rules: CountRules, metrics: Metrics, part: object) -> float | None:
+    """As a method of `_Evaluation`, which keeps steps, this would make a cycle that holds the model's memory."""
+    pending = list(metrics.pending)
+    weight = loss_weights.loss_weight(part, rules, may_run=True)
+    metrics.pending[:] = pending  # without what a trial has added
+    return weight
 
 
 def _in_step(batches: Iterable[object], world: World) -> Iterator[tuple[object, bool]]:

@@ -167,8 +167,8 @@ class ResumableLoader:
         if (workers := persistent_workers(loader)) is None:
             return iter(loader)
         # The seed follows from the generators, but is not drawn: a hand-written loop draws nothing here.
-        states = torch.cat([torch.get_rng_state(), *self.generator_states()])
-        set_resume_message(workers, _WorkerSeed(crc32(states.numpy(), self.number)))
+        state = torch.cat([torch.get_rng_state(), *self.generator_states()])
+        set_resume_message(workers, _WorkerSeed(crc32(state.numpy(), self.number)))
         try:
             return iter(loader)
         finally:

@@ -160,7 +160,12 @@ class _Function:
         self._pooling: dict[str, tuple[str, str]] | None = {} if callable(getattr(function, "weight", None)) else None
 
     def call(self, batch: _Batch) -> dict[str, Any]:
-        return self._numbers(call_checked(self.function, *batch.arguments), batch.examples)
+        try:
+            return self._numbers(call_checked(self.function, *batch.arguments), batch.examples)
+        except (ValueError, ZeroDivisionError):  # an AUC has no value on a batch of one class, but has on the whole set
+            if self._pooling is not None:
+                raise
+            return {}
 
     def _numbers(self, result: object, examples: int) -> dict[str, Any]:
         values: dict[str, Any] = {}
@@ -221,17 +226,17 @@ class _Function:
         )
         self.keys = set().union(*keys)
         batches, scored = list(chain(*kept)), list(chain(*scores))
-        if any(replaced) or len(batches) + len(scored) < 2:
+        if any(replaced) or not (batches or scored) or (len(batches) + len(scored) == 1 and self.keys):
             return {}
         if not scored and (whole := self._on_all(batches)) is not None:
             return whole
+        scored += map(self._score, batches)
         pooling = next((each for each in poolings if each is not None), None)
         if pooling is None and (pooling := self._find_pooling(batches, sceptical=False)) is None:
             raise PrectrainError(
                 f"metrics[{self.name!r}] is no mean over batches, and its arguments do not fit together into one "
                 f"batch ({describe(batches[0].arguments, 'args')}). {_AS_AN_OBJECT}"
             )
-        scored += map(self._score, batches)
         found = dict.fromkeys(key for score in scored for key in score.values)
         return {key: _pooled(scored, key, *pooling.get(key, ("mean", "denominator"))) for key in found}
 

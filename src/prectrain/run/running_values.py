@@ -120,7 +120,7 @@ class _Search:
             self._visit(prefix or "model", root, in_network=False)
         self._add("trainer", _Namespace(getattr(engine.owner(), "__dict__", {}), _TRAINER_KEYS))
 
-    def _visit(self, name: str, value: Any, in_network: bool) -> None:
+    def _visit(self, name: str, value: object, in_network: bool) -> None:
         if id(value) in self._seen or isinstance(value, str | int | float | Tensor | None):
             return
         self._seen.add(id(value))
@@ -130,7 +130,7 @@ class _Search:
             self._add(
                 name, _Namespace(value if isinstance(value, dict) else dict(enumerate(value)), frozenset(), in_network)
             )
-        elif holds_state(type(value)) and hasattr(value, "__dict__") and not _has_state_dict(value):
+        elif holds_state(value.__class__) and hasattr(value, "__dict__") and not _has_state_dict(value):
             self._add(name, _Namespace(vars(value), frozenset(), in_network))
 
     def _add_module(self, name: str, module: nn.Module) -> None:

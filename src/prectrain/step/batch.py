@@ -99,7 +99,7 @@ class BatchSpec:
             return call_model(model, batch[0] if _is_sequence(batch) else batch)
         signature = signature_of(model)
         labels = self.target_keys or ([LABELS] if _has(batch, LABELS) else [])
-        passed = {key: _part(batch, key, "targets") for key in labels if own_loss and _has(batch, key)}
+        passed: dict[Any, Any] = {key: _part(batch, key, "targets") for key in labels if own_loss and _has(batch, key)}
         passed = {key: part for key, part in passed.items() if _binds(signature, {key: part}, partly=True)}
         if self.input_keys is None:
             if not isinstance(batch, Mapping):

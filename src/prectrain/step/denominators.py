@@ -108,7 +108,8 @@ class Denominators(TorchFunctionMode):
             is_given = not divisor.is_floating_point() and divisor not in self._origins  # a count in the batch
             count = _Count(self._counts.get(divisor, divisor), True) if is_given or divisor in self._counts else None
         else:
-            is_whole = isinstance(divisor, int | float) and divisor >= 0 and abs(divisor - round(divisor)) < 1e-3
+            # An epsilon may have been added.
+            is_whole = isinstance(divisor, int | float) and divisor >= 0 and divisor % 1 < 1e-3
             count = _Count(divisor, varies) if is_whole else None  # type: ignore[arg-type]
         if count is None:
             return terms
@@ -167,7 +168,7 @@ class _Rule(NamedTuple):
     dims: int | None = None  # the leading ones, whose positions count
     factor: int = 1
 
-    def count(self, tensors: Mapping[str, Tensor], examples: int) -> float | None:
+    def apply(self, tensors: Mapping[str, Tensor], examples: int) -> float | None:
         if self.kind == "examples":
             return examples * self.factor
         if (tensor := tensors.get(self.tensor)) is None or (self.start and tensor.ndim < 2):
@@ -226,7 +227,7 @@ class CountRules:
 
     def _counts(self, batch: object, rules: Sequence[_Rule]) -> list[float | None]:
         tensors, examples = _dense_tensors(batch), count_examples(batch)
-        return [rule.count(tensors, examples) for rule in rules]
+        return [rule.apply(tensors, examples) for rule in rules]
 
 
 def _rules_for(tensors: Mapping[str, Tensor]) -> Iterator[_Rule]:

@@ -41,7 +41,7 @@ def prediction(output: Any) -> Any:
 
 def is_stock_loss(loss_fn: object) -> bool:
     if isinstance(loss_fn, nn.Module):
-        return _has_stock_forward(type(loss_fn))
+        return _has_stock_forward(type(loss_fn))  # type: ignore[arg-type]
     if isinstance(loss_fn, partial):
         return is_stock_loss(loss_fn.func)
     return (getattr(loss_fn, "__module__", None) or "").startswith("torch.nn.")
