@@ -328,22 +328,22 @@ def checked(monkeypatch):
 def test_checks_come_at_growing_intervals_and_fp32_has_none(name, checked):
     trainer = trainer_for(nn.Linear(6, 3), name, optimizer=partial(torch.optim.SGD, lr=0), accumulate=2)
     trainer.fit(classes([2]) * 140, classes(), epochs=2)
-    assert checked == ([] if name == "fp32" else [1, 4, 32, 64, 70, 128])
+    assert checked == ([] if name == "fp32" else [1, 4, 31, 66, 70, 125])
 
 
-@pytest.mark.parametrize(("length", "expected"), [(1, []), (100, [43])])
-def test_a_jump_in_the_loss_that_lasts_brings_a_check_forward(length, expected, checked):
+@pytest.mark.parametrize(("target", "length", "expected"), [(11.0, 1, []), (11.0, 100, [43]), (30.0, 1, [42])])
+def test_a_jump_in_the_loss_that_lasts_or_is_large_brings_a_check_forward(target, length, expected, checked):
     x = torch.randn(16, 6)
-    batches = [(x, torch.full((16, 1), 9.0 if 40 <= n < 40 + length else 1.0)) for n in range(60)]
+    batches = [(x, torch.full((16, 1), target if 40 <= n < 40 + length else 9.0)) for n in range(60)]
     trainer_for(nn.Linear(6, 1), "bf16-amp", F.mse_loss, partial(torch.optim.SGD, lr=0)).fit(batches)
-    assert checked == [1, 4, 32, *expected]
+    assert checked == [1, 4, 31, *expected]
 
 
 def test_jumps_without_end_cost_only_a_few_checks(checked):
     x = torch.randn(16, 6)
     batches = [(x, torch.full((16, 1), 9.0 if n // 20 % 2 else 1.0)) for n in range(500)]
     trainer_for(nn.Linear(6, 1), "bf16-amp", F.mse_loss, partial(torch.optim.SGD, lr=0)).fit(batches)
-    assert len(checked) == 6 + 3
+    assert len(checked) == 6 + 4
 
 
 def peak_and_findings(build, batches, name, audit):

@@ -14,7 +14,7 @@ from torch import nn
 from toys import ADAM, POLICIES, Net, assert_same, classes, mlp, precise_state, regression, run_python, trainer_for
 
 from prectrain import PrecisionPolicy, PrectrainError, Trainer
-from prectrain.callbacks import EMA
+from prectrain.callbacks import EMA, Checkpoint
 from prectrain.cli.main import main
 
 AOT_EAGER = {"backend": "aot_eager"}
@@ -207,6 +207,23 @@ def test_widen_takes_a_non_finite_step_again_as_if_the_layer_had_been_wide(name)
     cured, wide = run("widen"), run("off")
     assert cured.policy.layers == {"2": "fp32"} and cured.history == wide.history
     assert_same(cured.model, wide.model)
+
+
+def test_a_run_that_resumes_just_before_a_check_makes_it(tmp_path):
+    def forward(m, h):
+        offset = 3000 * (m.calls.add_(1) > 3)
+        return (h + offset) - offset
+
+    def run(callbacks, resume=None):
+        torch.manual_seed(0)
+        trainer = trainer_for(mlp(3, Net(forward, calls=nn.Buffer(torch.tensor(0)))), "bf16-amp", callbacks=callbacks)
+        trainer.fit(classes(), max_steps=5, resume=resume)
+        return trainer
+
+    whole = run([Checkpoint(tmp_path, every=3, monitor=None)])
+    resumed = run([], tmp_path / "step-3.pt")
+    assert [finding.step for finding in whole.findings] == [4] and resumed.findings == whole.findings
+    assert_same(resumed.model, whole.model)
 
 
 def test_widen_cures_an_evaluation():

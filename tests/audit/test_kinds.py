@@ -109,6 +109,18 @@ def offset_that_arrives_late():
     return model, F.mse_loss, [(x, y - y.mean()) for x, y in linear_data()]
 
 
+def offset_in_some_batches():
+    batches = [(x + 800 * (n == 1), y - y.mean()) for n, (x, y) in enumerate(linear_data())]
+    model = Net(lambda m, x: m.head(m.norm(m.first(x))), first=nn.Linear(6, 16), norm=nn.BatchNorm1d(16))
+    model.head = nn.Linear(16, 1)
+    return model, F.mse_loss, batches
+
+
+def difference_of_two_near_values():
+    model = Net(lambda m, x: (m.body(1.002 * x) - m.body(x)) / 0.002, body=nn.Linear(6, 1))
+    return model, F.mse_loss, linear_data()
+
+
 class SummedInHalf(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight):
@@ -180,6 +192,8 @@ KINDS = {  # the policy, and the layers that the cure puts in fp32, or else the 
     ids_stored_with_features: ("bf16-amp", {"first"}),
     scores_that_tie: ("bf16-amp", None),
     offset_that_arrives_late: ("bf16-amp", {"first"}),
+    offset_in_some_batches: ("bf16-amp", {"first"}),
+    difference_of_two_near_values: ("bf16-amp", "fp32"),
     gradient_summed_in_half: ("bf16-pure", "fp32"),
     gradient_given_by_hand: ("fp16-amp", "bf16-amp"),
     hook_that_clamps: ("fp16-amp", "bf16-amp"),

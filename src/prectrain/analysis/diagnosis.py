@@ -16,7 +16,6 @@ from prectrain.audit.readings import in_fp32
 from prectrain.audit.search import Search
 from prectrain.audit.sites import Locator
 from prectrain.base.errors import PrectrainError
-from prectrain.base.memory import is_out_of_memory
 from prectrain.passes.outcome import Step
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import PrecisionPolicy, override
@@ -121,6 +120,8 @@ class _Checks:
 
     def __init__(self, engine: Engine, steps: Sequence[Step]) -> None:
         self.steps, self.raised, self.scale = steps, False, 1.0
+        if Check(engine, steps[0], History(), engine.world).exact is None:
+            engine.memory.save_in_trials(steps[0])
         self._checks = [Check(engine, step, History(stride=1), engine.world, thorough=True) for step in steps]
         self._locator = Locator(engine.plan.roots)
         for check in self._checks:
@@ -147,9 +148,9 @@ class _Checks:
         self.raised, self.scale = faults is None, min(scales)
         if faults is not None:
             return faults
+        if check.is_out_of_memory:
+            raise PrectrainError("Checking these batches against fp32 ran out of memory. Pass smaller ones.")
         error = check.error or PrectrainError("on another rank")
-        if is_out_of_memory(error):
-            raise error
         message = str(error).partition("\n")[0].rstrip(".")  # fp32 ran, so precision is the cause
         return [Fault.at(self._locator.site_of(error), f"raises an error: {message}")]
 

@@ -12,19 +12,20 @@ from prectrain.audit.check import CLEAR, Check, History
 from prectrain.audit.explain import Explanation, advice, explain
 from prectrain.audit.findings import Fault, Finding, one_per_line, percent
 from prectrain.audit.measure import sample
-from prectrain.audit.readings import Audited
+from prectrain.audit.readings import Audited, rows_of
 from prectrain.audit.schedule import Jumps, Schedule
 from prectrain.audit.search import Search
 from prectrain.audit.sites import Site, user_place
 from prectrain.audit.tape import Tape
 from prectrain.base.errors import PrectrainError, notice
-from prectrain.base.memory import is_out_of_memory
 from prectrain.parallel.world import World
 from prectrain.passes.outcome import Step
+from prectrain.precision.plan import Plan
 from prectrain.precision.policy import HALF, PrecisionPolicy
 
 _MOST_BLOCKS = 16  # of `autocast` that are recorded for one step
-_NO_MEMORY = "audit: a check ran out of memory, so the next ones take fewer rows of the batch where it can be cut."
+_NO_MEMORY = "audit: a check ran out of memory, even on fewer rows, so that step was not compared with fp32."
+_MOST_STRIDE = 64
 
 
 class Auditor:
@@ -34,6 +35,8 @@ class Auditor:
         self.engine, self.schedule = engine, Schedule()
         self.findings: list[Finding] = []
         self._tape: Tape | None = None
+        self._jumped: Step | None = None
+        self._has_checked_alone = False
         self._said: set[str] = set()
         self._warnings = 0
         self._before_update: dict[str, Tensor] = {}
@@ -59,10 +62,12 @@ class Auditor:
 
     def before_step(self, step: Step) -> None:
         """Check a step if that is due. The engine may be under another plan afterwards."""
-        if self.is_due and not self._has_lazy_weights():
-            self.schedule.training = False
-            self._audit(step, self._history, self.schedule.step + 1, self.engine.world)
-            self._sample_weights()
+        if not self.is_due or self._has_lazy_weights():
+            return
+        jumped, self._jumped, self.schedule.training = self._jumped, None, False
+        # A fault that only some batches have shows in the one that jumped, and need not in the next.
+        self._audit(jumped or step, self._history, self.schedule.step + 1, self.engine.world)
+        self._sample_weights()
 
     def after_step(self, number: int, applied: bool | Tensor = True) -> None:
         if not self._is_on:
@@ -75,18 +80,17 @@ class Auditor:
             self._tape, self.schedule.training = None, False
         self.schedule.after_step(number, self.engine.world)
 
-    def observe(self, number: int, loss: float | None, norm: float | None) -> None:
+    def observe(self, number: int, loss: float | None, norm: float | None, step: Step | None = None) -> None:
         """Take in a step's figures, whenever they reach the host."""
-        if self._is_on:
-            self.schedule.observe(loss, norm)
-            if self.engine.world.size == 1 and self.schedule.jumped and number <= self.schedule.step:
-                self.schedule.after_step(self.schedule.step, self.engine.world)
+        if self._is_on and self.schedule.observe(loss, norm):
+            self._jumped = step
 
-    def before_evaluation(self, step: Step, world: World | None = None) -> None:
-        """Check the first batch that is evaluated. `world` holds the ranks that are evaluating, by default all."""
-        if self._is_on and self.schedule.evaluation and not self._has_lazy_weights():
-            world = world or self.engine.world
-            self.schedule.evaluation = world.size < self.engine.world.size  # the ranks' schedules have to agree
+    def before_evaluation(self, step: Step, world: World) -> None:
+        """Check the first batch that is evaluated. `world` holds the ranks that are evaluating."""
+        is_alone = world.size < self.engine.world.size
+        is_due = self._is_on and self.schedule.evaluation and not (is_alone and self._has_checked_alone)
+        if is_due and not self._has_lazy_weights():
+            self.schedule.evaluation = self._has_checked_alone = is_alone  # the ranks' schedules have to agree
             self._audit(step, History(), self.schedule.step, world)
 
     def cure(self, step: Step | None, world: World | None = None) -> bool:
@@ -110,25 +114,36 @@ class Auditor:
         plan = engine.plan.under(self._advised) if self._advised else engine.plan
         if not plan.halves:
             return False
-        check = Check(engine, step, history, world)
-        faults = check.faults(plan, ours=check.fit_memory(plan))
-        if check.error and is_out_of_memory(check.error):
-            history.stride = 2 * max(history.stride, 1)
-            if _NO_MEMORY not in self._said:
-                self._said.add(_NO_MEMORY)
-                notice(_NO_MEMORY)
+        check, faults = self._checked(step, plan, history, world)
         if not faults:  # if the step raises an error, it is about to do so again
             return False
         search = Search(plan, faults, check.called, lambda other: check.faults(other, CLEAR))
-        if search.policy == plan.policy:
-            self._report(search.faults, number, engine.plan.policy, applied=False)
-            return False
-        applied = self.widens and world.size == engine.world.size
-        self._report(search.faults, number, search.policy, applied)
+        if search.policy == plan.policy and check.is_out_of_memory:
+            what = f"At step {number}, {faults[0].describe()}, and the search for a cure ran out of memory."
+            raise PrectrainError(f"{what} Pass a smaller batch to prectrain.diagnose, or to go on, set audit=off.")
+        is_together, is_cured = world.size == engine.world.size, search.policy != plan.policy
+        applied = self.widens and is_together and is_cured
+        self._report(search.faults, number, search.policy if is_cured else engine.plan.policy, applied)
         if applied:
             engine.rebuild(plan.under(search.policy))
-        self._advised = None if applied else search.policy
+        elif is_together and is_cured:
+            self._advised = search.policy
         return applied
+
+    def _checked(self, step: Step, plan: Plan, history: History, world: World) -> tuple[Check, list[Fault] | None]:
+        """Return a check and its faults. If it runs out of memory, try again with savings, and with fewer rows."""
+        while True:
+            check = Check(self.engine, step, history, world)
+            faults = check.faults(plan, ours=check.fit_memory(plan))
+            if faults or not check.is_out_of_memory:
+                return check, faults
+            if world.size == self.engine.world.size and self.engine.memory.save_in_trials(step):
+                continue
+            stride = 2 * max(history.stride, 1)
+            if stride > _MOST_STRIDE or any(world.gather(rows_of(step, stride) is None)):
+                self._say(_NO_MEMORY, _NO_MEMORY)
+                return check, None
+            history.stride = stride
 
     def _report(self, faults: list[Fault], number: int, cure: PrecisionPolicy, applied: bool) -> None:
         policy = self.engine.plan.policy
@@ -223,9 +238,12 @@ class Auditor:
 
     def say_once(self, what: str, cause: Explanation | None) -> None:
         text = cause.text if cause else f"It was finite when run again, or could not be. {advice(self.engine.plan)}"
-        if text not in self._said:
-            self._said.add(text)
-            notice(f"{what}. {text}")
+        self._say(text, f"{what}. {text}")
+
+    def _say(self, key: str, message: str) -> None:
+        if key not in self._said:
+            self._said.add(key)
+            notice(message)
 
     # Checkpoints.
 
@@ -247,10 +265,13 @@ class Auditor:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         began, saved = self._began_under(state), state.get("audit", {})
-        self.schedule, self._history, self._tape, self._advised = Schedule(state["global_step"]), History(), None, None
+        self.schedule, self._history, self._advised = Schedule(state["global_step"]), History(), None
+        self._tape = self._jumped = None
         if began and replace(began, audit=self._chosen.audit) == self._chosen:
             self.findings = [Finding.from_dict(each) for each in saved["findings"]]
         if began == self._chosen and "checks" in saved:  # format 2 has none, and its next step is checked
             series = {key: Jumps(**saved["checks"][key]) for key in ("loss", "norm")}
             self.schedule, self._history = Schedule(**saved["checks"] | series), History(**saved["history"])
             self._advised = saved["advised"] and PrecisionPolicy(**saved["advised"])
+            if self.schedule.step < state["global_step"]:  # it was saved at the end of a step
+                self.schedule.after_step(state["global_step"], self.engine.world)

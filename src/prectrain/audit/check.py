@@ -72,7 +72,8 @@ class Check:
 
     Attributes:
         called: the modules that the step runs, once the shadow has seen it.
-        error: the last that a trial raised.
+        error: if `thorough`, the last that a trial raised.
+        is_out_of_memory: whether a trial has run out of memory on any rank.
         scale: the loss scale of the last plan's trial.
     """
 
@@ -81,7 +82,7 @@ class Check:
         self.engine, self.step, self.history, self.world = engine, step, history, world
         self.called: list[str] = []
         self.error: Exception | None = None
-        self.scale = 1.0
+        self.scale, self.is_out_of_memory = 1.0, False
         self._thorough, self._fp32 = thorough, in_fp32(engine.plan)
         self._off: set[Part] = set()  # under any plan so far
         self._repeats: dict[bool, Reading | None] = {}
@@ -91,6 +92,8 @@ class Check:
         if (ours := ours or self._read(plan)) is None:
             return None
         exact, faults = self.exact, []
+        if exact is None and self.is_out_of_memory:
+            return None
         if exact and self._any(not exact.is_finite()):
             return []  # precision is not the cause
         if exact and self.history.loss is None:
@@ -131,6 +134,8 @@ class Check:
             off &= lost
             if LOSS in gaps and self._floor_matters(gaps[LOSS], noise[LOSS], margin):
                 faults += map(Fault.of, floors)
+        if LOSS in gaps and gaps[LOSS].size + gaps[LOSS].error < _FALL * (self.history.loss or 0.0):
+            off &= lost  # fp32 could not get much further
         if shadow.flow.amplifies:
             off &= lost | {LOSS}
         self._off |= off
@@ -262,13 +267,15 @@ class Check:
 
     def _try(self, run: Callable[..., T], *args: object) -> T | None:
         """Return `run(engine, *args)`, or None if it raises on any rank. The user's code may raise anything."""
-        result, failed = None, False
+        result, failed, is_full = None, False, False
         try:
             result = run(self.engine, *args)
         except Exception as error:
-            # A traceback holds on to the activations.
-            self.error, failed = error.with_traceback(None) if is_out_of_memory(error) else error, True
-        return None if self._any(failed) else result
+            failed, is_full = True, is_out_of_memory(error)
+            self.error = error if self._thorough and not is_full else None  # its traceback holds the activations
+        ranks = self.world.exchange([failed, is_full])
+        self.is_out_of_memory |= any(is_full for _, is_full in ranks)
+        return None if any(failed for failed, _ in ranks) else result
 
     def _any(self, flag: bool) -> bool:
         return any(each for (each,) in self.world.exchange([flag]))

@@ -74,6 +74,7 @@ class Damage:
     Attributes:
         value: in which it first showed.
         largest: the largest magnitude of that value in fp32.
+        grain: the coarsest of its values', or 0 if no cancellation is behind it.
         counts: whether it has done what no healthy model's rounding does.
         is_floor: whether it is only the rounding of a fine prediction, laid bare by subtracting its target.
     """
@@ -81,6 +82,7 @@ class Damage:
     kind: Literal["overflow", "underflow", "rounding", "choice", "flush"]
     value: Value
     largest: float = 0.0
+    grain: float = 0.0
     counts: bool = False
     is_floor: bool = False
 
@@ -135,10 +137,14 @@ class Flow:
         value.source, value.grain = source, source.grain
         if abs(value.error - source.error) < 0.002 * source.error:  # such as a product with 2
             value.rounding = 0.0
-        if not value.grain and math.inf > value.error > max(3 * source.error, self.jump / 4):
+        is_magnified = not value.grain and math.inf > value.error > max(3 * source.error, self.jump / 4)
+        # A difference of two fine predictions may itself be a coarse one, which shows where it meets its target.
+        is_compared = source.damage is not None and (op.name == "sub" or "loss" in op.name) and len(known) == 1
+        if is_magnified or is_compared:
             # Against a constant target, a prediction that does not vary has simply converged.
             spreads = [measure.spread(each.exact) for each in operands if each.exact.shape == worst.exact.shape]
-            value.grain = max(source.error * source.size / max(spreads) if min(spreads) else 0.0, 1e-9)
+            is_known = min(spreads) > 0 and (is_magnified or len(spreads) > 1)
+            value.grain = max(source.error * source.size / max(spreads) if is_known else 0.0, value.grain, 1e-9)
 
     def judge(self, value: Value, op: Operator, real: Tensor, exact: Tensor | None, given: Sequence[Operand]) -> None:
         """Mark a value as damaged if it is, and count the damage that has reached a product."""
@@ -150,8 +156,11 @@ class Flow:
             self.jump = _FP8_JUMP
         limit = self.jump * self._margin + _GROWTH * value.drift
         lasts = value.error > _LASTING * limit
-        if damages and lasts and value.error <= max(source.error for source in sources) * 1e9:  # no new overflow
+        is_new_overflow = value.error == math.inf and all(source.error < math.inf for source in sources)
+        if damages and lasts and not is_new_overflow:
             value.damage = min(damages, key=self.damages.index)
+            if value.source and value.source.grain and value.source.damage is value.damage:
+                value.damage.grain = max(value.damage.grain, value.grain)
         elif exact is not None and value.error > limit:
             value.damage = self._add(self._jumped(value, exact))
         if value.site.backward:
@@ -178,7 +187,7 @@ class Flow:
         if overflows or (value.size < info.tiny and value.rounding > 0.3 * value.error):
             value.rounding = value.error
             return Damage("overflow" if overflows else "underflow", value, largest)
-        return Damage("rounding", value, largest)
+        return Damage("rounding", value, largest, value.grain)
 
     def see_choice(self, site: Site, real: Tensor, exact: Tensor, operands: Sequence[Operand]) -> None:
         """Compare the indices or the mask that an operation gave with those that fp32 gives."""
@@ -195,7 +204,7 @@ class Flow:
             self._ends.append(value.nonfinite)
         if (damage := value.damage) is None or not is_off:
             return
-        site, grain = damage.value.site, damage.value.grain
+        site, grain = damage.value.site, damage.grain
         is_loss = not site.in_model or "loss" in site.op
         if damage.kind != "rounding" or value.error == math.inf:
             damage.counts = True

@@ -27,6 +27,10 @@ from prectrain.precision.policy import HALF
 _DRAWS = ("rand", "randn", "rand_like", "randn_like", "normal", "bernoulli", "dropout", "uniform", "exponential")
 
 
+class _Memory(Protocol):
+    def save_in_trials(self, step: Step) -> bool: ...
+
+
 class Audited(Protocol):
     """What an audit uses of the Engine."""
 
@@ -34,6 +38,9 @@ class Audited(Protocol):
     scaler: LossScaler
     weights: Weights
     world: World
+
+    @property
+    def memory(self) -> _Memory: ...
 
     @property
     def trial(self) -> Trial: ...
