@@ -1,9 +1,10 @@
 """Two ranks whose fast paths do not fare alike."""
 
 import os
+from types import SimpleNamespace
 
 import graph_checks
-import simulated_device  # noqa: F401
+import simulated_device
 import torch
 from toys import classes, mlp, trainer_for
 
@@ -16,6 +17,16 @@ torch.distributed.group.WORLD._register_backend(
     torch.distributed.ProcessGroup.BackendType.GLOO,
     torch.distributed.group.WORLD._get_backend(torch.device("cpu")),
 )
+all_reduce = torch.distributed.ProcessGroup.allreduce
+
+
+def all_reduce_simulated(group, tensors, *options):
+    all_reduce(group, [simulated_device.unwrap(each) for each in tensors], *options).wait()
+    (future := torch.futures.Future()).set_result(tensors)
+    return SimpleNamespace(get_future=lambda: future, wait=lambda: True)
+
+
+torch.distributed.ProcessGroup.allreduce = all_reduce_simulated
 rank = int(os.environ["RANK"])
 os.environ["LOCAL_RANK"] = "0"  # there is one such device
 
@@ -28,7 +39,7 @@ with graph_checks.notices() as said:
 assert rank or "all-reduce" in said[0]
 
 # Only one of them can compile.
-compiler.compiled = lambda call, *_: None if rank else call
+compiler.compiled = lambda call, *_: (lambda *_: 1 / 0) if rank else call
 trainer = trainer_for(mlp(), compile="auto")
 trainer.fit(classes())
 assert engine_of(trainer).runner.compiler is None and trainer.global_step

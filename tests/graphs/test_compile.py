@@ -79,7 +79,7 @@ class Shifted(Trainer):
     def compute_loss(self, batch):
         logits = self.model(batch[0])
         self.log("top", logits.amax())
-        return F.cross_entropy(logits[1:], batch[1][1:])
+        return F.cross_entropy(logits.roll(1, 0), batch[1].roll(1))
 
 
 @pytest.mark.parametrize("kind", [Trainer, Shifted])

@@ -106,12 +106,12 @@ def test_the_cache_is_bounded(device):
     assert "batches differ" in said[0]
 
 
-def test_overflows_are_skipped_as_eagerly(device):
+def test_an_overflow_lowers_the_scale_as_eagerly(device):
     batches = classes(EPOCH * 2)
     batches[9] = (batches[9][0] * 3e3, batches[9][1])
     options = {"model": lambda: nn.Linear(6, 3), "policy": "fp16-amp", "optimizer": ADAM}
     trainer, _ = as_eager(device, batches=batches, scheduler=everything("")["scheduler"], **options)
-    assert trainer.skipped_steps and replays(trainer) > 10
+    assert engine_of(trainer).scaler.value < 2**10 and replays(trainer) > 10
 
 
 def test_a_resumed_run_ends_as_eager_does(device):

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from prectrain.base.errors import PrectrainError, notice
-from prectrain.base.tensors import map_tensors, named_tensors
+from prectrain.base.tensors import leaves, map_tensors, named_tensors, tensors_in
 from prectrain.base.torch_internals import dispatch_mode_count, no_torch_function
 from prectrain.graphs.cuda import CudaGraphs
 from prectrain.graphs.guards import Guards
-from prectrain.graphs.passes import Pass, Resources, Trace, TracedPass, detached, tensors_in
+from prectrain.graphs.passes import Pass, Resources, Trace, TracedPass, detached
 from prectrain.graphs.recording import RecordedPass, Recording, RerunPass
 from prectrain.graphs.trace import Uncapturable, difference
 from prectrain.optim.weights import Weights
@@ -310,13 +310,9 @@ def _restoring(tensors: Sequence[Tensor]) -> Iterator[None]:
 
 def _signature(batch: object, device: torch.device) -> tuple[list[Tensor], Hashable]:
     """Return the tensors that are copied into a graph, and all else about the batch, which a graph takes as fixed."""
-
-    def check(leaf: object) -> object:
-        if leaf is not None and not isinstance(leaf, int | float | str):
+    for leaf in leaves(batch):
+        if leaf is not None and not isinstance(leaf, Tensor | int | float | str):
             raise Uncapturable(f"the batch holds a {type(leaf).__name__}, which cannot be copied into a graph")
-        return leaf
-
-    map_tensors(lambda tensor: tensor, batch, check)
     named = dict(named_tensors(batch))
     for name, tensor in named.items():
         if tensor.device != device:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from prectrain.base.errors import user_line
 from prectrain.base.modules import patched
-from prectrain.base.tensors import map_tensors, named_tensors
+from prectrain.base.tensors import map_tensors, tensors_in
 from prectrain.graphs.cuda import CudaGraphs
 from prectrain.graphs.guards import Guards, Reads
 from prectrain.graphs.trace import WAITS, Tracer
@@ -228,7 +228,3 @@ def note_outputs(tracer: Tracer, result: Any, logged: dict[str, Any]) -> None:
     tracer.note("the return", result, "the end of train_step")
     for name, value in logged.items():
         tracer.note(f"the log of {name!r}", value, "the end of train_step")
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    return [tensor for _, tensor in named_tensors(value)]

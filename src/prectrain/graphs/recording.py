@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prectrain.base.tensors import map_tensors
+from prectrain.base.tensors import map_tensors, tensors_in
 from prectrain.graphs import passes
 from prectrain.graphs.passes import Backward, Grads, Pass, Resources, Trace
 from prectrain.graphs.trace import Tracer, Uncapturable, difference
@@ -19,7 +19,7 @@ class Recording(Pass):
     """Replays a pass on any batch of the same shapes."""
 
     def __init__(self, batch: Any) -> None:
-        self.inputs = passes.tensors_in(batch)
+        self.inputs = tensors_in(batch)
         self.actions: list[Callable[[], None]] = []
         self.backwards: list[tuple[Tensor, Any, Grads]] = []  # the seed that each reads, its graph, its gradients
         self.result: Any = None

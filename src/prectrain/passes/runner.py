@@ -31,10 +31,6 @@ class Runner:
         }
         self._checked: set[bool] = set()  # the grad modes that have had their checked pass
 
-    @property
-    def scope(self) -> PrecisionContext:  # SHIM
-        return self.context
-
     def run(self, method: Callable[[Any], Any], batch: Any) -> Any:
         """Return `method(batch)`, run under the policy. `method` is one of the Trainer's."""
         with self.forward(getattr(method, "__self__", None)):
