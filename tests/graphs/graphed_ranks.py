@@ -38,6 +38,9 @@ with graph_checks.notices() as said:
     graph_checks.make("sim", "auto")
 assert rank or "all-reduce" in said[0]
 
+# A trial gathers sharded weights, and the compiler has to follow it.
+trainer_for(mlp(), "bf16-pure", compile={"backend": "eager"}, strategy="fsdp").fit(classes((16,) * 6))
+
 # Only one of them can compile.
 compiler.compiled = lambda call, *_: (lambda *_: 1 / 0) if rank else call
 trainer = trainer_for(mlp(), compile="auto")

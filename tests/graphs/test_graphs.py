@@ -480,6 +480,19 @@ def test_compiled_steps_are_recorded(device):
     assert replays(trainer) >= 6 and not said
 
 
+def test_a_function_that_the_user_has_compiled_is_recorded_and_guarded(device):
+    config = Config()
+
+    def model():
+        config.scale = 1.0
+        return mlp()
+
+    loss = torch.compile(lambda out, y: F.cross_entropy(out, y) * (2 if config.scale > 0.5 else 3), backend="eager")
+    callbacks = lambda: [At(8, lambda _: setattr(config, "scale", 0.0))]  # noqa: E731
+    trainer, said = as_eager(device, model=model, loss_fn=loss, callbacks=callbacks)
+    assert replays(trainer) >= 8 and len(said) == 1
+
+
 def test_a_language_model_is_recorded(device):
     import transformers
 

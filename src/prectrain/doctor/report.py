@@ -30,7 +30,7 @@ from prectrain.precision import fp8
 T = TypeVar("T")
 
 _LONGEST_CHECK = 600  # seconds. A first compilation on a slow machine takes minutes.
-_PACKAGES = ("prectrain", "torch", "triton", "numba", "torchao", "numpy")
+_PACKAGES = ("prectrain", "torch", "triton", "llvmlite", "torchao", "numpy")
 _ROW = "{:<15}{:<9}{:>10}{:>8}{:>10}{:>8}  {}"
 
 

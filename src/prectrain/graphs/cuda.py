@@ -8,6 +8,8 @@ from weakref import WeakSet
 
 import torch
 
+SYNC_WARNING = "synchronizing CUDA operation"
+
 
 class CudaGraphs:
     """Captures graphs that share one memory pool, and so one stream."""
@@ -52,10 +54,10 @@ class CudaGraphs:
         show = warnings.showwarning
 
         def divert(message: Any, *details: Any) -> None:
-            return report() if "synchronizing CUDA operation" in str(message) else show(message, *details)
+            return report() if SYNC_WARNING in str(message) else show(message, *details)
 
         with warnings.catch_warnings(), _sync_debug_mode("warn"):
-            warnings.filterwarnings("always", ".*synchronizing CUDA operation")
+            warnings.filterwarnings("always", f".*{SYNC_WARNING}")
             warnings.showwarning = divert  # type: ignore[assignment]
             yield
 

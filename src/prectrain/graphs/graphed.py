@@ -95,7 +95,7 @@ class GraphedRunner(Runner):
         if not slot.is_verified and not (
             self._record(slot, method, batch, logged) and self._verify(slot, method, batch)
         ):
-            return detached(super().train(method, batch, last, logged), logged)
+            return detached(self.run(method, batch), logged)  # with the policy's mode on, as in a capture
         self.replays += 1
         self.context.start_pass(training=True)
         result = self._replay(slot, inputs, logged)

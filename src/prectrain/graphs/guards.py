@@ -14,7 +14,7 @@ import os
 import random
 import sys
 import weakref
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -299,7 +299,8 @@ class _Walk:
             if isinstance(value, FunctionType):
                 self._function(place, value)
             self._items(place, value)
-            self._attributes(place, value)
+            if type(value) is not OrderedDict:  # each module has several, for its hooks
+                self._attributes(place, value)
 
     def _array(self, place: _Place, array: Any) -> None:
         """The device reads a tensor's values anew at each replay. Those on the host are part of the recording."""
