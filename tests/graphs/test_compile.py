@@ -92,8 +92,8 @@ def test_the_loss_is_in_the_models_graph(kind):
 
     options = {"precision": "bf16-amp", "kind": kind, "metrics": {"top": lambda out, y: out.amax()}}
     model = nn.Linear(6, 3)
-    expected = trainer_for(copy.deepcopy(model), **options).fit(classes(), classes(), epochs=2)
-    history = trainer_for(model, compile={"backend": backend}, **options).fit(classes(), classes(), epochs=2)
+    expected = trainer_for(copy.deepcopy(model), **options).fit(classes(), classes() * 3, epochs=2)
+    history = trainer_for(model, compile={"backend": backend}, **options).fit(classes(), classes() * 3, epochs=2)
     assert history == [pytest.approx(row, rel=1e-5) for row in expected]
     with_loss = [{F.linear, F.cross_entropy} <= targets for targets in graphs]
     assert with_loss.count(True) == 2  # for training, and for evaluation

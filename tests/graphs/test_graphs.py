@@ -276,6 +276,21 @@ def test_a_replay_is_never_stale(device, place):
     assert replays(trainer) >= 6 and len(said) == 1 and "recorded anew" in said[0]
 
 
+def test_a_change_in_the_middle_of_a_traced_step_is_followed(device):
+    settings = {}
+
+    class Annealing(Callback):
+        def on_before_step(self, trainer):
+            settings.update({6: {"unused": 1}, 7: {"scale": 0.25}}.get(trainer.global_step, {}))
+
+    def model():
+        settings.update(scale=1.0, unused=0)
+        return Net(lambda m, x: m.body(x) * settings["scale"], body=nn.Linear(6, 3))
+
+    trainer, said = as_eager(device, "auto", model=model, callbacks=lambda: [Annealing()])
+    assert replays(trainer) >= 8 and len(said) == 1 and "settings['scale']" in said[0]
+
+
 def test_a_change_that_no_guard_sees_is_found_at_an_interval(device, monkeypatch):
     monkeypatch.setattr(graphed, "RETRACE_INTERVAL", 10)
     state = bytearray([1])

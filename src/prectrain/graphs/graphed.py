@@ -43,6 +43,8 @@ class _Slot:
 
     trace: Trace | None = None
     guards: Guards | None = None
+    sample: object = None  # the traced batch. It is recorded, so that the replay is verified on another.
+    late_change: str | None = None  # a guard that failed during the traced pass
     agrees: bool = False  # whether two passes in a row gave that trace
     is_warm: bool = False  # whether its compiled code, if it has any, has run
     recording: Recording | None = None
@@ -144,8 +146,11 @@ class GraphedRunner(Runner):
     ) -> Any:
         """Run an eager pass, and compare it with the one before. `change` names a guard that has failed."""
         traced = TracedPass(self._resources(logged), slot.guards, may_skip=last and self.context.plan.loss_scaling)
+        before = slot.guards and slot.guards.values()
         with self._during(traced):
             result = traced.run(self._policy(method), method, map_tensors(Tensor.clone, batch))
+        # A callback inside `step` may have changed a value since it was read. Then this trace does not show its effect.
+        late_change = slot.guards and slot.guards.changed(before)
         guards = Guards(traced.reads, method)
         guards.add("a repair", partial(getattr, self.context, "revision"))
         obstacle = traced.tracer.obstacle or guards.obstacle
@@ -157,8 +162,10 @@ class GraphedRunner(Runner):
             slot.trace, slot.guards, slot.agrees = None, guards, False
             self._fail(slot, obstacle)
             return result
-        slot.agrees, slot.trace, slot.guards = bool(slot.trace and not differs), traced.trace, guards
-        slot.is_warm = not traced.trace.compiled
+        slot.agrees = bool(slot.trace and not differs and not late_change)
+        slot.trace, slot.guards = traced.trace, guards
+        change, slot.late_change = change or slot.late_change, late_change
+        slot.is_warm, slot.sample = not traced.trace.compiled, None if slot.recording else batch
         life, slot.traced_at = self.replays - slot.traced_at, self.replays
         if change:
             self._count_change(slot, change, life)
@@ -188,9 +195,10 @@ class GraphedRunner(Runner):
             self._give_up("the device has too little memory to spare for a graph's pool")
             return False
         recorded = RecordedPass(self._resources(logged), slot.trace)
+        sample, slot.sample = map_tensors(Tensor.clone, batch if slot.sample is None else slot.sample), None
         try:
             with self._during(recorded):
-                slot.recording = recorded.run(self._policy(method), method, map_tensors(Tensor.clone, batch))
+                slot.recording = recorded.run(self._policy(method), method, sample)
         except Exception as error:  # if the fault is the step's own, the eager pass raises it again
             said = str(error).partition("\n")[0]
             self._drop_graphs()
