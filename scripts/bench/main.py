@@ -20,7 +20,7 @@ from timing import breakdown, now, race, step_time
 from torch import nn
 from update_rate import update_rate
 
-from prectrain import PrecisionPolicy, Trainer, data
+from prectrain import Trainer, data
 from prectrain.base.device import has_native_kernels
 from prectrain.models import GPT, LeNet5, next_token_loss
 
@@ -47,7 +47,7 @@ def entry(way, make, task, precision, device, steps, warm_up=3, **options):
     batch = tuple(tensor.pin_memory() for tensor in batch) if device == "cuda" else batch
     run = way(make(), loss, precision, device, **options)
     if warm_up:
-        # fp16 skips its first steps while the loss scale comes down, and a skipped step is cheaper.
+        # GradScaler skips its first steps while the loss scale comes down, and a skipped step is cheaper.
         step_time(run, [batch] * (warm_up + 7 * (precision.startswith("fp16") and way is not lightning)))
     return partial(step_time, run, [batch] * steps)
 
@@ -56,9 +56,6 @@ def overhead(device, _):
     ways = {
         "by hand": by_hand,
         "prectrain": prectrain,
-        "prectrain, repair=none": lambda model, loss, name, device: prectrain(
-            model, loss, PrecisionPolicy(name, repair="none"), device
-        ),
         "Ignite": ignite,
         "Accelerate": accelerate,
         "Lightning": lightning,
@@ -105,19 +102,25 @@ def updates(device, _):
     entries = {"by hand, fp32": entry(by_hand, *setup, "fp32", device, 15)}
     entries["prectrain, bf16-pure (kahan)"] = entry(prectrain, *setup, "bf16-pure", device, 15)
     race("Compensated updates: an MLP of 2M parameters, batch 64", entries, 21)
+    if has_native_kernels(torch.device(device), torch.bfloat16):
+        cast = entry(by_hand, *setup, "bf16-pure", device, 15, optimizer=FUSED)
+        ours = {"prectrain, bf16-pure (kahan)": entries["prectrain, bf16-pure (kahan)"]}
+        race("The same against model.bfloat16() and fused Adam", {"by hand, bf16": cast, **ours}, 21)
 
 
-def options(device, _):
-    def channels_last():
-        return LeNet5().to(memory_format=torch.channels_last)
+def short_run(device, _):
+    """Whole runs on a new model and a new Trainer, so set-up and every check count."""
+    loss, batch = labelled(64, 1, 32, 32)
 
-    task = labelled(64, 1, 32, 32)
-    variants = {"as is": (LeNet5, ADAM), "fused Adam": (LeNet5, FUSED), "channels-last": (channels_last, ADAM)}
-    entries = {
-        name: entry(prectrain, make, task, "bf16-amp", device, 20, optimizer=optimizer)
-        for name, (make, optimizer) in variants.items()
-    }
-    race("What is not the Trainer's doing: LeNet-5 in bf16-amp", entries, 21)
+    def whole(way, precision):
+        torch.manual_seed(0)
+        model, start = LeNet5(), now()
+        way(model, loss, precision, device)([batch] * 30)
+        return (now() - start) / 30
+
+    entries = {"by hand, fp32": partial(whole, by_hand, "fp32")}
+    entries |= {name: partial(whole, prectrain, name) for name in HALF_POLICIES}
+    race("A run of 30 steps of LeNet-5 at batch 64, start-up and checks included", entries, 11)
 
 
 def epoch(device, root):
@@ -204,7 +207,7 @@ def gpu(device, parts, smoke):
 
 
 def main():
-    every = (overhead, half, profile, updates, update_rate, options, epoch, memory, audit, scaling, ranks, gpu)
+    every = (overhead, half, profile, updates, update_rate, short_run, epoch, memory, audit, scaling, ranks, gpu)
     rows = {row.__name__: row for row in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=rows, default=list(rows))
