@@ -134,7 +134,6 @@ class Supervisor:
         except Exception as error:
             if is_out_of_memory(error) or engine.world.size > 1:  # another rank may have run out
                 attempt.kept = len(attempt.updates) if attempt.failed_at is None else attempt.failed_at
-                self.updater.finite = self.updater.finite if self._unread else True
                 self.abandon()
                 _restore(attempt.start)
             raise
@@ -204,6 +203,8 @@ class Supervisor:
         self.updater.discard()
         self.updater.strategy.abandon_step()
         self.updater.strategy.release()
+        if not self._unread:
+            self.updater.finite = True
 
     # Outcomes that are read late.
 
@@ -242,18 +243,21 @@ class Supervisor:
         if self._in_flight is None:
             return
         (count, sent), self._in_flight = self._in_flight, None
-        values = iter(sent.read())
-        for _ in range(count):
-            attempt = self._unread.popleft()
+        values, arrived = iter(sent.read()), list(self._unread)[:count]
+        for attempt in arrived:
             attempt.loss = next(values)
             attempt.updates = [each._replace(norm=next(values)) for each in attempt.updates]
-            attempt.failed_at = next(
-                (n for n, each in enumerate(attempt.updates) if not math.isfinite(each.norm)), None
-            )
-            if attempt.failed_at is not None:
-                return self._go_back_to(attempt)
-            self._conclude(attempt)
-        if not self._unread:
+            failures = (index for index, each in enumerate(attempt.updates) if not math.isfinite(each.norm))
+            attempt.failed_at = next(failures, None)
+        for attempt in arrived:
+            if not self._unread or self._unread[0] is not attempt:  # a cure has settled them all meanwhile
+                return
+            self._unread.popleft()
+            if attempt.failed_at is None:
+                self._conclude(attempt)
+            else:
+                self._go_back_to(attempt)
+        if not self._unread and isinstance(self.updater.finite, Tensor):
             self.applied = self.updater.finite = True
 
     def _go_back_to(self, failed: Attempt) -> None:
