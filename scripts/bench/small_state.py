@@ -1,4 +1,4 @@
-"""Validation loss with 8-bit state, beside fp32 AdamW and torchao's AdamW8bit. It takes about six minutes on one core.
+"""Validation loss with 8-bit state, beside fp32 AdamW and torchao's AdamW8bit. It takes a few minutes on one core.
 
 Each seed gives all three the same start and the same batches, from the language reference that ships with Python.
 """
@@ -40,7 +40,7 @@ class MaskedWords(nn.Module):
     def __init__(self, words):
         super().__init__()
         self.encoder, self.words = AutoModel.from_pretrained(PRETRAINED, add_pooling_layer=False), words
-        self.encoder.embeddings.requires_grad_(False)
+        self.encoder.requires_grad_(False).encoder.layer[3:].requires_grad_(True)
 
     def forward(self, tokens):
         hidden = self.encoder(tokens).last_hidden_state[tokens == tokenizer().mask_token_id]
@@ -52,9 +52,14 @@ def tokenizer():
     return AutoTokenizer.from_pretrained(PRETRAINED)
 
 
+@cache
+def reference_tokens():
+    return torch.tensor(tokenizer()(" ".join(topics.values()), verbose=False)["input_ids"])
+
+
 def pretrained(seed):
-    """MiniLM-L6, fine-tuned for 30 steps of 8 x 32 tokens."""
-    tokens = torch.tensor(tokenizer()(" ".join(topics.values()), verbose=False)["input_ids"])
+    """The last three layers of MiniLM-L6, fine-tuned for 30 steps of 8 x 32 tokens."""
+    tokens = reference_tokens()
     words, labels = tokens.unique(return_inverse=True)
     tokens, labels = tokens.unfold(0, 32, 32), labels.unfold(0, 32, 32)
     masked = torch.rand(tokens.shape, generator=torch.Generator().manual_seed(0)) < 0.15
@@ -66,6 +71,9 @@ def pretrained(seed):
     held_out = len(tokens) * 9 // 10
     train, val = batches(torch.randperm(held_out)[: 30 * 8]), batches(torch.arange(held_out, len(tokens))[:128])
     return MaskedWords(words), F.cross_entropy, train, val, 2e-4
+
+
+TASKS = {"gpt_tiny": gpt_tiny, "pretrained": pretrained}
 
 
 def losses(task, seed, optimizer, policy):
@@ -83,11 +91,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--precision", default="fp32", help="of the runs with 8-bit state")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--only", choices=TASKS)
     options = parser.parse_args()
     logging.getLogger("prectrain").setLevel(logging.ERROR)
     if not torch.cuda.is_available():
         torch.compiler.set_stance("force_eager")  # torchao compiles its step, which takes longer than these runs
-    for task in (gpt_tiny, pretrained):
+    for task in [TASKS[options.only]] if options.only else TASKS.values():
         print(f"\n{task.__doc__}\n\n| | validation loss by seed | mean | against fp32 |\n|---|---|---|---|")
         means = []
         for name, (optimizer, state) in OPTIMIZERS.items():
