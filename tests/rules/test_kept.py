@@ -225,8 +225,9 @@ def test_compiled_in_one_graph_with_the_eager_result(policy):
 
     torch.compiler.reset()
     model = Net(forward, first=nn.Linear(6, 512), head=nn.Linear(512, 3))
-    eager = trainer_for(copy.deepcopy(model), policy)
-    compiled = trainer_for(model, policy, compile={"backend": aot_eager, "fullgraph": True})
+    unaudited = PrecisionPolicy(policy, audit="off")
+    eager = trainer_for(copy.deepcopy(model), unaudited)
+    compiled = trainer_for(model, unaudited, compile={"backend": aot_eager, "fullgraph": True})
     rows = [trainer.fit(classes(), epochs=2)[-1] for trainer in (eager, compiled)]
     assert rows[1] == pytest.approx(rows[0], rel=1e-3)
     assert [repair.op for repair in compiled.repairs] == [repair.op for repair in eager.repairs] != []

@@ -257,9 +257,6 @@ class PrecisionContext:
         """Wait for the device, and raise if an id or a label out of range has made the steps non-finite."""
         self.rulebook.bounds.raise_recorded()
 
-    def after_non_finite(self, routine: bool) -> None:  # SHIM
-        self.raise_for_bad_ids()
-
     def state_dict(self) -> dict[str, Any]:
         return {"frozen": self.rulebook.teachers.state_dict()}
 
