@@ -360,7 +360,8 @@ class Supervisor:
         if attempt.failed_at is not None:
             return
         self._applied_in_run = True
-        self.engine.auditor.observe(attempt.number, attempt.loss, attempt.updates[0].norm if attempt.updates else None)
+        norm = attempt.updates[0].norm if attempt.updates else None
+        self.engine.auditor.observe(attempt.number, attempt.loss, norm, attempt.step)
         if attempt.has_bad_loss:
             self._note_bad_loss(attempt)
 
