@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from prectrain.base.device import require_dtype
 from prectrain.base.errors import PrectrainError
@@ -134,8 +134,8 @@ def copy_stream(device: torch.device) -> Result:
     if device == CPU:
         raise Skipped("nothing is copied on a CPU")
     data = batches(size=384, count=5)
-    examples = [example for images, labels in data for example in zip(images, labels, strict=True)]
-    run = fit(new_trainer(device, "fp32"), DataLoader(examples, batch_size=384, num_workers=1))  # type: ignore[arg-type]
+    examples = TensorDataset(*(torch.cat(parts) for parts in zip(*data, strict=True)))
+    run = fit(new_trainer(device, "fp32"), DataLoader(examples, batch_size=384, num_workers=1))
     return _compared(run, by_hand(CPU, data=data), _LIMITS["fp32"], "fp32 on the CPU")
 
 
