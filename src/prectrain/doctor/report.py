@@ -95,9 +95,9 @@ def _row(name: str, result: Result, baseline: Result | None) -> str:
         name,
         result.verdict,
         f"{time * 1000:.3g} ms" if time and time < 1 else f"{time:.3g} s" if time else "",
-        share(time, baseline and baseline.step_time),
+        share(time, baseline.step_time if baseline else None),
         format_bytes(peak) if peak else "",
-        share(peak, baseline and baseline.peak_memory),
+        share(peak, baseline.peak_memory if baseline else None),
         result.detail,
     )
 

@@ -91,7 +91,7 @@ class GraphedRunner(Runner):
         inputs, slot = self._slot_for(method, batch, last)
         if slot is None or self._needs_python():
             return detached(super().train(method, batch, last, logged), logged)
-        change = slot.guards and slot.guards.changed()
+        change = slot.guards.changed() if slot.guards else None
         if change or not slot.agrees or self.replays - slot.traced_at >= RETRACE_INTERVAL:
             return self._trace(slot, change, method, batch, last, logged)
         if not slot.is_verified and not (
@@ -146,11 +146,11 @@ class GraphedRunner(Runner):
     ) -> Any:
         """Run an eager pass, and compare it with the one before. `change` names a guard that has failed."""
         traced = TracedPass(self._resources(logged), slot.guards, may_skip=last and self.context.plan.loss_scaling)
-        before = slot.guards and slot.guards.values()
+        before = slot.guards.values() if slot.guards else None
         with self._during(traced):
             result = traced.run(self._policy(method), method, map_tensors(Tensor.clone, batch))
         # A callback inside `step` may have changed a value since it was read. Then this trace does not show its effect.
-        late_change = slot.guards and slot.guards.changed(before)
+        late_change = slot.guards.changed(before) if slot.guards else None
         guards = Guards(traced.reads, method)
         guards.add("a repair", partial(getattr, self.context, "revision"))
         obstacle = traced.tracer.obstacle or guards.obstacle

@@ -108,7 +108,7 @@ class TracedPass(Pass):
     @contextmanager
     def _watched(self) -> Iterator[None]:
         tracer, guards, drawn = self.tracer, self.guards, _host_randomness()
-        before = guards and guards.values()
+        before = guards.values() if guards else None
         # Libraries such as transformers leave out their host syncs during a capture. That path is the one to warm up.
         capturing = patched([(torch.cuda, "is_current_stream_capturing", lambda: True)])
 
@@ -117,7 +117,7 @@ class TracedPass(Pass):
 
         with self.resources.backend.reporting_syncs(on_sync), capturing, tracing(tracer), self.reads.watching():
             yield
-        if change := guards and guards.changed(before):
+        if guards and (change := guards.changed(before)):
             tracer.refuse(f"the code up to {user_line()} changes {change}, which a replay would not do")
         if _host_randomness() != drawn:
             tracer.refuse(f"the code up to {user_line()} draws from Python's or NumPy's random numbers")

@@ -85,7 +85,7 @@ def _stop_compiling(runner: Runner, fault: str, world: World) -> None:
 def _fp8_fault(step: Step, runner: Runner, trial: Trial, world: World) -> str | None:
     """Whether fp8's rounding harms this model is the audit's question. This one is whether the kernels work."""
     plan = runner.context.plan
-    if fault := next(filter(None, world.gather(fp8_product_fault(plan))), None):
+    if fault := next(filter(None, world.gather(_fp8_product_fault(plan))), None):
         return fault
     if isinstance(failure := _attempt(partial(trial, step, plan), plan, world), str):
         _reference(partial(trial, step, bf16 := plan.widened((), bf16=plan.fp8_layers)), bf16, world)
@@ -93,10 +93,11 @@ def _fp8_fault(step: Step, runner: Runner, trial: Trial, world: World) -> str | 
     return None
 
 
-def fp8_product_fault(plan: Plan) -> str | None:
+def _fp8_product_fault(plan: Plan) -> str | None:
     """Compare the three products of each shape of fp8 layer with those in fp32, on random values."""
     forward = fp8.linear_forward(fp8.is_emulated(plan.device, plan.policy.emulate))
-    shapes = dict.fromkeys(layer.weight.shape for layer in plan.fp8_layers.values())
+    layers = (each for each in plan.fp8_layers.values() if isinstance(each, nn.Linear))
+    shapes = dict.fromkeys((each.out_features, each.in_features) for each in layers)
     with preserved_randomness(plan.device), torch.enable_grad():
         for outputs, inputs in shapes:
             layer = nn.Linear(inputs, outputs, bias=False, device=plan.device)
