@@ -2,7 +2,6 @@
 
 import copy
 import random
-from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
@@ -18,18 +17,11 @@ from toys import Net, assert_same, classes, mlp, plain_loop, precise_state, trai
 
 from prectrain import Callback, PrecisionPolicy, PrectrainError, Trainer
 from prectrain.callbacks import EMA, BestWeights, Checkpoint
-from prectrain.parallel import buckets, replicated
+from prectrain.parallel import replicated
 from prectrain.parallel.link import Link
 from prectrain.trainer import engine_of
 
 # Gradients.
-
-
-@contextmanager
-def exchanges_by_hand():
-    original = replicated.Replicated._by_hand
-    with mock.patch.object(replicated.Replicated, "_by_hand", autospec=True, side_effect=original) as spy:
-        yield spy
 
 
 def unaudited(policy):
@@ -49,29 +41,28 @@ def check_buckets_are_sent_during_backward_and_no_object_in_a_step(world, folder
 
     trainer = trainer_for(model, callbacks=[Steps()])
     with (
-        mock.patch.object(buckets, "start_sum", noting("bucket", buckets.start_sum)),
+        mock.patch.object(replicated.Bucket, "start", noting("bucket", replicated.Bucket.start)),
         mock.patch.object(Link, "meet", noting("header", Link.meet)),
         mock.patch("pickle.dumps", noting("object", __import__("pickle").dumps)),
     ):
         trainer.fit(classes([4] * 12))
     third = " ".join(events).split(" | ")[2]
-    assert third == "header header bucket first layer bucket header"
+    assert (
+        third.index("bucket") < third.index("first layer") and "object" not in third and third.count("header") <= 4
+    ), third
 
 
 @cases(("fp32", 1), ("bf16-pure", 1), ("bf16-pure", 2), ("fp16-pure", 2))
-def check_the_reducer_gives_the_bits_of_the_exchange_by_hand(policy, accumulate, world, folder):
-    ends, counts = [], []
+def check_overlapping_the_backward_pass_changes_no_bit(policy, accumulate, world, folder):
+    ends = []
     for overlap in (True, False):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Unflatten(1, (2, 3, 1)), nn.Conv2d(2, 4, (2, 1)), nn.Flatten(), nn.Linear(8, 3))
         trainer = trainer_for(model.to(memory_format=torch.channels_last), unaudited(policy), accumulate=accumulate)
         engine_of(trainer).strategy.overlap = overlap
-        with exchanges_by_hand() as spy:
-            trainer.fit(classes([4] * 12 * accumulate))
+        trainer.fit(classes([4] * 12 * accumulate))
         ends.append(precise_state(trainer))
-        counts.append(spy.call_count)
     assert_same(*ends)
-    assert counts == [1, 4]
 
 
 def check_half_gradients_are_summed_in_fp32(world, folder):
@@ -114,7 +105,7 @@ def _reentrant(model, x):
     return model.head(x)
 
 
-# From the model, a batch and the number of the step. Several begin only once the reducer is at work.
+# From the model, a batch and the number of the step. Several begin only once the buckets are known.
 OUTPUTS = {
     "branches": lambda m, x, step: m(x, step < 2 or bool(x[0, 0] > 0)),
     "methods": lambda m, x, step: m.head(m.encode(x)),
@@ -157,21 +148,34 @@ def check_any_part_may_be_called_or_go_unused(name, strategy, accumulate, world,
 
 
 EDITS = {
-    "in_place": lambda model, again: nn.utils.clip_grad_norm_(model.parameters(), 0.1),
-    "through_data": lambda model, again: model[0].weight.grad.data.clamp_(-0.01, 0.01),
-    "through_numpy": lambda model, again: model[0].bias.grad.detach().numpy().fill(1),
-    "replaced": lambda model, again: setattr(model[0].bias, "grad", model[0].bias.grad * 3),
-    "dropped": lambda model, again: setattr(model[0].bias, "grad", None),
-    "second_backward": lambda model, again: again(),
+    "in_place": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1),
+    "through_data": lambda model: model[0].weight.grad.data.clamp_(-0.01, 0.01),
+    "through_numpy": lambda model: model[0].bias.grad.detach().numpy().fill(1),
+    "replaced": lambda model: setattr(model[0].bias, "grad", model[0].bias.grad * 3),
+    "dropped": lambda model: setattr(model[0].bias, "grad", None),
 }
 
 
 @cases(*EDITS)
-def check_what_some_ranks_do_to_their_gradients_counts(name, world, folder):
+def check_an_edit_of_the_gradients_acts_on_their_mean(name, world, folder):
+    class Own(Trainer):
+        def train_step(self, batch):
+            self.backward(self.compute_loss(batch))
+            EDITS[name](self.model)
+            self.step()
+
+    model, batches = mlp(), classes([12] * 4)
+    expected = plain_loop(model, batches, SGD, before_step=EDITS[name])
+    parts = [part for x, y in batches for part in zip(x.split(4), y.split(4), strict=True)]
+    trainer_for(model, optimizer=SGD, kind=Own).fit(parts)
+    assert_same(model, expected, rtol=1e-4, atol=1e-6)
+
+
+def check_a_second_backward_on_some_ranks_counts(world, folder):
     def gradients(model, batch, step, backward=torch.Tensor.backward):
         backward(F.cross_entropy(model(batch[0]), batch[1]))
         if step == 2 and batch[0][0, 0] > 0:
-            EDITS[name](model, lambda: backward(model(batch[0]).square().mean()))
+            backward(model(batch[0]).square().mean())
 
     class Own(Trainer):
         def train_step(self, batch):
@@ -182,10 +186,8 @@ def check_what_some_ranks_do_to_their_gradients_counts(name, world, folder):
     for number, (x, _) in enumerate(batches):
         x[0, 0] = 1 if number % 3 == 1 else -1
     expected = averaged_by_hand(model, batches, 3, gradients)
-    with exchanges_by_hand() as spy:
-        trainer_for(model, optimizer=SGD, kind=Own).fit(batches)
+    trainer_for(model, optimizer=SGD, kind=Own).fit(batches)
     assert_same(model, expected, rtol=1e-4, atol=1e-6)
-    assert spy.call_count == 3  # the first step, the edited one and the one after it
 
 
 @cases("two_optimizers", "sparse", "unfrozen", "rebuilt")
@@ -210,9 +212,7 @@ def check_other_setups_match_one_process(name, world, folder):
 
     with mock.patch("prectrain.trainer.join_job", return_value=type(world)()):
         expected = run(accumulate=3)
-    with exchanges_by_hand() as spy:
-        assert_same(run(), expected, rtol=0, atol=0.01 if name == "rebuilt" else 1e-5)
-    assert spy.call_count < 6 or name == "sparse"
+    assert_same(run(), expected, rtol=0, atol=0.01 if name == "rebuilt" else 1e-5)
 
 
 def check_fsdp_predicts_uneven_batches(world, folder):

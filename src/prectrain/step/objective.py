@@ -1,8 +1,7 @@
 """The default reading of a model's output and of a loss, and what a batch's loss counts for."""
 
-import inspect
 from collections.abc import Mapping
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -40,16 +39,11 @@ def prediction(output: Any) -> Any:
 
 
 def is_stock_loss(loss_fn: object) -> bool:
-    if isinstance(loss_fn, nn.Module):
-        return _has_stock_forward(type(loss_fn))  # type: ignore[arg-type]
     if isinstance(loss_fn, partial):
         return is_stock_loss(loss_fn.func)
-    return (getattr(loss_fn, "__module__", None) or "").startswith("torch.nn.")
-
-
-@lru_cache
-def _has_stock_forward(kind: type) -> bool:
-    return getattr(inspect.getattr_static(kind, "forward"), "__module__", "").startswith("torch.nn.")
+    is_module = isinstance(loss_fn, nn.Module) and not isinstance(loss_fn, torch.jit.ScriptModule)
+    function = type(loss_fn).forward if is_module else loss_fn  # type: ignore[attr-defined]
+    return (getattr(function, "__module__", None) or "").startswith("torch.nn.")
 
 
 def own_loss(output: object) -> Any:
