@@ -315,7 +315,7 @@ class Trainer:
 
     @property
     def skipped_steps(self) -> int:
-        return self._engine.supervisor.skipped
+        return self._engine.scaler.skipped
 
     @property
     def is_main(self) -> bool:

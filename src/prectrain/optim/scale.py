@@ -15,10 +15,15 @@ GROWTH_INTERVAL = 2000
 
 
 class LossScaler:
-    """A power of two that doubles after a run of finite steps. It is 1 unless `enabled`."""
+    """A power of two that doubles after a run of finite steps. It is 1 unless `enabled`.
+
+    Attributes:
+        skipped: the number of steps that were not finite however they were taken, as far as the host knows.
+    """
 
     def __init__(self, enabled: bool) -> None:
         self.enabled, self.value, self.good_steps = enabled, START if enabled else 1.0, 0
+        self.skipped = 0
 
     def enable(self, enabled: bool) -> None:
         if enabled != self.enabled:

@@ -1,4 +1,4 @@
-"""A model set up for a plan, a device and a strategy, and all that runs the user's code on it."""
+"""Running the user's code: the steps of `fit`, evaluation, trials, and a loop of the user's own."""
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -18,103 +18,54 @@ from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.modules import patched
 from prectrain.base.tensors import map_tensors, whole, widen
 from prectrain.base.torch_internals import function_mode_count
-from prectrain.graphs.selection import check_graphs, runner_for
-from prectrain.memory.errors import placing
+from prectrain.graphs.selection import runner_for
 from prectrain.memory.measure import Meter
 from prectrain.memory.planner import Planner
-from prectrain.optim.modes import OptimizerModes
-from prectrain.optim.scale import LossScaler
-from prectrain.optim.schedules import Schedules
-from prectrain.optim.weights import LOSS, Weights, named_parameters
+from prectrain.optim.weights import named_parameters
 from prectrain.parallel.world import World
-from prectrain.passes.context import NOTHING, PrecisionContext
+from prectrain.passes.context import NOTHING
 from prectrain.passes.outcome import Outcome, Step
 from prectrain.passes.runner import Runner
 from prectrain.passes.settings import Settings
 from prectrain.passes.verification import verify
-from prectrain.precision import originals
 from prectrain.precision.plan import Plan
 from prectrain.precision.savings import Savings
-from prectrain.rules.reporter import Reporter
-from prectrain.step import convert, objective, optimizers, setup
-from prectrain.step.batch import BatchSpec, DeviceTransfer
-from prectrain.step.groups import Groups
-from prectrain.step.objective import Weighting
+from prectrain.step import checks, objective
 from prectrain.step.own_loop import OwnLoop
 from prectrain.step.savepoint import Places, Savepoint, StepSaver
+from prectrain.step.setup import Setup
 from prectrain.step.supervisor import Attempt, Supervisor
 from prectrain.step.trial import Collector, Keep, Sandbox, eager
-from prectrain.step.update import Place, Updater
+from prectrain.step.update import Place
 
 Weigh = Callable[[object], float | None]
 _LONGEST_UNSURVEYED = 256  # steps
 
 
-class Engine:
-    """Owns the plan, the weights, the optimizers and the strategy, and runs passes under them.
+class Engine(Setup):
+    """Runs passes on a model that is set up, and takes the calls of `backward` and `step` that they make.
 
     Attributes:
         owner: returns the Trainer, whose attributes are state that a step may change.
         logged: what the pass in progress has logged.
     """
 
-    plan: Plan
-    runner: Runner
-
     def __init__(self, settings: Settings, device: torch.device, world: World) -> None:
-        self.settings, self.device, self.world = settings, device, world
-        check_graphs(settings, device)
-        trained = convert.trained_modules(settings)
-        trains = bool(optimizers.optimizers_by_name(settings.optimizer, trained))
-        self.mover = DeviceTransfer(device)
-        self.layout = BatchSpec(settings.inputs, settings.targets, self.mover.move)
-        groups = Groups(settings.param_groups, trained)
-        groups.freeze()
-        convert.freeze(settings)
-        if world.size > 1:
-            world.agree("the Trainer", setup.settings_to_agree(settings, trained, device.type))
-        plan = Plan.of(settings.policy, {"": settings.model, **settings.frozen}, device)
-        old_names = {param: name for name, param in named_parameters(trained).items()}
-        with placing(plan):
-            unrounded = convert.convert(plan, trained, trains, world)
-        try:
-            self._build_optimizers(plan, trained, old_names, groups)
-        except BaseException:  # a later Trainer starts from the user's own values
-            params = named_parameters(trained)
-            originals.keep({params[name]: value for name, value in unrounded.items()})
-            raise
-        self.weights.assign(unrounded)
-        self.weights.note_frozen(self.weights.params)
-        self.scaler = LossScaler(plan.loss_scaling)
-        self.updater = Updater(self.weights, self.schedules, self.scaler)
-        self.report = Reporter(plan.policy.repair == "strict", plan.roots)
-        self.context = PrecisionContext(plan, self.report, trained.get(LOSS))
-        self.saver, self.own_loop = StepSaver(), OwnLoop(settings.accumulate)
+        super().__init__(settings, device, world)
         self.owner: Callable[[], Any] = lambda: None
         self.logged: dict[str, Any] = {}
+        self.saver, self.own_loop = StepSaver(), OwnLoop(settings.accumulate)
         self._place: Place | None = None  # of the training pass in progress. None in a loop of the user's own.
         self._collector: Collector | None = None  # in a trial
         self._is_visible = True  # whether the user's code may look at `.grad`
         self._is_repeating = False  # whether the pass in progress is for an optimizer's closure
         self._written: set[Tensor] = set()  # the parameters that trials have seen the passes write to
-        self._follow(plan)
+        self._survey_at = 0  # the next step before which to look for what the user's code has changed
         proxy = weakref.proxy(self)  # a cycle would keep the model's memory until a collection
+        self._make_runner = partial(runner_for, trial=partial(Engine.trial, proxy))
+        self.runner = self._make_runner(self.settings, self.context, self.weights)
         self.supervisor, self.memory, self.auditor = Supervisor(proxy), Planner(proxy), Auditor(proxy)
         self.auditor.start()
-        convert.advise_on_fp8(plan, bool(settings.compile))
-
-    def _build_optimizers(
-        self, plan: Plan, trained: Mapping[str, nn.Module], old_names: Mapping[Tensor, str], groups: Groups
-    ) -> None:
-        settings = self.settings
-        self.strategy = convert.strategy_for(settings.strategy, plan, self.world)
-        self.weights = Weights(trained, plan, self.strategy)
-        self.updates = optimizers.make_updates(settings.optimizer, self.weights, old_names, groups, plan)
-        self.optimizers = {name: update.optimizer for name, update in self.updates.items()}
-        if self.world.size > 1:
-            self.world.agree("the optimizer", setup.optimizers_to_agree(self.updates))
-        self.optimizer_modes = OptimizerModes([each.modes for each in self.updates.values() if each.modes])
-        self.schedules = Schedules(groups.scheduler_for(settings.scheduler), settings.scheduler_interval, self.updates)
 
     # What the loop calls.
 
@@ -125,6 +76,7 @@ class Engine:
     @contextmanager
     def training(self) -> Iterator[None]:
         """Return a context for the steps of one `fit`."""
+        checks.check_model(self.owner().model, self.known_parameters())
         self._survey_at = 0
         try:
             with on_new_module(self._note_addition), on_new_parameter(self._note_addition):
@@ -134,7 +86,7 @@ class Engine:
             self.weights.swap_back()
             raise
         finally:
-            self._is_visible = True
+            self._is_visible, self._survey_at = True, 0
 
     def train(self, attempt: Attempt, visible: bool) -> None:
         """Take a step. Its gradients are `visible` if the user's code runs between `backward` and the update."""
@@ -161,10 +113,6 @@ class Engine:
     def finish(self) -> None:
         self.supervisor.finish()
         self.optimizer_modes.eval()
-
-    def logs(self) -> dict[str, float]:
-        scaling = {"loss_scale": self.scaler.value, "skipped_steps": self.supervisor.skipped}
-        return self.schedules.rates() | (scaling if self.scaler.enabled else {})
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -205,40 +153,30 @@ class Engine:
         is_lazy = number == 1 and any(map(nn.parameter.is_lazy, self.weights.params.values()))
         if not is_lazy and (self.runner.unverified or self.auditor.is_due):  # a trial could not undo taking a shape
             self.synchronize()
-            self._adopt_additions()
+            self.adopt_additions()
             if self.context.may_need_scaling:  # only a pass shows whether gradients go through a frozen fp16 module
                 self.trial(step, self.plan)
                 if any(self.world.gather(self.context.saw_fp16_gradient)):
-                    self._set_plan(replace(self.plan, loss_scaling=True))
+                    self.start_loss_scaling()
             if self.runner.unverified and (plan := verify(step, self.runner, self.trial, self.world)):
                 self.rebuild(plan)
             self.auditor.before_step(step)
         if number >= self._survey_at:
             self._survey(number)
-            known = {*self._known(), *(param for root in self.plan.roots.values() for param in root.parameters())}
-            if not is_lazy and (strays := setup.stray_parameters(self.owner(), known)):
-                self.trial(step, self.plan, around=setup.refusing_gradients(strays))
+            known = {
+                *self.known_parameters(),
+                *(param for root in self.plan.roots.values() for param in root.parameters()),
+            }
+            if not is_lazy and (strays := checks.stray_parameters(self.owner(), known)):
+                self.trial(step, self.plan, around=checks.refusing_gradients(strays))
             roots, callbacks = [*self._roots(), *self.plan.roots.values()], self.owner().callbacks
             self.saver.look_again(Places.of(roots, self.device, without=callbacks))  # they hear of each try
 
     def _survey(self, number: int) -> None:
         """Look for what the user's code has changed, after twice as many steps each time."""
-        self._adopt_additions()
+        self.adopt_additions()
         self.updater.look_again()
         self._survey_at = min(2 * number, number + _LONGEST_UNSURVEYED)
-
-    def _known(self) -> set[Tensor]:
-        return {*self.weights.params.values(), *self.strategy.global_of.values(), *self.updater.params}
-
-    def _adopt_additions(self) -> None:
-        """Convert and train the parameters that the model has been given since."""
-        known, model = self._known(), getattr(self.owner(), "model", self.settings.model)
-        if any(param.requires_grad for param in model.parameters()) and known.isdisjoint(model.parameters()):
-            raise PrectrainError(
-                "trainer.model is not the model that this Trainer's optimizer holds. Make a new Trainer for it."
-            )
-        if not known.issuperset(named_parameters(self.weights.modules).values()):
-            self.rebuild(self.plan.under(self.plan.policy))
 
     def _note_addition(self, owner: nn.Module, name: str, value: object) -> None:
         if self._place is None and not self.strategy.shards:  # a pass may make a module only to call it
@@ -269,7 +207,7 @@ class Engine:
                 result = self.runner.run(method, moved)
             return _logged(self.logged, result) if step.logs else result
         except (TypeError, AttributeError) as error:
-            setup.explain_arrays(error, batch)
+            checks.explain_arrays(error, batch)
             raise
         finally:
             self._place, self.logged = outer
@@ -289,13 +227,14 @@ class Engine:
         compiled: bool = False,
         measure: bool = False,
     ) -> Outcome:
+        is_own_plan, plan = plan is self.plan, self.context.amended(plan)
         if scale is None:
             scale = self.scaler.value if plan.loss_scaling else 1.0
         with Sandbox([*self._roots(), [each.batch for each in step.micro_batches]], self.weights, plan) as sandbox:
             collector, meter = Collector(sandbox, scale, keep), Meter(self.device) if measure else None
             with ExitStack() as stack:
-                if compiled and plan is self.plan:
-                    runner = self.runner
+                if compiled and is_own_plan:
+                    runner, plan = self.runner, self.plan
                     sandbox.watch.save(self._written)
                 else:
                     runner = Runner(self.context.fork(plan))
@@ -361,7 +300,7 @@ class Engine:
             run = partial(self.runner.backward, retain=retain)
             return self._collector.backward(run, loss, self.updater.inputs(names), self._place or Place(1.0, True))
         if self.context.saw_fp16_gradient and not self.plan.loss_scaling:
-            self._set_plan(replace(self.plan, loss_scaling=True))
+            self.start_loss_scaling()
         place = self._place or self._own_place(loss, optimizer, names, weigh)
         self.updater.backward(partial(self.runner.backward, retain=retain), loss, names, place, self._is_visible)
 
@@ -450,109 +389,44 @@ class Engine:
             whole_grads = {param: whole(self.strategy.spread(grad, param)) for param, grad in grads.items()}
         return {name: whole_grads[param] for name, param in self.weights.params.items() if param in grads}
 
-    # Changes in mid-run.
+    # Changes in mid-run, and checkpoints.
 
-    def current_plan(self) -> Plan:
-        """Return the plan with the frozen weights that a repair has upcast since it was made."""
-        return self.context.amended(self.plan)
-
-    def check_placed(self, device: torch.device | str) -> None:
-        """Refuse a Trainer whose `device` or model has been changed in a way that it cannot follow."""
-        if str(device) not in (str(self.device), self.device.type):
-            raise PrectrainError(
-                f"trainer.device was set to {device}, but this Trainer runs on {self.device}. "
-                "Save a checkpoint, and load it in a new Trainer on that device."
-            )
-        setup.check_dtypes(self.current_plan(), self.weights.params)
-
-    def change(self, **changes: object) -> None:
-        """Go on with other settings."""
-        old, new = self.settings, replace(self.settings, **changes)  # type: ignore[arg-type]
+    def change(self, **changes: Any) -> None:
+        if self._collector:  # the real step is about to make the same change
+            return
         self.synchronize()
-        losses = [each.loss_fn for each in (old, new) if isinstance(each.loss_fn, nn.Module)]
-        if new.policy != old.policy or "frozen" in changes or (losses and new.loss_fn is not old.loss_fn):
-            convert.freeze(new)
-            plan = Plan.of(new.policy, {"": new.model, **new.frozen}, self.device)
-            self.rebuild(replace(plan, savings=self.plan.savings), new)
-            self.auditor.start()
-        else:
-            self.settings = new
-            self.runner.settings_changed()
-            self._follow_settings()
+        super().change(**changes)
+        self.own_loop.accumulate, self._survey_at = self.settings.accumulate, 0
+        self.runner.settings_changed()
         if "memory" in changes:
             self.memory.reset()
 
     def rebuild(self, plan: Plan, settings: Settings | None = None) -> None:
-        """Go on under another plan, from the same weights at the best precision held and the same optimizer state."""
         self.synchronize()
-        self.updater.discard()
-        settings = replace(settings or self.settings, policy=plan.policy)
-        trained = convert.trained_modules(settings)
-        plan = self.context.amended(plan)
-        with self.weights.converting(plan, trained), self.strategy.resharding(plan):
-            convert.convert(plan, trained, trains=bool(self.updates))
-        self.settings = settings
-        optimizers.follow(self.updates, self.weights, plan)
-        self.context.replan(plan, trained.get(LOSS))
-        self._follow(plan)
+        super().rebuild(plan, settings)
+        self.runner, self._survey_at = self._make_runner(self.settings, self.context, self.weights), 0
         self.memory.reset()
+        if settings:  # the user's own choice, and no cure
+            self.auditor.start()
 
     def set_savings(self, savings: Savings) -> None:
         self._set_plan(replace(self.plan, savings=savings))
         self.runner.settings_changed()
 
-    def _set_plan(self, plan: Plan) -> None:
-        self.plan = self.context.plan = plan
-        self.scaler.enable(plan.loss_scaling)
-
-    def _follow(self, plan: Plan) -> None:
-        plan = replace(plan, updates={name: how for name, each in self.updates.items() if (how := each.describe())})
-        self.report.strict, self.report.roots = plan.policy.repair == "strict", plan.roots
-        self._set_plan(plan)
-        self.runner = runner_for(self.settings, self.context, self.weights, partial(Engine.trial, weakref.proxy(self)))
-        self._follow_settings()
-
-    def _follow_settings(self) -> None:
-        self.own_loop.accumulate, self.updater.clip_norm = self.settings.accumulate, self.settings.clip_norm
-        self.weighting = Weighting(self.settings.model, self.settings.loss_fn, self.layout)
-        self._survey_at = 0
-
-    # Checkpoints.
-
     def state_dict(self, trainable_only: bool = False) -> dict[str, Any]:
         self.synchronize()
-        return {
-            "policy": self.plan.policy.to_dict(),
-            "device": self.device.type,
-            "rules": self.context.state_dict(),
-            **self.weights.state_dict(trainable_only),
-            "optimizers": {name: update.state_dict() for name, update in self.updates.items()},
-            "schedulers": self.schedules.state_dict(),
-            "loss_scale": self.scaler.state_dict(),
-            "skipped_steps": self.supervisor.skipped,
-            "audit": self.auditor.state_dict(),
-            "memory": self.memory.state_dict(),
-        }
+        own = {"audit": self.auditor.state_dict(), "memory": self.memory.state_dict()}
+        return super().state_dict(trainable_only) | own
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.supervisor.reset()
-        self._adopt_additions()
+        self.adopt_additions()
         if (policy := self.auditor.policy_for(state)) != self.plan.policy:
             self.rebuild(self.plan.under(policy))
         self.auditor.load_state_dict(state)
         self.memory.load_state_dict(state.get("memory", {}))
-        self.context.load_state_dict(state.get("rules", {}))  # first, since it may upcast weights
-        self.weights.load_state_dict(state)
-        self.updater.discard()
         self.own_loop, self._survey_at = OwnLoop(self.settings.accumulate), 0
-        changed = [name for name, each in self.updates.items() if each.load_state_dict(state["optimizers"].get(name))]
-        by_step = self.schedules.interval == "step"
-        done = state["global_step"] - state["skipped_steps"] if by_step else state["epoch"]
-        self.schedules.load_state_dict(state["schedulers"], changed, done)
-        if torch.float16 in self.plan.halves and state["loss_scale"]:
-            self._set_plan(replace(self.plan, loss_scaling=True))
-        self.scaler.load_state_dict(state["loss_scale"])
-        self.supervisor.skipped = state["skipped_steps"]
+        super().load_state_dict(state)
 
 
 def _logged(logged: dict[str, Any], result: object) -> dict[str, Any]:

@@ -1,98 +1,172 @@
-"""Checking that a Trainer is set up as it seems: alike on all ranks, and with nothing changed behind its back."""
+"""A model and its optimizers, set up for a plan, a device and a strategy."""
 
-import gc
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from prectrain.base.errors import PrectrainError, user_line
-from prectrain.base.tensors import map_tensors
-from prectrain.optim.update import Update
+from prectrain.base.errors import PrectrainError
+from prectrain.graphs.selection import check_graphs
+from prectrain.memory.errors import placing
+from prectrain.optim.modes import OptimizerModes
+from prectrain.optim.scale import LossScaler
+from prectrain.optim.schedules import Schedules
+from prectrain.optim.weights import LOSS, Weights, named_parameters
+from prectrain.parallel.world import World
+from prectrain.passes.context import PrecisionContext
 from prectrain.passes.settings import Settings
+from prectrain.precision import originals
 from prectrain.precision.plan import Plan
+from prectrain.rules.reporter import Reporter
+from prectrain.step import checks, convert, optimizers
+from prectrain.step.batch import BatchSpec, DeviceTransfer
+from prectrain.step.groups import Groups
+from prectrain.step.objective import Weighting
+from prectrain.step.update import Updater
 
 
-def settings_to_agree(settings: Settings, trained: Mapping[str, nn.Module], device_type: str) -> dict[str, object]:
-    """A difference between ranks would end in a hang, or in different weights."""
-    found: dict[str, object] = {
-        "precision": settings.policy.name,
-        **{f"precision's {key}": value for key, value in settings.policy.to_dict().items()},
-        "device": device_type,
-        "strategy": "fsdp" if settings.strategy == "fsdp" else "ddp",
-        **{key: getattr(settings, key) for key in ("accumulate", "clip_norm", "scheduler_interval", "rank_data")},
-        "memory": settings.memory,
-    }
-    for prefix, module in trained.items():
-        for name, tensor in (*module.named_parameters(prefix), *module.named_buffers(prefix)):
-            shape = "lazy" if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
-            found[repr(name)] = f"{shape} {tensor.dtype}{', trained' if tensor.requires_grad else ''}"
-    return found
+class Setup:
+    """Owns the plan, the weights, the optimizers and the strategy. It runs none of the user's passes: `Engine` does."""
 
+    plan: Plan
 
-def optimizers_to_agree(updates: Mapping[str, Update]) -> dict[str, object]:
-    found: dict[str, object] = {}
-    for name, update in updates.items():
-        found[f"the optimizer of {name}"] = type(update.optimizer).__name__
-        for number, options in enumerate(update.configured):
-            plain = {key: value for key, value in options.items() if isinstance(value, int | float | str | tuple)}
-            found |= {f"{key} of {name}'s group {number}": value for key, value in plain.items()}
-    return found
+    def __init__(self, settings: Settings, device: torch.device, world: World) -> None:
+        self.settings, self.device, self.world = settings, device, world
+        check_graphs(settings, device)
+        trained = convert.trained_modules(settings)
+        trains = bool(optimizers.optimizers_by_name(settings.optimizer, trained))
+        self.mover = DeviceTransfer(device)
+        self.layout = BatchSpec(settings.inputs, settings.targets, self.mover.move)
+        groups = Groups(settings.param_groups, trained)
+        groups.freeze()
+        convert.freeze(settings)
+        if world.size > 1:
+            world.agree("the Trainer", checks.settings_to_agree(settings, trained, device.type))
+        plan = Plan.of(settings.policy, {"": settings.model, **settings.frozen}, device)
+        old_names = {param: name for name, param in named_parameters(trained).items()}
+        with placing(plan):
+            unrounded = convert.convert(plan, trained, trains, world)
+        try:
+            self._build_optimizers(plan, trained, old_names, groups)
+        except BaseException:  # a later Trainer starts from the user's own values
+            params = named_parameters(trained)
+            originals.keep({params[name]: value for name, value in unrounded.items()})
+            raise
+        self.weights.assign(unrounded)
+        self.weights.note_frozen(self.weights.params)
+        self.scaler = LossScaler(plan.loss_scaling)
+        self.updater = Updater(self.weights, self.schedules, self.scaler)
+        self.report = Reporter(plan.policy.repair == "strict", plan.roots)
+        self.context = PrecisionContext(plan, self.report, trained.get(LOSS))
+        self._follow(plan)
+        convert.advise_on_fp8(plan, bool(settings.compile))
 
+    def _build_optimizers(
+        self, plan: Plan, trained: Mapping[str, nn.Module], old_names: Mapping[Tensor, str], groups: Groups
+    ) -> None:
+        settings = self.settings
+        self.strategy = convert.strategy_for(settings.strategy, plan, self.world)
+        self.weights = Weights(trained, plan, self.strategy)
+        self.updates = optimizers.make_updates(settings.optimizer, self.weights, old_names, groups, plan)
+        self.optimizers = {name: update.optimizer for name, update in self.updates.items()}
+        if self.world.size > 1:
+            self.world.agree("the optimizer", checks.optimizers_to_agree(self.updates))
+        self.optimizer_modes = OptimizerModes([each.modes for each in self.updates.values() if each.modes])
+        self.schedules = Schedules(groups.scheduler_for(settings.scheduler), settings.scheduler_interval, self.updates)
 
-def check_dtypes(plan: Plan, params: Mapping[str, Tensor]) -> None:
-    """Refuse a model that was cast since, as by another Trainer: the plan would not be true."""
-    for name, entry in plan.entries.items():
-        if name in params and params[name].dtype != entry.stored:
+    def current_plan(self) -> Plan:
+        """Return the plan with the frozen weights that a repair has upcast since it was made."""
+        return self.context.amended(self.plan)
+
+    def known_parameters(self) -> set[Tensor]:
+        return {*self.weights.params.values(), *self.strategy.global_of.values(), *self.updater.params}
+
+    def check_placed(self, device: torch.device | str) -> None:
+        """Refuse a Trainer whose `device` or model has been changed in a way that it cannot follow."""
+        if str(device) not in (str(self.device), self.device.type):
             raise PrectrainError(
-                f"{name!r} is now {params[name].dtype}, but this Trainer stores it as {entry.stored}. "
-                "Another Trainer or a cast has changed the model in place. Make a new Trainer, and give "
-                "each its own copy.deepcopy of the model."
+                f"trainer.device was set to {device}, but this Trainer runs on {self.device}. "
+                "Save a checkpoint, and load it in a new Trainer on that device."
             )
+        checks.check_dtypes(self.current_plan(), self.weights.params)
 
+    def logs(self) -> dict[str, float]:
+        scaling = {"loss_scale": self.scaler.value, "skipped_steps": self.scaler.skipped}
+        return self.schedules.rates() | (scaling if self.scaler.enabled else {})
 
-def stray_parameters(trainer: object, known: Collection[Tensor]) -> dict[str, Tensor]:
-    """Return the trainable parameters among a Trainer's own attributes that are not `known`, by their expression."""
-    found: dict[str, Tensor] = {}
-    for name, value in vars(trainer).items():
-        parts = (
-            value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list | tuple) else ()
-        )
-        for path, each in [(name, value), *((f"{name}[{key!r}]", part) for key, part in parts if _is_trainable(part))]:
-            if isinstance(each, nn.Module):
-                found |= dict(each.named_parameters(f"self.{path}"))
-            elif isinstance(each, nn.Parameter):
-                found[f"self.{path}"] = each
-    return {name: param for name, param in found.items() if param.requires_grad and param not in known}
+    # Changes in mid-run.
 
+    def change(self, **changes: Any) -> None:
+        """Go on with other settings."""
+        old, new = self.settings, replace(self.settings, **changes)
+        has_loss_module = any(isinstance(each.loss_fn, nn.Module) for each in (old, new))
+        if new.policy != old.policy or "frozen" in changes or (has_loss_module and new.loss_fn is not old.loss_fn):
+            convert.freeze(new)
+            plan = Plan.of(new.policy, {"": new.model, **new.frozen}, self.device)
+            self.rebuild(replace(plan, savings=self.plan.savings), new)
+        else:
+            self.settings = new
+            self._follow_settings()
 
-def _is_trainable(value: object) -> bool:
-    return isinstance(value, nn.Module | nn.Parameter)
+    def rebuild(self, plan: Plan, settings: Settings | None = None) -> None:
+        """Go on under another plan, from the same weights at the best precision held and the same optimizer state."""
+        self.updater.discard()
+        settings = replace(settings or self.settings, policy=plan.policy)
+        trained, plan = convert.trained_modules(settings), self.context.amended(plan)
+        with self.weights.converting(plan, trained), self.strategy.resharding(plan):
+            convert.convert(plan, trained, trains=bool(self.updates))
+        self.settings = settings
+        optimizers.follow(self.updates, self.weights, plan)
+        self.context.replan(plan, trained.get(LOSS))
+        self._follow(plan)
 
+    def adopt_additions(self) -> None:
+        """Convert and train the parameters that the model has been given since."""
+        if not self.known_parameters().issuperset(named_parameters(self.weights.modules).values()):
+            self.rebuild(self.plan.under(self.plan.policy))
 
-@contextmanager
-def refusing_gradients(strays: Mapping[str, Tensor]) -> Iterator[None]:
-    """Raise if a trial in the block leaves a gradient in one of `strays`, and no optimizer at all would apply it."""
-    yield
-    if unused := {name: param for name, param in strays.items() if param.grad is not None and param.grad.any()}:
-        optimizers = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
-        held = {param for each in optimizers for group in each.param_groups for param in group["params"]}
-        if name := next((name for name, param in unused.items() if param not in held), None):
-            raise PrectrainError(
-                f"{name} gets a gradient, but no optimizer holds it, so it would never train. Make it a part of the "
-                "model, as with nn.ModuleDict. If it is not meant to train, pass its module in frozen=, or call "
-                "requires_grad_(False) on it."
-            )
+    def start_loss_scaling(self) -> None:
+        self._set_plan(replace(self.plan, loss_scaling=True))
 
+    def _set_plan(self, plan: Plan) -> None:
+        self.plan = self.context.plan = plan
+        self.scaler.enable(plan.loss_scaling)
 
-def explain_arrays(error: Exception, batch: object) -> None:
-    """Raise a clearer error if code has taken for a NumPy array what had become a tensor."""
-    leaves: list[object] = []
-    map_tensors(lambda tensor: tensor, batch, lambda leaf: leaves.append(leaf) or leaf)  # type: ignore[func-returns-value]
-    if "Tensor" in str(error) and any(isinstance(leaf, np.ndarray) for leaf in leaves):
-        raise PrectrainError(
-            f"The code at {user_line(error)} wants a NumPy array ({error}), but those of a batch arrive as tensors. "
-            "Use the tensors, or override to_device to return the batch as it is."
-        ) from error
+    def _follow(self, plan: Plan) -> None:
+        described = {name: how for name, update in self.updates.items() if (how := update.describe())}
+        self.report.strict, self.report.roots = plan.policy.repair == "strict", plan.roots
+        self._set_plan(replace(plan, updates=described))
+        self._follow_settings()
+
+    def _follow_settings(self) -> None:
+        self.updater.clip_norm = self.settings.clip_norm
+        self.weighting = Weighting(self.settings.model, self.settings.loss_fn, self.layout)
+
+    # Checkpoints.
+
+    def state_dict(self, trainable_only: bool = False) -> dict[str, Any]:
+        return {
+            "policy": self.plan.policy.to_dict(),
+            "device": self.device.type,
+            "rules": self.context.state_dict(),
+            **self.weights.state_dict(trainable_only),
+            "optimizers": {name: update.state_dict() for name, update in self.updates.items()},
+            "schedulers": self.schedules.state_dict(),
+            "loss_scale": self.scaler.state_dict(),
+            "skipped_steps": self.scaler.skipped,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.context.load_state_dict(state.get("rules", {}))  # first, since it may upcast weights
+        self.weights.load_state_dict(state)
+        self.updater.discard()
+        changed = [name for name, each in self.updates.items() if each.load_state_dict(state["optimizers"].get(name))]
+        by_step = self.schedules.interval == "step"
+        done = state["global_step"] - state["skipped_steps"] if by_step else state["epoch"]
+        self.schedules.load_state_dict(state["schedulers"], changed, done)
+        if torch.float16 in self.plan.halves and state["loss_scale"]:
+            self.start_loss_scaling()
+        self.scaler.load_state_dict(state["loss_scale"])
+        self.scaler.skipped = state["skipped_steps"]

@@ -88,14 +88,12 @@ class Supervisor:
     """Attributes:
     current: the attempt whose passes are running.
     applied: whether the last step skipped no update, as a flag on the device until the host knows.
-    skipped: the number of steps that were not finite however they were taken, as far as the host knows.
     """
 
     def __init__(self, engine: Supervised) -> None:
         self.engine, self.updater, self.scaler = engine, engine.updater, engine.updater.scaler
         self.current: Attempt | None = None
         self.applied: bool | Tensor = True
-        self.skipped = 0
         self._turn = 0  # the number of updates that the current passes have come to
         self._on_cpu = engine.plan.device.type == "cpu"
         self._unread: deque[Attempt] = deque()
@@ -278,7 +276,7 @@ class Supervisor:
             if attempt.step:
                 self.take(Attempt(attempt.number, attempt.step, attempt.listener), wait=True)
             else:
-                self.skipped += 1
+                self.scaler.skipped += 1
 
     # A step whose gradients were not finite.
 
@@ -336,7 +334,7 @@ class Supervisor:
             engine.auditor.warn_once(
                 f"the training {what} is not finite at step {attempt.number}, which was skipped", step
             )
-        self.skipped, self._last_skipped = self.skipped + 1, attempt
+        self.scaler.skipped, self._last_skipped = self.scaler.skipped + 1, attempt
 
     def _count_bad(self, attempt: Attempt, what: str) -> None:
         self._bad_steps.append(attempt.number)
