@@ -130,15 +130,18 @@ class SummedInHalf(torch.autograd.Function):
     @staticmethod
     def backward(ctx, slope):
         x, weight = ctx.saved_tensors
-        total = torch.full_like(weight, 256)
-        for part in (slope * x.to(slope.dtype)).chunk(8):
-            total += part.sum(0)
-        return None, total - 256
+        total = torch.zeros_like(weight)
+        for part in (slope * x.to(slope.dtype)).split(1):
+            total += part
+        return None, total
 
 
 def gradient_summed_in_half():
-    model = Net(lambda m, x: SummedInHalf.apply(x, m.head), head=nn.Parameter(torch.zeros(1, 6)))
-    return model, F.mse_loss, [(x, 0.5 * y) for x, y in linear_data()]
+    """The first and the last row cancel, and all that lies between them is too small to change the sum."""
+    model = Net(lambda m, x: SummedInHalf.apply(x, m.head), head=nn.Parameter(torch.zeros(1, 1)))
+    ends = torch.zeros(32, 1)
+    ends[0], ends[-1] = 512, -512
+    return model, lambda out, y: F.mse_loss(out, y) + (out * ends).mean(), [(torch.ones(32, 1), torch.full((32, 1), 0.5))] * 4
 
 
 class Guided(torch.autograd.Function):
@@ -193,7 +196,7 @@ KINDS = {  # the policy, and the layers that the cure puts in fp32, or else the 
     scores_that_tie: ("bf16-amp", None),
     offset_that_arrives_late: ("bf16-amp", {"first"}),
     offset_in_some_batches: ("bf16-amp", {"first"}),
-    difference_of_two_near_values: ("bf16-amp", "fp32"),
+    difference_of_two_near_values: ("bf16-amp", {"body"}),
     gradient_summed_in_half: ("bf16-pure", "fp32"),
     gradient_given_by_hand: ("fp16-amp", "bf16-amp"),
     hook_that_clamps: ("fp16-amp", "bf16-amp"),
