@@ -1,10 +1,11 @@
 """Train healthy architectures under the default audit, and list its findings, of which there should be none.
 
-    python scripts/false_alarms.py [NAME ...]
+    python scripts/false_alarms.py [NAME ...] [--steps N]
 
 Names that start with "pretrained" are downloaded from Hugging Face.
 """
 
+import argparse
 import codecs
 import contextlib
 import io
@@ -19,7 +20,6 @@ import transformers as hf
 from prectrain import Trainer
 
 POLICIES = ("bf16-pure", "fp16-amp")
-STEPS = 4  # the first and the last are audited, and the validation batch after them
 
 with contextlib.redirect_stdout(io.StringIO()):
     import this
@@ -93,19 +93,19 @@ ARCHITECTURES = {
 }
 
 
-def findings(name, policy):
+def findings(name, policy, steps):
     torch.manual_seed(0)
     model, loss, batches = ARCHITECTURES[name]()
     trainer = Trainer(model, loss, partial(torch.optim.AdamW, lr=1e-4), policy, "cpu")
-    trainer.fit(batches, batches[:1], max_steps=STEPS, val_every=STEPS)
+    trainer.fit(batches, batches[:1], max_steps=steps, val_every=steps)
     return trainer.findings
 
 
-def main(names):
+def main(names, steps):
     alarms = 0
     for name in names:
         for policy in POLICIES:
-            found = findings(name, policy)
+            found = findings(name, policy, steps)
             alarms += bool(found)
             print(f"{name:<24}{policy:<11}{len(found)} findings", flush=True)
     print(f"{alarms} alarms in {len(names) * len(POLICIES)} runs")
@@ -113,4 +113,7 @@ def main(names):
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or list(ARCHITECTURES)))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(ARCHITECTURES))
+    parser.add_argument("--steps", type=int, default=4, help="by step 66, a model has learned its 4 batches by heart")
+    sys.exit(main(**vars(parser.parse_args())))

@@ -10,7 +10,7 @@ from timing import now
 from prectrain import Callback, Trainer
 from prectrain.models import LeNet5
 
-AUDITS = 7  # in 10,000 steps
+CHECKS = 12  # scheduled in 10,000 steps
 
 
 class Clock(Callback):
@@ -23,10 +23,10 @@ class Clock(Callback):
 
 def audit(device, _):
     models = {"LeNet-5": (LeNet5, (64, 1, 32, 32)), "ResNet-18": (torchvision.models.resnet18, (32, 3, 32, 32))}
-    print("\n| bf16-amp | an audited step, in plain steps | share of 10,000 steps |\n|---|---|---|")
+    print("\n| bf16-amp | a checked step, in plain steps | share of 10,000 steps |\n|---|---|---|")
     for name, (build, shape) in models.items():
         clock, batch = Clock(), (torch.randn(shape), torch.randint(10, shape[:1]))
-        Trainer(build(), torch.nn.CrossEntropyLoss(), torch.optim.Adam, "bf16-amp", device, [clock]).fit([batch] * 64)
+        Trainer(build(), torch.nn.CrossEntropyLoss(), torch.optim.Adam, "bf16-amp", device, [clock]).fit([batch] * 66)
         steps = dict(enumerate((after - before for before, after in pairwise(clock.times)), start=2))
-        ratio = statistics.median(steps[step] for step in (4, 16, 64)) / statistics.median(steps.values())
-        print(f"| {name} | {ratio:.1f} | {AUDITS * (ratio - 1) / 10_000:.2%} |", flush=True)
+        ratio = statistics.median(steps[step] for step in (4, 31, 66)) / statistics.median(steps.values())
+        print(f"| {name} | {ratio:.1f} | {CHECKS * (ratio - 1) / 10_000:.2%} |", flush=True)

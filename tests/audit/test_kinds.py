@@ -141,7 +141,11 @@ def gradient_summed_in_half():
     model = Net(lambda m, x: SummedInHalf.apply(x, m.head), head=nn.Parameter(torch.zeros(1, 1)))
     ends = torch.zeros(32, 1)
     ends[0], ends[-1] = 512, -512
-    return model, lambda out, y: F.mse_loss(out, y) + (out * ends).mean(), [(torch.ones(32, 1), torch.full((32, 1), 0.5))] * 4
+    return (
+        model,
+        lambda out, y: F.mse_loss(out, y) + (out * ends).mean(),
+        [(torch.ones(32, 1), torch.full((32, 1), 0.5))] * 4,
+    )
 
 
 class Guided(torch.autograd.Function):

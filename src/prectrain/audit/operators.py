@@ -1,6 +1,6 @@
 """What the audit has to know about ATen's operators, and how to run one again in fp32."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch._ops import OpOverload
 
-from prectrain.base.tensors import widen
+from prectrain.base.tensors import tensors_in, widen
 
 aten = torch.ops.aten
 Args, Kwargs = tuple[Any, ...], dict[str, Any]
@@ -98,12 +98,6 @@ def chosen(places: Places, args: Args, kwargs: Kwargs) -> list[object]:
     return [args[position] if position < len(args) else kwargs.get(name) for position, name in places]
 
 
-def tensors_in(values: Iterable[object]) -> list[Tensor]:
-    """An operator's arguments and results nest one level at most."""
-    items = (item for value in values for item in (value if isinstance(value, list | tuple) else [value]))
-    return [item for item in items if isinstance(item, Tensor)]
-
-
 def is_plain(tensor: Tensor) -> bool:
     """Whether a tensor's values are simply those of its storage."""
     return (
@@ -125,22 +119,14 @@ def unwrapped(tensor: Tensor) -> Tensor | None:
 
 def rerun(func: OpOverload, args: Args, kwargs: Kwargs, result: object, exact: Mapping[int, Tensor]) -> object:
     """Return a call's fp32 result, given its operands in fp32 by their ids. It takes the real call's decisions."""
-
-    def widened(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [widened(item) for item in value]
-        if isinstance(value, torch.dtype):
-            return torch.float32 if value in NARROW else value
-        return exact.get(id(value), value)
-
-    op, wide, real = operator(func), widened(args), tensors_in([result])
+    op, wide, real = operator(func), _upcast(args, exact), tensors_in([result])
     if op.is_step:
         return exact[id(real[0])].copy_(real[0]) if op.written else widen(real[0]).clone()
     if func is aten.native_dropout.default:
         _, rate, training = args
         return (wide[0] * real[1]).div_(1 if training is False or rate == 1 else 1 - rate)
     if func is aten._scaled_mm.default:
-        bias = wide[4] if len(wide) > 4 else widened(kwargs.get("bias"))
+        bias = wide[4] if len(wide) > 4 else _upcast(kwargs.get("bias"), exact)
         return (wide[0] * wide[2]) @ (wide[1] * wide[3]) + (0 if bias is None else bias)
     if func in (aten._softmax.default, aten._log_softmax.default):
         wide[2] = False  # CUDA's half-to-float kernel
@@ -149,4 +135,12 @@ def rerun(func: OpOverload, args: Args, kwargs: Kwargs, result: object, exact: M
         wide[0] = torch.where((args[0] <= _MASKED) & args[0].isfinite(), args[0], wide[0])
     elif op.is_kink:
         wide[1] = args[1].to(wide[0].dtype)
-    return func(*wide, **{key: widened(value) for key, value in kwargs.items()})
+    return func(*wide, **{key: _upcast(value, exact) for key, value in kwargs.items()})
+
+
+def _upcast(value: Any, exact: Mapping[int, Tensor]) -> Any:
+    if isinstance(value, list | tuple):
+        return [_upcast(item, exact) for item in value]
+    if isinstance(value, torch.dtype):
+        return torch.float32 if value in NARROW else value
+    return exact.get(id(value), value)

@@ -13,9 +13,9 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from prectrain.audit import measure
-from prectrain.audit.operators import Args, Kwargs, operator, tensors_in
+from prectrain.audit.operators import Args, Kwargs, operator
 from prectrain.audit.shadow import Shadow
-from prectrain.base.tensors import map_tensors, named_tensors, widen
+from prectrain.base.tensors import map_tensors, tensors_in, widen
 from prectrain.base.torch_internals import no_torch_function
 from prectrain.optim.scale import LossScaler
 from prectrain.optim.weights import Weights
@@ -169,7 +169,7 @@ def _outputs_to(see: Callable[[Tensor], None], plan: Plan, step: Step) -> Iterat
 
 
 def floats(value: object) -> list[Tensor]:
-    return [each for _, each in named_tensors(value) if each.is_floating_point() and each.layout == torch.strided]
+    return [each for each in tensors_in(value) if each.is_floating_point() and each.layout == torch.strided]
 
 
 class Comparable(TorchDispatchMode):
@@ -217,7 +217,7 @@ def rows_of(step: Step, stride: int, start: int = 0, least: int = 1) -> Step | N
     """Return the step on every `stride`-th row of its batches, or None if they cannot be cut to `least` rows."""
     micro_batches = []
     for batch, share in step.micro_batches:
-        tensors = [tensor for _, tensor in named_tensors(batch) if tensor.dim()]
+        tensors = [tensor for tensor in tensors_in(batch) if tensor.dim()]
         shapes, dense = {tensor.shape for tensor in tensors}, all(each.layout == torch.strided for each in tensors)
         if not dense or len({shape[0] for shape in shapes}) != 1:  # as in a graph, where one tensor indexes another
             return None

@@ -13,9 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from prectrain.audit import measure
 from prectrain.audit.flow import Flow, Operand, Value
-from prectrain.audit.operators import NARROW, Args, Kwargs, chosen, is_plain, operator, rerun, tensors_in, unwrapped
+from prectrain.audit.operators import NARROW, Args, Kwargs, chosen, is_plain, operator, rerun, unwrapped
 from prectrain.audit.sites import Locator, Site
 from prectrain.base.memory import is_out_of_memory
+from prectrain.base.tensors import tensors_in
 from prectrain.base.torch_internals import no_torch_function
 
 

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from prectrain.audit.operators import Args, Kwargs
 from prectrain.audit.sites import user_place
 from prectrain.base.modules import patched
-from prectrain.base.tensors import map_tensors, named_tensors
+from prectrain.base.tensors import map_tensors, tensors_in
 from prectrain.base.torch_internals import CALL, no_torch_function
 from prectrain.passes.outcome import MicroBatch, Step
 
@@ -73,7 +73,7 @@ class Tape(TorchFunctionMode):
             with tape.paused():
                 result = unrecorded(module, *args, **kwargs)
                 tape._record(module, args, kwargs, result)
-                tape._outputs += [each for _, each in named_tensors(result) if each.requires_grad]
+                tape._outputs += [each for each in tensors_in(result) if each.requires_grad]
             return result
 
         return MethodType(call, module)
@@ -90,13 +90,13 @@ class Tape(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:
         result = func(*args, **kwargs or {})
-        if not torch.compiler.is_compiling() and (func is Tensor.__setitem__ or any(named_tensors(result))):
+        if not torch.compiler.is_compiling() and (func is Tensor.__setitem__ or tensors_in(result)):
             self._record(func, args, kwargs or {}, result)
         return result
 
     def _record(self, function: Callable[..., object], args: Args, kwargs: Kwargs, result: object) -> None:
         arguments, results = map_tensors(self._ref, (args, kwargs)), []
-        for _, tensor in named_tensors(result):
+        for tensor in tensors_in(result):
             results.append(_Ref())
             self._refs[tensor] = results[-1], tensor.requires_grad
         modes = torch.is_grad_enabled(), torch.is_autocast_enabled(self._device_type)
@@ -133,7 +133,7 @@ class Tape(TorchFunctionMode):
         for call in self._calls:
             args, kwargs = map_tensors(lambda t: t, call.arguments, lambda v: values[v] if isinstance(v, _Ref) else v)
             result = self._replay_call(call, args, kwargs, call.place)
-            values.update(zip(call.results, (tensor for _, tensor in named_tensors(result)), strict=True))
+            values.update(zip(call.results, tensors_in(result), strict=True))
         return result
 
     def _replay_call(self, call: _Call, args: Args, kwargs: Kwargs, recorded_at: tuple[str, int]) -> object:
