@@ -174,6 +174,7 @@ def test_the_columns_suit_the_kind_of_target():
     assert predicted_rows(scores, ["x", "y"], "regression") == [{"predicted_x": 2, "predicted_y": -1}]
     sigmoids = {"probability_x": 0.880797, "probability_y": 0.268941}
     assert predicted_rows(scores, ["x", "y"], "multi_label") == [{"classes": ["x"], **sigmoids}]
+    assert predicted_rows(scores.sigmoid(), ["x", "y"], "probabilities") == [{"classes": ["x"], **sigmoids}]
     [binary] = predicted_rows(scores[:, :1], ["no", "yes"], "multi_label")
     assert (binary["class"], binary["probability_no"]) == ("yes", 0.119203)
     [many] = predicted_rows(torch.arange(30.0)[None], [f"c{at}" for at in range(30)], "classification")

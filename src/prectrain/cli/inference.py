@@ -3,7 +3,7 @@
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,14 +23,16 @@ from prectrain.cli.assemble import Data, fitted_of, named_sets, split
 from prectrain.cli.config import section_options
 from prectrain.cli.job import Job, as_json
 from prectrain.cli.meter import precision_record
-from prectrain.cli.predictions import input_rows, predicted_rows, write_table
+from prectrain.cli.predictions import Row, input_rows, predicted_rows, write_table
 from prectrain.data.batches import attribute
-from prectrain.data.chat import read_prompts
+from prectrain.data.chat import Prompts, read_prompts
 from prectrain.data.text import load_tokenizer
 from prectrain.models.metrics import decisions
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+Tokens = Mapping[str, Tensor]
 
 _MOST_PARTS = 32  # a longer list in a batch is one of examples
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")  # transformers ignores these without do_sample
@@ -94,6 +96,8 @@ def _compare(
 
 def _problem(job: Job, trainer: Trainer) -> str:
     """What the outputs mean. A user's loader does not say, but the loss may."""
+    if isinstance(trainer.loss_fn, nn.BCELoss):
+        return "probabilities"  # several labels, and the model has applied the sigmoid
     if isinstance(trainer.loss_fn, nn.BCEWithLogitsLoss):
         return job.fitted.get("problem", "multi_label")
     return job.fitted.get("problem", "classification")
@@ -102,7 +106,8 @@ def _problem(job: Job, trainer: Trainer) -> str:
 def _decided(outputs: Tensor, problem: str) -> Tensor:
     if problem == "regression":
         return outputs
-    return (outputs > 0).long() if problem == "multi_label" else decisions(outputs)
+    threshold = {"multi_label": 0, "probabilities": 0.5}.get(problem)
+    return decisions(outputs) if threshold is None else (outputs > threshold).long()
 
 
 def _first_output(outputs: object) -> Tensor | None:
@@ -110,11 +115,8 @@ def _first_output(outputs: object) -> Tensor | None:
 
 
 def predict(job: Job) -> None:
-    keep = one_of(
-        "predict.keep",
-        section_options(job.settings, "predict", "keep").get("keep", "outputs"),
-        ("outputs", "decisions"),
-    )
+    options = section_options(job.settings, "predict", "keep")
+    keep = one_of("predict.keep", options.get("keep", "outputs"), ("outputs", "decisions"))
     trainer = job.start_trained()
     source = "predict" if "predict" in job.data else "val"
     split(job.data, "predict", "val")
@@ -125,7 +127,7 @@ def predict(job: Job) -> None:
     job.show("predicted", f"the {source} batches")
     if not job.is_main:
         return
-    job.make_room(*(f"predictions*.{suffix}" for suffix in ("pt", "csv", "jsonl")))
+    job.make_room(*(f"predictions{named}.{suffix}" for named in ("", "-*") for suffix in ("pt", "csv", "jsonl")))
     files = []
     for name, (batches, outputs, scores) in sets.items():
         stem = f"predictions-{name}" if name else "predictions"
@@ -133,9 +135,8 @@ def predict(job: Job) -> None:
         with atomic_write(files[-1]) as file:
             torch.save(outputs, file)
         if isinstance(scores, Tensor):
-            files += write_table(
-                job, stem, input_rows(job, batches, len(scores)), predicted_rows(scores, classes, problem)
-            )
+            inputs = input_rows(job, batches, len(scores))
+            files += write_table(job, stem, inputs, predicted_rows(scores, classes, problem))
     job.note_files(*files)
 
 
@@ -183,26 +184,38 @@ def generate(job: Job) -> None:
     tokenizer = prompts.tokenizer
     defaults = {"use_cache": True, "pad_token_id": tokenizer.pad_token_id}
     defaults |= {"do_sample": True} if any(options.get(key) for key in _SAMPLING) else {}
-    continue_batch = partial(_continued, model, defaults | options)
-    # The audit checks the first prediction. Let that be one plain pass: whole generations part ways on any rounding.
-    first = torch.tensor(prompts.input_ids[:1])
-    trainer.predict([{"input_ids": first} | ({"decoder_input_ids": first} if model.config.is_encoder_decoder else {})])
     rows, texts = [], []
-    with patched([(trainer, "forward", continue_batch)]):  # so that it runs as a prediction does, under the policy
-        for at in range(0, len(prompts.rows), size):
-            ids = {"input_ids": prompts.input_ids[at : at + size]}
-            batch = tokenizer.pad(ids, padding_side="left", return_attention_mask=True, return_tensors="pt")
-            [tokens] = trainer.predict([dict(batch)])
-            texts += tokenizer.batch_decode(tokens, skip_special_tokens=True)
-            copies = len(tokens) // len(ids["input_ids"])  # num_return_sequences
-            rows += [row for row in prompts.rows[at : at + size] for _ in range(copies)]
+    for batch, given in _prompt_batches(prompts, size):
+        if not rows:  # the audit checks the first pass, and whole generations would part ways on any rounding
+            _under_policy(trainer, partial(_one_pass, model), batch)
+        tokens = _under_policy(trainer, partial(_continued, model, defaults | options), batch)
+        texts += tokenizer.batch_decode(tokens, skip_special_tokens=True)
+        rows += [row for row in given for _ in range(len(tokens) // len(given))]  # for num_return_sequences
     if prompt is not None and job.is_main:
         print("", *texts, "", sep="\n")
     job.make_room("generations.csv", "generations.jsonl")
     job.note_files(*write_table(job, "generations", rows, [{"generation": text} for text in texts]))
 
 
-def _continued(model: Any, options: Mapping[str, object], batch: Mapping[str, Tensor]) -> Tensor:
+def _prompt_batches(prompts: Prompts, size: int) -> Iterator[tuple[Tokens, Sequence[Row]]]:
+    for at in range(0, len(prompts.rows), size):
+        ids = {"input_ids": prompts.input_ids[at : at + size]}
+        batch = prompts.tokenizer.pad(ids, padding_side="left", return_attention_mask=True, return_tensors="pt")
+        yield dict(batch), prompts.rows[at : at + size]
+
+
+def _under_policy(trainer: Trainer, forward: Callable[[Tokens], Tensor], batch: Tokens) -> Tensor:
+    """Run `forward` as a prediction: on the device, in evaluation mode, and with the policy's casts and repairs."""
+    with patched([(trainer, "forward", forward)]):
+        return trainer.predict([batch])[0]
+
+
+def _one_pass(model: Any, batch: Tokens) -> Tensor:
+    ids = batch["input_ids"][:1, batch["attention_mask"][0].bool()]
+    return model(input_ids=ids, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})).logits
+
+
+def _continued(model: Any, options: Mapping[str, object], batch: Tokens) -> Tensor:
     """Return the new tokens alone."""
     try:
         tokens = model.generate(**batch, **{**options, "return_dict_in_generate": False})

@@ -44,6 +44,8 @@ def _per_example(batches: Iterable[object], name: str, count: int) -> Sequence[A
 
 def predicted_rows(scores: Tensor, classes: Sequence[str] | None, problem: str) -> list[Row]:
     """Return what `scores` say of each example. Where the data names no classes for them, that is the scores."""
+    if problem == "probabilities" and classes:
+        scores, problem = scores.double().logit(1e-12), "multi_label"
     if classes and len(classes) == 2 and scores.shape[1] == 1 and problem != "regression":
         scores, problem = scores * scores.new_tensor([0, 1]), "classification"  # one logit for two classes
     if not classes or len(classes) != scores.shape[1] or (problem == "classification" and len(classes) == 1):
