@@ -105,8 +105,8 @@ def named_tensors(value: object, name: str = "batch") -> Iterator[tuple[str, Ten
 
 def count_examples(batch: Any) -> int:
     """Return the batch size: the length of the first tensor, or of a list with one item per example."""
-    if type(batch) in (tuple, list) and batch and isinstance(batch[0], Tensor) and batch[0].ndim:
-        return batch[0].shape[0]  # the usual case, which should cost a small model nothing
+    if type(batch) in (tuple, list) and batch and type(batch[0]) is Tensor and (shape := batch[0].shape):
+        return shape[0]  # the usual case, which should cost a small model nothing
     count = _count(batch, top=True)
     return 1 if count is None else count
 

@@ -36,7 +36,7 @@ class DeviceTransfer:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self._is_cpu = device, device.type == "cpu"
         self._warned = False
         self._stream: torch.cuda.Stream | None = None
 
@@ -49,7 +49,7 @@ class DeviceTransfer:
     def move(self, batch: object) -> Any:
         if type(batch) is list or type(batch) is tuple:  # the usual batch, which should cost a small model nothing
             for part in batch:
-                if type(part) is not Tensor or part.device != self.device:
+                if type(part) is not Tensor or not (part.is_cpu if self._is_cpu else part.device == self.device):
                     break
             else:
                 return batch

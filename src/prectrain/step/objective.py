@@ -153,16 +153,16 @@ class Weighting:
             return examples
         if self._name not in _BY_CLASS:
             return target.numel()
-        if target.is_floating_point() and target.ndim > 1:  # soft labels, none of which is ignored
-            return target.numel() // max(target.shape[1], 1)
-        if not (target.is_cpu or may_wait):
+        shape, ignored, weights = target.shape, options.get("ignore_index", IGNORED), self._buffers.get("weight")
+        if len(shape) > 1 and target.is_floating_point():  # soft labels, none of which is ignored
+            return target.numel() // max(shape[1], 1)
+        if not (may_wait or target.is_cpu):
             return examples
-        return self._count(target, options.get("ignore_index", IGNORED), self._buffers.get("weight"))
+        if weights is None and len(shape) == 1 and shape[0] <= _FEW:
+            return shape[0] - target.tolist().count(ignored)
+        return self._count(target, ignored, weights)
 
     def _count(self, labels: Tensor, ignored: int, weights: Tensor | None) -> float:
-        if weights is None and labels.ndim == 1 and labels.numel() <= _FEW:
-            listed = labels.tolist()
-            return len(listed) - listed.count(ignored)
         values = labels.detach().cpu().long().numpy()  # a third of torch's time on a small batch
         if weights is None:
             return int(np.count_nonzero(values != ignored))
