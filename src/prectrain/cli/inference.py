@@ -184,7 +184,8 @@ def generate(job: Job) -> None:
     tokenizer = prompts.tokenizer
     defaults = {"use_cache": True, "pad_token_id": tokenizer.pad_token_id}
     defaults |= {"do_sample": True} if any(options.get(key) for key in _SAMPLING) else {}
-    rows, texts = [], []
+    rows: list[Row] = []
+    texts: list[str] = []
     for batch, given in _prompt_batches(prompts, size):
         if not rows:  # the audit checks the first pass, and whole generations would part ways on any rounding
             _under_policy(trainer, partial(_one_pass, model), batch)
