@@ -51,9 +51,10 @@ class Fused:
     """
 
     def __init__(self, optimizer: optim.Optimizer, storage: Storage, device: torch.device, world: World) -> None:
-        self.optimizer, self.storage, self.device, self.world = optimizer, storage, device, world
+        self.optimizer, self.storage, self.world = optimizer, storage, world
+        self.device = torch.empty(0, device=device).device  # with its index, as a tensor's has
         self.takes_fp32 = False
-        self.launches: dict[tuple[int, Variant], _Launch] = {}  # by the id of their group
+        self.launches: dict[tuple[int, Variant], _Launch] = {}  # by the index of their group
         self._trusted: dict[Hashable, bool] = {}
 
     @property
@@ -82,32 +83,33 @@ class Fused:
             self._trusted[case] = problem is None
         return self._trusted[case]
 
-    def step(self, group: Group, params: list[Tensor], step: Step) -> list[Tensor]:
-        """Step what can be of `params`, and return the rest. Call it under `no_grad`."""
-        state, alike, rest = self.optimizer.state, defaultdict(list), []
+    def step(self, index: int, params: list[Tensor], step: Step) -> list[Tensor]:
+        """Step what can be of a group's `params`, and return the rest. Call it under `no_grad`."""
+        group, state = self.optimizer.param_groups[index], self.optimizer.state
+        alike, rest = defaultdict(list), []
         dampened = group.get("momentum") and group.get("dampening")  # but not in the first step
         for param in params:
             grad = step.grads[param]
-            ordinary = type(param) is nn.Parameter and _is_ordinary(grad) and param.device.type == self.device.type
+            ordinary = type(param) is nn.Parameter and _is_ordinary(grad) and param.device == self.device
             if ordinary and is_dense(param) and not (dampened and state[param].get("momentum_buffer") is None):
                 alike[param.dtype, grad.dtype].append(param)
             else:
                 rest.append(param)
         for dtypes, members in alike.items():
             if variant := self.variant(group, *dtypes):
-                self.launch(group, variant, members, step)
+                self.launch(index, variant, members, step)
             else:
                 rest += members
         return rest
 
-    def launch(self, group: Group, variant: Variant, params: list[Tensor], step: Step) -> None:
-        known = self.launches.get((id(group), variant))
+    def launch(self, index: int, variant: Variant, params: list[Tensor], step: Step) -> None:
+        known = self.launches.get((index, variant))
         if known is None or known.signature != _signature(params, self.optimizer, self.storage):
-            known = self.launches[id(group), variant] = _Launch(variant, params, self.optimizer, self.storage)
-        known.run(group, params, step)
+            known = self.launches[index, variant] = _Launch(variant, params, self.optimizer, self.storage)
+        known.run(self.optimizer.param_groups[index], params, step)
 
     def norms(self, grads: Sequence[Tensor]) -> list[Tensor] | None:
-        """Return the gradients' norms, unless torch takes them as well. A CPU would upcast each half one first."""
+        """Return the gradients' norms if the kernel can. On a CPU, torch would upcast each half-precision one."""
         kernel = _kernel(self.device)
         if not hasattr(kernel, "norms") or not all(_is_ordinary(g) and g.is_cpu and is_dense(g) for g in grads):
             return None
@@ -147,9 +149,8 @@ class _Launch:
                 state["step"] = count
             moments(param.dtype).convert(state, param)
             if missing := [key for key in keys if state.get(key) is None]:
-                state.update(
-                    {k: v for k, v in moments(param.dtype).zeros(param, missing).items() if state.get(k) is None}
-                )
+                zeros = moments(param.dtype).zeros(param, missing)
+                state.update({key: each for key, each in zeros.items() if state.get(key) is None})
             tensors = [param.detach(), storage.extra_of(param), *(state[key] for key in keys)]
             row = Row(param.numel(), *(0 if each is None else each.data_ptr() for each in tensors))
             rows.append(row._replace(scale=state[SCALE].data_ptr()) if SCALE in state else row)
@@ -236,11 +237,11 @@ def _moved(variant: Variant, device: torch.device, with_kernel: bool) -> Tensor:
         grads = {param: draw(param.shape).to(device, variant.grad) for param in params}
         step = Step(grads, 0.5, None, Noise.of(0, number))
         if with_kernel:
-            fused.launch(group, variant, params, step)
+            fused.launch(0, variant, params, step)
             continue
         for param, grad in grads.items():
             param.grad = None if param.dtype in HALF else grad
         General(optimizer, storage).step(group, params, step)
     if with_kernel:
-        fused.launch(group, variant, params, step._replace(finite=torch.zeros((), dtype=torch.bool, device=device)))
+        fused.launch(0, variant, params, step._replace(finite=torch.zeros((), dtype=torch.bool, device=device)))
     return torch.cat([storage.read(param).float().cpu() for param in params]) - torch.cat(starts)

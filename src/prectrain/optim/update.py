@@ -51,9 +51,8 @@ class Update:
         self.configured = [options_of(group) for group in optimizer.param_groups]
         self._fused = Fused(optimizer, weights.storage, weights.device, weights.strategy.world)
         self._general = General(optimizer, weights.storage)
-        self._opaque = opaque = (
-            None if type(optimizer) in ELEMENTWISE + TENSORWISE else Opaque(optimizer, weights.storage)
-        )
+        is_torchs = type(optimizer) in ELEMENTWISE + TENSORWISE
+        self._opaque = opaque = None if is_torchs else Opaque(optimizer, weights.storage)
         self.takes_closure = opaque is not None and opaque.takes_closure
         self.needs_closure = opaque is not None and opaque.needs_closure
         self.evaluates_again = True if self.needs_closure else None if self.takes_closure else False
@@ -71,9 +70,8 @@ class Update:
         storage, fused = self.weights.storage, self._fused
         storage.check(self.optimizer)
         encoded = any(storage.encodes(param.dtype) for param in (*self.params, *self.weights.params.values()))
-        size = sum(
-            self.weights.strategy.global_of.get(p, p).numel() for p in self.params if not nn.parameter.is_lazy(p)
-        )
+        whole = self.weights.strategy.global_of
+        size = sum(whole.get(param, param).numel() for param in self.params if not nn.parameter.is_lazy(param))
         # An fp32 run keeps torch's own arithmetic.
         fused.takes_fp32 = bool(plan.halves) and (encoded or size >= SMALLEST_FUSED or plan.device.type != "cpu")
         self._kernels = [
@@ -151,12 +149,12 @@ class Update:
 
     def _step_groups(self, step: Step, undo: Undo) -> None:
         rests = []
-        for group in self.optimizer.param_groups:
+        for index, group in enumerate(self.optimizer.param_groups):
             params = [param for param in dict.fromkeys(group["params"]) if param in step.grads]
             if self._shared:
                 rests += [(group, [param]) for param in params if param in self._shared]
                 params = [param for param in params if param not in self._shared]
-            rest = self._fused.step(group, params, step) if any(self._kernels) else params
+            rest = self._fused.step(index, params, step) if any(self._kernels) else params
             if step.finite is not None and len(rest) < len(params):
                 undo.append(partial(self._count_back, set(params).difference(rest)))
             if rest:
