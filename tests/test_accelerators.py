@@ -93,8 +93,9 @@ def test_the_audit_works_as_on_the_cpu(accelerator, policy):
     assert [finding.layer for finding in trainer.findings] == ["1"] and not trainer.skipped_steps
     assert "test_accelerators.py" in trainer.findings[0].where
     if policy == "fp16-pure":
-        with pytest.raises(PrectrainError, match=r"output is not finite.* module '1'"):
-            Trainer(model, F.cross_entropy, None, policy, accelerator).evaluate(classes())
+        assert Trainer(copy.deepcopy(model), F.cross_entropy, None, policy, accelerator).evaluate(classes())["loss"] < 2
+        with pytest.raises(PrectrainError, match=r"(?s)not finite.*'1'"):
+            Trainer(model, F.cross_entropy, None, PrecisionPolicy(policy, audit="off"), accelerator).evaluate(classes())
 
 
 @pytest.mark.apart("simulated_device")
