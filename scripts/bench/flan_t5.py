@@ -5,6 +5,7 @@ python scripts/bench/flan_t5.py [DEVICE]
 The model is downloaded from Hugging Face.
 """
 
+import gc
 import sys
 from functools import partial
 
@@ -49,6 +50,8 @@ def main(device="auto"):
         rows.append(
             f"| {precision} | {in_fp16} of {len(linear)} | {first:.2f} | {last:.2f} | {trainer.skipped_steps} |"
         )
+        del model, trainer
+        gc.collect()
     print(f"| flan-t5-small | linear layers in fp16 | loss before | after {STEPS} steps | skipped steps |")
     print("|---|---|---|---|---|", *rows, sep="\n")
 

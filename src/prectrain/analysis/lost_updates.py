@@ -46,4 +46,4 @@ def _step_copy(optimizer: Optimizer, copies: Mapping[Tensor, nn.Parameter]) -> N
     vars(twin).update(copy.deepcopy({key: value for key, value in vars(optimizer).items() if key != "step"}, replaced))
     if callable(train := getattr(twin, "train", None)):  # a schedule-free optimizer has modes
         train()
-    twin.step(lambda: torch.zeros(()))  # some optimizers insist on a closure
+    twin.step(lambda: 0.0)  # some optimizers insist on a closure

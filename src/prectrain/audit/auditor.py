@@ -23,7 +23,6 @@ from prectrain.passes.outcome import Step
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import HALF, PrecisionPolicy
 
-_MOST_BLOCKS = 16  # of `autocast` that are recorded for one step
 _NO_MEMORY = "audit: a check ran out of memory, even on fewer rows, so that step was not compared with fp32."
 _MOST_STRIDE = 64
 
@@ -39,7 +38,7 @@ class Auditor:
         self._has_checked_alone = False
         self._said: set[str] = set()
         self._warnings = 0
-        self._before_update: dict[str, Tensor] = {}
+        self._before_update: dict[str, Tensor] | None = None
 
     def start(self) -> None:
         """Begin to audit under a policy that the user has chosen."""
@@ -64,7 +63,7 @@ class Auditor:
         """Check a step if that is due. The engine may be under another plan afterwards."""
         if not self.is_due or self._has_lazy_weights():
             return
-        jumped, self._jumped, self.schedule.training = self._jumped, None, False
+        jumped, self._jumped, self._tape, self.schedule.training = self._jumped, None, None, False
         # A fault that only some batches have shows in the one that jumped, and need not in the next.
         self._audit(jumped or step, self._history, self.schedule.step + 1, self.engine.world)
         self._sample_weights()
@@ -73,8 +72,9 @@ class Auditor:
         if not self._is_on:
             self.schedule.step = number
             return
-        if self._before_update:
-            self._check_update(number, bool(applied))
+        if self._before_update is not None:
+            before, self._before_update = self._before_update, None
+            self._check_update(before, number, bool(applied))
         if self._tape:
             self._audit_tape(number)
             self._tape, self.schedule.training = None, False
@@ -154,8 +154,9 @@ class Auditor:
         if policy.audit == "raise" or (self.widens and cure == policy):
             self.schedule.training = True  # or a second `fit` would get past it
             raise PrectrainError("\n".join([*map(str, found), "To go on regardless, set audit=warn."]))
-        for each in news if self.engine.world.is_main else ():
-            notice(f"audit: {each}")
+        if self.engine.world.is_main:
+            for each in news:
+                notice(f"audit: {each}")
 
     # update=nearest, whose loss no gradient shows. It is the user's own choice, so it is never undone.
 
@@ -167,11 +168,11 @@ class Auditor:
             params = {name: p for name, p in weights.params.items() if p.requires_grad and id(p) not in tables}
             self._before_update = {name: sample(p) for name, p in params.items() if p.dtype in HALF and p.numel()}
 
-    def _check_update(self, number: int, applied: bool) -> None:
-        before, self._before_update, params = self._before_update, {}, self.engine.weights.params
+    def _check_update(self, before: Mapping[str, Tensor], number: int, applied: bool) -> None:
+        params = self.engine.weights.params
         standing = {name: float((sample(params[name]) == old).float().mean()) for name, old in before.items()}
-        share = sum(standing[name] * params[name].numel() for name in before) / sum(params[n].numel() for n in before)
-        share = min(self.engine.world.gather(share))
+        count = sum(params[name].numel() for name in before)
+        share = min(self.engine.world.gather(sum(standing[name] * params[name].numel() / count for name in before)))
         if applied and share > 0.5 and not any("update=auto" in each.fix for each in self.findings):
             site = Site("the update", *user_place(), max(standing, key=standing.__getitem__).rpartition(".")[0])
             what = f"leaves {percent(share)} of the weights where they were, as update=nearest rounds their steps away"
@@ -184,14 +185,14 @@ class Auditor:
         """Return the context of an outermost `Trainer.autocast`, given the one that runs under the policy."""
         trains = bool(self.engine.weights.optimizers)
         is_due = self._is_on and (self.schedule.training if trains else self.schedule.evaluation)
-        if not is_due or (self._tape and self._tape.blocks >= _MOST_BLOCKS) or self._has_lazy_weights():
+        if not is_due or self._has_lazy_weights():
             return forward
         return self._recording(forward, trains) if self._tape or not trains or torch.is_grad_enabled() else forward
 
     @contextmanager
     def _recording(self, forward: AbstractContextManager[None], trains: bool) -> Iterator[None]:
-        plan = self.engine.plan
-        tape = self._tape or Tape({**plan.roots, **self.engine.weights.modules}, plan.device)
+        plan, weights = self.engine.plan, self.engine.weights
+        tape = self._tape or Tape({**plan.roots, **weights.modules}, plan.device, len(weights.optimizers) or 1)
         if trains and not self._tape:
             self._tape = tape
             self._sample_weights()
@@ -211,7 +212,7 @@ class Auditor:
 
     def before_backward(self, loss: Tensor, again: Callable[[Tensor], None]) -> None:
         """Take note of a backward pass in the user's own loop. `again` runs the same one from another loss."""
-        if self._tape and self._tape.blocks < _MOST_BLOCKS:
+        if self._tape:
             self._tape.add_backward(loss, again)
 
     # Non-finite values.

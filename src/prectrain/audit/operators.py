@@ -12,7 +12,8 @@ from torch._ops import OpOverload
 from prectrain.base.tensors import tensors_in, widen
 
 aten = torch.ops.aten
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 Places = tuple[tuple[int, str], ...]  # arguments by position and name, as either may be used in a call
 
 NARROW = (torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)

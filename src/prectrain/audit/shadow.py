@@ -99,8 +99,9 @@ class Shadow(TorchDispatchMode):
         if is_shadowed:  # before the real operation overwrites anything
             for tensor in written:
                 self._make_writable(tensor)
-            for tensor in [] if op.is_product or op.is_selection else inputs:
-                self._add_weight(tensor, site)
+            for tensor in inputs:
+                if not (op.is_product or op.is_selection):  # there, a weight's rounding is like any other
+                    self._add_weight(tensor, site)
         operands = [self._operand(tensor, upcast=is_shadowed) for tensor in inputs]
         exact = {id(each.real): each.exact for each in operands}
         exact |= {id(each): exact[id(each)].clone() for each in tensors_in(chosen(op.statistics, args, kwargs))}

@@ -5,7 +5,7 @@ import sys
 import traceback
 from collections.abc import Iterable, Mapping
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -122,5 +122,5 @@ class Locator:
 def _custom_backward(frame: FrameType) -> CodeType | None:
     """If a frame is the forward of a custom autograd function, return its backward, which may run no operation."""
     names = frame.f_code.co_varnames
-    context = frame.f_locals.get(names[0]) if frame.f_code.co_name == "forward" and names else None
-    return context._forward_cls.backward.__code__ if isinstance(context, BackwardCFunction) else None
+    context: Any = frame.f_locals.get(names[0]) if frame.f_code.co_name == "forward" and names else None
+    return context._forward_cls.backward.__code__ if issubclass(type(context), BackwardCFunction) else None

@@ -19,6 +19,8 @@ from prectrain.base.tensors import map_tensors, tensors_in
 from prectrain.base.torch_internals import CALL, no_torch_function
 from prectrain.passes.outcome import MicroBatch, Step
 
+_MOST_BLOCKS = 8
+
 
 class _Ref:
     """Stands for a tensor in a recorded call: an input of the tape, or a result of an earlier call."""
@@ -36,23 +38,31 @@ class _Call(NamedTuple):
 class Tape(TorchFunctionMode):
     """Records the outermost calls in a step's `autocast` blocks. A module's call is one entry, and runs unwatched."""
 
-    def __init__(self, roots: Mapping[str, nn.Module], device: torch.device) -> None:
+    def __init__(self, roots: Mapping[str, nn.Module], device: torch.device, most_backwards: int) -> None:
         super().__init__()
-        self.blocks = 0
+        self._blocks = self._backwards = 0
+        self._most_backwards = most_backwards
         self._modules = {module for root in roots.values() for module in root.modules()}
         self._state = {id(each) for root in roots.values() for each in (*root.parameters(), *root.buffers())}
         self._device_type = device.type
         self._calls: list[_Call] = []
         self._refs = WeakIdKeyDictionary()
         self._inputs: dict[_Ref, Tensor] = {}
-        self._outputs: list[Tensor] = []  # of the modules, since the last backward pass
+        self._outputs: list[Tensor] = []  # of the modules in the last block
         self._is_whole = True  # whether the tape holds all that lies between the modules and a loss on it
-        self._has_backward = False
         self._on, self._is_on = ExitStack(), False
+
+    @property
+    def is_full(self) -> bool:
+        """A replay keeps all that it computes, so the further batches of an accumulation step are left out."""
+        return self._backwards >= self._most_backwards or self._blocks > _MOST_BLOCKS
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        self.blocks += 1
+        self._blocks, self._outputs = self._blocks + 1, []
+        if self.is_full:
+            yield
+            return
         self._start()
         with self._on:
             yield
@@ -115,18 +125,20 @@ class Tape(TorchFunctionMode):
 
     def add_backward(self, loss: Tensor, backward: Callable[[Tensor], None]) -> None:
         """Record a backward pass. Where the loss cannot be replayed, record its gradient at the modules' outputs."""
+        if self.is_full:
+            return
         with self.paused(), no_torch_function():
             outputs, self._outputs = self._outputs, []
             if loss in self._refs and self._refs[loss][1] and self._is_whole:
                 self._record(backward, (loss,), {}, None)
-                self._has_backward = True
+                self._backwards += 1
             elif ends := _nearest(loss, outputs):
                 grads = torch.autograd.grad(loss, ends, retain_graph=True)
                 self._record(partial(_backward_from, backward), (ends, grads), {}, None)
-                self._has_backward = True
+                self._backwards += 1
 
     def step(self) -> Step:
-        return Step(self._replay, [MicroBatch(list(self._inputs.values()))], self._has_backward, moved=True)
+        return Step(self._replay, [MicroBatch(list(self._inputs.values()))], self._backwards > 0, moved=True)
 
     def _replay(self, inputs: Any) -> object:
         values, result = dict(zip(self._inputs, inputs, strict=True)), None
