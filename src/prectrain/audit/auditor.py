@@ -34,6 +34,7 @@ class Auditor:
         self.engine, self.schedule = engine, Schedule()
         self.findings: list[Finding] = []
         self._tape: Tape | None = None
+        self._tape_began = 0  # after so many steps
         self._jumped: Step | None = None
         self._has_checked_alone = False
         self._said: set[str] = set()
@@ -75,9 +76,9 @@ class Auditor:
         if self._before_update is not None:
             before, self._before_update = self._before_update, None
             self._check_update(before, number, bool(applied))
-        if self._tape:
-            self._audit_tape(number)
-            self._tape, self.schedule.training = None, False
+        # A cure would spoil a graph that another optimizer has yet to use, as a GAN's generator does.
+        if self._tape and (self._tape.is_full or number > self._tape_began + 1):
+            self._end_tape()
         self.schedule.after_step(number, self.engine.world)
 
     def observe(self, number: int, loss: float | None, norm: float | None, step: Step | None = None) -> None:
@@ -98,7 +99,7 @@ class Auditor:
         world = world or self.engine.world
         if step is None:  # in the user's own loop, only a step that is due has been recorded
             self.schedule.training = True
-            return bool(self._tape) and self.widens and self._audit_tape(self.schedule.step + 1)
+            return bool(self._tape) and self.widens and self._audit_tape()
         if not self.widens or world.size < self.engine.world.size:
             return False
         history = replace(self._history if step.training else History(), stride=1)  # any row may be the cause
@@ -183,6 +184,8 @@ class Auditor:
 
     def recording(self, forward: AbstractContextManager[None]) -> AbstractContextManager[None]:
         """Return the context of an outermost `Trainer.autocast`, given the one that runs under the policy."""
+        if self._tape and self._tape.is_full and self.schedule.step > self._tape_began and not self._has_gradients():
+            self._end_tape()
         trains = bool(self.engine.weights.optimizers)
         is_due = self._is_on and (self.schedule.training if trains else self.schedule.evaluation)
         if not is_due or self._has_lazy_weights():
@@ -194,7 +197,7 @@ class Auditor:
         plan, weights = self.engine.plan, self.engine.weights
         tape = self._tape or Tape({**plan.roots, **weights.modules}, plan.device, len(weights.optimizers) or 1)
         if trains and not self._tape:
-            self._tape = tape
+            self._tape, self._tape_began = tape, self.schedule.step
             self._sample_weights()
         with forward, tape.recording():
             yield
@@ -205,10 +208,17 @@ class Auditor:
         """Return a context for `backward` and `step`, which the user's own loop may call inside `autocast`."""
         return self._tape.paused() if self._tape else nullcontext()
 
-    def _audit_tape(self, number: int) -> bool:
+    def _has_gradients(self) -> bool:
+        return any(param.grad is not None for param in self.engine.weights.params.values())
+
+    def _end_tape(self) -> None:
+        self._audit_tape()
+        self._tape, self.schedule.training = None, False
+
+    def _audit_tape(self) -> bool:
         assert self._tape
         with self.unrecorded():
-            return self._audit(self._tape.step(), self._history, number, self.engine.world)
+            return self._audit(self._tape.step(), self._history, self._tape_began + 1, self.engine.world)
 
     def before_backward(self, loss: Tensor, again: Callable[[Tensor], None]) -> None:
         """Take note of a backward pass in the user's own loop. `again` runs the same one from another loss."""
