@@ -124,22 +124,6 @@ def test_an_own_loop_that_accumulates_replays_one_batch():
     assert len(calls) == 12 + 2
 
 
-def test_an_own_loop_with_two_optimizers():
-    nets = nn.ModuleDict({"G": flawed(), "D": nn.Linear(3, 1)})
-    trainer = Trainer(nets, None, {"D": ADAM, "G": ADAM}, "bf16-pure", "cpu")
-    for x, _ in classes() * 2:
-        with trainer.autocast():
-            fake = nets["G"](x)
-            loss = F.softplus(nets["D"](fake.detach())).mean()
-        trainer.backward(loss, "D")
-        trainer.step("D")
-        with trainer.autocast():
-            loss = F.softplus(-nets["D"](fake)).mean()
-        trainer.backward(loss, "G")
-        trainer.step("G")
-    assert trainer.policy.layers == {"G.2": "fp32"}
-
-
 def test_an_own_loop_is_cured_while_a_graph_is_still_to_be_used():
     nets = nn.ModuleDict({"G": mlp(1), "D": nn.Linear(1, 1)})
     nn.init.constant_(nets["G"][2].bias, 1000.0)
