@@ -102,7 +102,8 @@ def chat(folder):
     records, path = questions(), folder / "chat.jsonl"
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     arguments = f"model.name={CHAT_MODEL} data.path={path} data.val_fraction=0.2 data.batch_size=4 optimizer.lr=1e-3"
-    yield "lora_lm", recipe(folder, f"recipe=lora_lm {arguments}")
+    for variant in ("seed=0", "precision=fp32", "seed=1"):
+        yield f"lora_lm {variant}", recipe(folder / variant.replace("=", "-"), f"recipe=lora_lm {arguments} {variant}")
 
     val = token_text(CHAT_MODEL, path, val_fraction=0.2)["val"]
     texts = val.tokenizer.batch_decode(val.fetch(torch.arange(val.count))["input_ids"])
