@@ -1,7 +1,7 @@
 """One step of `fit`, as the loop sees it: its counter, its logs and its hooks."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 
@@ -50,7 +50,9 @@ class _Report:
 
     def __init__(self, stepper: Stepper, window: list[WeightedBatch], is_watched: bool) -> None:
         self.stepper, self.window, self.has_ended = stepper, window, False
-        self.before_update = partial(stepper.hooks.emit, "on_before_step") if is_watched else None
+        self.before_update: Callable[[], None] | None = None
+        if is_watched:
+            self.before_update = partial(stepper.hooks.emit, "on_before_step")
 
     def count_steps(self, count: int) -> None:
         self.stepper.state.global_step = count

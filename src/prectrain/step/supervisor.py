@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -54,7 +54,7 @@ class Listener(Protocol):
     before_update: Callable[[], None] | None
 
     def count_steps(self, count: int) -> None: ...
-    def record(self, results: list[object]) -> Tensor | float | None:
+    def record(self, results: list[Any]) -> Tensor | float | None:
         """Take what the passes have logged, and return the step's loss."""
 
     def end(self, attempt: "Attempt") -> None:
@@ -244,7 +244,7 @@ class Supervisor:
         values, arrived = iter(sent.read()), list(self._unread)[:count]
         for attempt in arrived:
             attempt.loss = next(values)
-            attempt.updates = [each._replace(norm=next(values)) for each in attempt.updates]
+            attempt.updates = [each._replace(norm=next(values) or 0.0) for each in attempt.updates]
             failures = (index for index, each in enumerate(attempt.updates) if not math.isfinite(each.norm))
             attempt.failed_at = next(failures, None)
         for attempt in arrived:
@@ -358,7 +358,7 @@ class Supervisor:
         if attempt.failed_at is not None:
             return
         self._applied_in_run = True
-        norm = attempt.updates[0].norm if attempt.updates else None
+        norm = float(attempt.updates[0].norm) if attempt.updates else None
         self.engine.auditor.observe(attempt.number, attempt.loss, norm, attempt.step)
         if attempt.has_bad_loss:
             self._note_bad_loss(attempt)

@@ -15,7 +15,7 @@ from prectrain.base.errors import PrectrainError, did_you_mean, user_line
 from prectrain.base.tensors import is_finite, widen
 from prectrain.optim.scale import FLOOR, LossScaler, highest_finite
 from prectrain.optim.schedules import Schedules
-from prectrain.optim.update import Closure, NotFinite, Update
+from prectrain.optim.update import Closure, NotFinite, Undo, Update
 from prectrain.optim.weights import Weights
 from prectrain.precision.policy import HALF
 from prectrain.step.grads import Backward, fresh_gradients, multiply_grads, upcast_grads
@@ -125,9 +125,11 @@ class Updater:
             norm, factor = self._measure(update, grads, correction / self._carried, wait)
             self.is_stepping = True  # only now, as until the ranks have met, another may run out of memory
             if not wait:
-                self.finite = (norm < math.inf) & self.finite  # one kernel, where isfinite takes four
+                self.finite = finite = (
+                    torch.as_tensor(norm) < math.inf
+                ) & self.finite  # one kernel, where isfinite takes four
                 schedule = self._save_schedule(name)
-                undo = update.step(grads, factor, self.finite, None)
+                undo = update.step(grads, factor, finite)
                 applied = Applied(name, norm, partial(self._roll_back, name, undo, schedule))
             elif (
                 self.finite and self._is_usable(grads, norm) and self._step_now(name, grads, factor, correction, again)
@@ -195,7 +197,7 @@ class Updater:
             self._schedule_places[name] = Places(found.containers, found.tensors)
         return Savepoint(self._schedule_places[name])
 
-    def _roll_back(self, name: str, undo: object, schedule: Savepoint) -> None:
+    def _roll_back(self, name: str, undo: Undo | None, schedule: Savepoint) -> None:
         self.updates[name].take_back(undo)
         schedule.restore()
 
