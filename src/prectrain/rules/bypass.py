@@ -88,6 +88,8 @@ class _Probe(PrecisionMode):
         self._ran: list[tuple[Call, object]] = []
         self._is_needed = False
         self._profiler = sys.getprofile()
+        # The interpreter may still call a hook that a finalizer's frame has just removed, so it must outlive that.
+        self._hook = self._see_frame
 
     def __enter__(self) -> "_Probe":
         self.resume()
@@ -95,6 +97,7 @@ class _Probe(PrecisionMode):
 
     def __exit__(self, *error: object) -> None:
         self.suspend()
+        del self._hook  # a cycle
         self._report_verdict(not (self._is_needed or self.learned or self.kept.in_use))
 
     def resume(self) -> None:
@@ -102,7 +105,7 @@ class _Probe(PrecisionMode):
         # The hook of a profiler that is written in C could not be put back.
         self._is_needed |= self._profiler is not None and not callable(self._profiler)
         if not self._is_needed:
-            sys.setprofile(self._see_frame)
+            sys.setprofile(self._hook)
 
     def suspend(self) -> None:
         if sys.getprofile() is not self._profiler:
