@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 _SCALARS = frozenset({bool, int, float, str, type(None)})
+_COLUMNS = 1021  # of a checksum: a prime, which divides few sizes
 
 
 class Deferred:
@@ -190,11 +191,21 @@ def placed_like(tensor: Tensor, like: Any) -> Tensor:
     return DTensor.from_local(own, mesh, placements, shape=like.shape, stride=like.stride())
 
 
-def checksum(tensor: Tensor) -> Tensor:
-    """The sum of a tensor's bit patterns, by which to tell later whether it was written to."""
+def bit_patterns(tensor: Tensor) -> Tensor:
+    """Return a tensor's values as a flat tensor of integers."""
     values = tensor.detach().to_dense().resolve_conj().contiguous().reshape(-1)
-    bits = values.view({1: torch.int8, 2: torch.int16}.get(values.element_size(), torch.int32))
-    return bits.sum(dtype=torch.int32)
+    return values.view({1: torch.int8, 2: torch.int16}.get(values.element_size(), torch.int32))
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """Return a number by which to tell later whether a tensor was written to.
+
+    A plain sum would miss values that have moved, and wrap round when 512 of them all double.
+    """
+    bits = bit_patterns(tensor)
+    rows, rest = bits.tensor_split([len(bits) // _COLUMNS * _COLUMNS])
+    columns = torch.cat([rows.view(-1, _COLUMNS).sum(0, dtype=torch.int32), rest.int()]).long()
+    return (columns * torch.arange(1, len(columns) + 1, device=columns.device)).sum()
 
 
 def _parts(value: Any) -> dict[Any, Any] | None:

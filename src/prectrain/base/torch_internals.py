@@ -51,6 +51,15 @@ is_functorch_active = _alias("torch:_C._are_functorch_transforms_active")
 is_functorch_tensor = _alias("torch:_C._functorch.is_functorch_wrapped_tensor")
 
 
+@_uses("torch:_lazy_clone")
+def mark_unwritten(tensor: Tensor) -> None:
+    """Make a tensor's storage copy-on-write. As nothing shares it, the first write only takes the mark away."""
+    torch._lazy_clone(tensor)
+
+
+is_unwritten = _alias("torch:_C._is_cow_tensor")  # unlike a version counter, this sees a write through `.data`
+
+
 @_uses("torch:Tensor._base")
 def view_base(tensor: Tensor) -> Tensor:
     """Return the tensor that `tensor` is a view of, or else itself."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from prectrain.base.errors import PrectrainError, notice
-from prectrain.base.tensors import checksum, is_castable
+from prectrain.base.tensors import bit_patterns, is_castable
 from prectrain.optim.weights import LOSS, SECTIONS, Weights
 
 _WRAPPERS = ("module.", "_orig_mod.")  # left by DistributedDataParallel and torch.compile
@@ -107,7 +107,7 @@ def base_checksums(weights: Weights, names: Iterable[str]) -> dict[str, tuple[st
         param = weights.params[name].detach()
         counts = weights.strategy.world.is_main or name in weights.strategy.shards  # the shards' checksums add up
         rounded = [param.bfloat16(), param.half()] if is_castable(param) else [param, param]
-        own[name] = [int(checksum(each)) if counts else 0 for each in rounded]
+        own[name] = [int(bit_patterns(each).sum(dtype=torch.int32)) if counts else 0 for each in rounded]
     ranks = weights.strategy.world.gather(own) if own else []
     totals = {name: [sum(rank[name][index] for rank in ranks) % 2**32 for index in (0, 1)] for name in own}
     return {name: (str(weights.params[name].dtype), bf16, fp16) for name, (bf16, fp16) in totals.items()}

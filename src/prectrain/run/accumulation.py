@@ -6,6 +6,7 @@ They are all fetched before the step, so that each one's share is known even in 
 import math
 from collections import deque
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -18,7 +19,7 @@ from prectrain.run.averages import WeightedBatch
 from prectrain.run.loader import Fingerprint, ResumableLoader
 from prectrain.run.signals import Interrupts
 from prectrain.run.state import RunState, Steps, is_default
-from prectrain.step.denominators import CountRules, Watched, has_one_label_per_example
+from prectrain.step.denominators import CountRules, Denominators, Watched, has_one_label_per_example
 from prectrain.step.engine import Engine
 
 _MOST_WEIGHTLESS = 10_000  # batches in a row, for data that never ends
@@ -99,9 +100,26 @@ class LossWeights:
         return watched.denominator(batch)
 
 
-def own_loop_weight(steps: Steps, engine: Engine, batch: object) -> float | None:
-    """Return the loss weight of a batch whose passes are under way, so that no trial may run."""
-    return LossWeights(steps, engine).loss_weight(batch, engine.weighting.learned, may_run=False)
+def own_loop_watch(steps: Steps, engine: Engine, batch: object) -> AbstractContextManager[object]:
+    """Return a context for a forward pass in the user's loop. No trial can repeat that, so it is watched itself."""
+    weighting = engine.weighting
+    if weighting.watch is None and engine.settings.accumulate > 1 and LossWeights(steps, engine).measures:
+        is_plain = not weighting.learned.has_begun and has_one_label_per_example(batch)
+        if batch is None or not (is_plain or weighting.learned.known(batch)):
+            weighting.watch = Denominators(count_examples(batch))
+    return weighting.watch or nullcontext()
+
+
+def own_loop_weight(steps: Steps, engine: Engine, batch: object, loss: object = None) -> float | None:
+    """Return the loss weight of the batch that the user's loop has last moved, if any, and got `loss` from."""
+    weighting = engine.weighting
+    watch, weighting.watch = weighting.watch, None
+    measured = watch.of(loss) if watch else None
+    if batch is None:
+        return 1.0 if measured is None else float(measured)
+    if measured is not None:
+        return weighting.learned.learn(batch, measured)
+    return LossWeights(steps, engine).loss_weight(batch, weighting.learned, may_run=False)
 
 
 def part_weight(steps: Steps, engine: Engine, part: object) -> float | None:

@@ -5,7 +5,7 @@ user changes before resuming takes effect.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from prectrain.base.errors import PrectrainError, notice
-from prectrain.base.tensors import checksum, map_tensors, named_tensors
+from prectrain.base.tensors import checksum, map_tensors, tensors_in
 from prectrain.base.torch_internals import own_tensors
+from prectrain.base.variables import attributes_of
 from prectrain.precision.policy import HALF
 from prectrain.run.callback import Callback
 from prectrain.step.engine import Engine
-from prectrain.step.savepoint import as_generator, holds_state
+from prectrain.step.savepoint import as_generator
 
 Values = dict[str, dict[Any, object]]  # encoded, by the name of their namespace and their key in it
 
@@ -39,7 +40,7 @@ class _Namespace(NamedTuple):
         in_network: whether it is of a module of the model, whose attributes are often caches or activations.
     """
 
-    entries: dict[Any, Any]
+    entries: MutableMapping[Any, Any]
     skipped: frozenset[str] = frozenset()
     in_network: bool = False
 
@@ -69,8 +70,7 @@ class RunningValues:
         for name, namespace, values in _Search(engine).values():
             absent = _Fingerprint([], _NO_DATA)
             pairs = {key: (self._initial.get((name, key), absent), _fingerprint(values[key])) for key in values}
-            # A tensor that is new or has grown is a cache, and the module's numbers describe it.
-            is_cache = namespace.in_network and any(was.shapes != now.shapes for was, now in pairs.values())
+            is_cache = namespace.in_network and any(_is_cache(values[key], *pairs[key]) for key in pairs)
             if not is_cache and (differing := {key: values[key] for key, (was, now) in pairs.items() if was != now}):
                 changed[name] = differing
         weights = {name: changed.pop(name) for name in list(changed) if name.endswith(_PARAMETERS)}
@@ -130,8 +130,9 @@ class _Search:
             self._add(
                 name, _Namespace(value if isinstance(value, dict) else dict(enumerate(value)), frozenset(), in_network)
             )
-        elif holds_state(value.__class__) and hasattr(value, "__dict__") and not _has_state_dict(value):
-            self._add(name, _Namespace(vars(value), frozenset(), in_network))
+        elif not _has_state_dict(value):
+            for suffix, attributes in attributes_of(value).items():
+                self._add(name + suffix, _Namespace(attributes, frozenset(), in_network))
 
     def _add_module(self, name: str, module: nn.Module) -> None:
         self._add(name, _Namespace(vars(module), _MODULE_KEYS, module in self._networks))
@@ -258,6 +259,15 @@ def _restored(current: Any, saved: Any) -> Any:
     return saved
 
 
+def _is_cache(value: object, was: _Fingerprint, now: _Fingerprint) -> bool:
+    """A tensor that is new or has grown is a cache, which the module's numbers describe, or holds the user's data.
+
+    But a running statistic often starts as None, and becomes one number or one vector.
+    """
+    is_statistic = not was.shapes and len(now.shapes) == 1 and sum(size > 1 for size in now.shapes[0]) < 2
+    return was.shapes != now.shapes and not (is_statistic and tensors_in(value)[0].is_floating_point())
+
+
 def _fingerprint(value: object) -> _Fingerprint:
-    shapes = [tuple(tensor.shape) for _, tensor in named_tensors(value)]
+    shapes = [tuple(tensor.shape) for tensor in tensors_in(value)]
     return _Fingerprint(shapes, map_tensors(lambda tensor: int(checksum(tensor)), value))

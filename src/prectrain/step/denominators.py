@@ -21,14 +21,16 @@ IGNORED = -100  # torch's and Hugging Face's default
 
 _DIVISIONS = ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__")
 _RECIPROCALS = ("reciprocal", "__rdiv__", "__rtruediv__")
-_COUNTS = ("sum", "count_nonzero")
+_COUNTS = ("sum", "mean", "count_nonzero")
 _GUARDS = ("clamp", "clamp_", "clamp_min", "clamp_min_", "clip", "max", "maximum", "to", "float", "double", "type_as")
+_LINEAR = ("mul", "mul_", "neg", "where", "sum", "view", "reshape", "flatten", "nan_to_num")
 _TAKE_A_TEMPLATE = ("to", "type_as", "view_as", "expand_as", "reshape_as")  # whose values they do not use
 _BY_CLASS = ("cross_entropy", "nll_loss")
 _CONFIRMATIONS = 8  # batches in a row on which the rules are checked. After that, at doubling intervals.
 
 
 class _Origin(Flag):
+    DATA = auto()  # or a constant. A term of the weights alone, such as their decay, is the same for every batch.
     WEIGHTS = auto()  # so it is no count of the data, as the denominator of a Dice loss is not
     SELECTION = auto()  # by a mask, so that its size depends on the data
 
@@ -47,11 +49,18 @@ class Denominators(TorchFunctionMode):
         self._origins = WeakIdKeyDictionary()
         self._terms = WeakIdKeyDictionary()  # of a scalar: a `_Count` for each mean in it
         self._counts = WeakIdKeyDictionary()  # of a scalar that counts: its value before any guard against 0
+        self._divisors = WeakIdKeyDictionary()  # of a tensor that is still to be summed: the count it was divided by
 
     def of(self, value: object) -> Tensor | float | None:
-        """Return what `value` is a mean over, if it is one. Of several terms, one with a mask decides."""
-        terms = [term for tensor in tensors_in(value) for term in self._terms.get(tensor, ())]
-        return max(terms, key=lambda term: term.varies).value if terms else None
+        """Return what `value` is a mean over, if it is one. Of several terms, the first decides.
+
+        A batch that has nothing for that term still counts for the others.
+        """
+        loss = value.get("loss", value) if isinstance(value, Mapping) else value
+        terms = [term for tensor in tensors_in(loss) for term in self._terms.get(tensor, ())]
+        if not terms:
+            return None
+        return 1 if len(terms) > 1 and not terms[0].value and any(term.value for term in terms) else terms[0].value
 
     def __torch_function__(self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -71,7 +80,8 @@ class Denominators(TorchFunctionMode):
     def _origin(self, name: str, inputs: Sequence[Tensor]) -> _Origin:
         origin = _Origin(0)
         for tensor in inputs:
-            origin |= _Origin.WEIGHTS if isinstance(tensor, nn.Parameter) else self._origins.get(tensor, origin)
+            unseen = _Origin.DATA | _Origin.WEIGHTS if tensor.requires_grad else _Origin.DATA  # as a compiled model's
+            origin |= _Origin.WEIGHTS if isinstance(tensor, nn.Parameter) else self._origins.get(tensor, unseen)
         by_mask = name == "__getitem__" and any(index.dtype == torch.bool for index in inputs[1:])
         return origin | _Origin.SELECTION if by_mask or name in ("masked_select", "nonzero") else origin
 
@@ -79,11 +89,16 @@ class Denominators(TorchFunctionMode):
         self, result: Tensor, name: str, inputs: Sequence[Tensor], args: Sequence[Any], options: Mapping[str, Any]
     ) -> None:
         terms = [term for tensor in inputs for term in self._terms.get(tensor, ())]
+        divisor = next((self._divisors[tensor] for tensor in inputs if tensor in self._divisors), None)
+        first, origin = inputs[0], self._origins[result]
         if result.ndim:
             if result.numel() <= len(terms):  # a stack of means
                 self._terms[result] = terms
+            elif name in _DIVISIONS and inputs[-1] in self._counts:
+                self._divisors[result] = inputs[-1]
+            elif name in _LINEAR and divisor is not None:
+                self._divisors[result] = divisor
             return
-        first, origin = inputs[0], self._origins.get(result, _Origin(0))
         is_selected = _Origin.SELECTION in origin
         if name in _DIVISIONS and len(args) > 1:
             terms = self._divided(self._terms.get(first, []) if args[0] is first else [], args[1])
@@ -97,15 +112,17 @@ class Denominators(TorchFunctionMode):
             terms = [_Count(_labels(first, inputs[1], options), True)]
         elif options.get("reduction") in ("mean", "batchmean"):
             terms = [_Count(first.numel(), is_selected)]
-        if terms:
+        if divisor is not None and name in ("sum", "mean", "dot"):
+            terms = self._divided(terms, divisor)
+        if terms and _Origin.DATA in origin:
             self._terms[result] = terms
-        elif _Origin.WEIGHTS not in origin and (name in _COUNTS or any(each in self._counts for each in inputs)):
+        if _Origin.WEIGHTS not in origin and (name in _COUNTS or any(each in self._counts for each in inputs)):
             self._counts[result] = self._counts.get(first, result.clone()) if name in _GUARDS else result.clone()
 
     def _divided(self, terms: list[_Count], divisor: object, varies: bool = False) -> list[_Count]:
         """Return the terms of a quotient. Dividing by anything but a count changes none."""
         if isinstance(divisor, Tensor):
-            is_given = not divisor.is_floating_point() and divisor not in self._origins  # a count in the batch
+            is_given = not divisor.is_floating_point() and self._origins.get(divisor, _Origin.DATA) is _Origin.DATA
             count = _Count(self._counts.get(divisor, divisor), True) if is_given or divisor in self._counts else None
         else:
             # An epsilon may have been added.
@@ -134,8 +151,7 @@ class Watched:
         self.mode.examples = count_examples(batch)
         with nullcontext() if self.outside else self.mode:
             result = self.method(batch)
-        loss = result.get("loss", result) if isinstance(result, Mapping) else result
-        self._passes.append((self.mode.examples, self.mode.of(loss)))
+        self._passes.append((self.mode.examples, self.mode.of(result)))
         return result
 
     def denominator(self, batch: object) -> float | None:
@@ -197,7 +213,7 @@ class CountRules:
         if not self._rules or self._confirmed < _CONFIRMATIONS or self._batches.bit_count() == 1:
             return None
         first, *others = self._counts(batch, self._rules)
-        return first if all(_agree(first, other) for other in others) else None
+        return first if first and all(_agree(first, other) for other in others) else None
 
     def guess(self, batch: object) -> float | None:
         return self._counts(batch, self._rules[:1])[0] if self._rules else None

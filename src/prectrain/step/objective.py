@@ -13,7 +13,7 @@ from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.tensors import describe, widen
 from prectrain.base.torch_internals import own_tensors
 from prectrain.step.batch import LABELS, BatchSpec
-from prectrain.step.denominators import IGNORED, CountRules
+from prectrain.step.denominators import IGNORED, CountRules, Denominators
 
 _FEW = 1024  # labels, which Python counts in less time than NumPy takes to start
 _BY_CLASS = ("CrossEntropyLoss", "NLLLoss", "cross_entropy", "nll_loss")
@@ -115,6 +115,7 @@ class Weighting:
     Attributes:
         is_known: whether the loss is one whose denominator `terms` can tell.
         learned: how to count for any other loss in training.
+        watch: in a loop of the user's own, what has watched the loss that is to go to `backward`.
     """
 
     def __init__(self, model: nn.Module, loss_fn: Any, spec: BatchSpec) -> None:
@@ -137,6 +138,7 @@ class Weighting:
         self._class_weights: tuple[Tensor, int, np.ndarray] | None = None
         self.is_known = self._is_hugging_face or (loss_fn is not None and is_stock_loss(loss_fn))
         self.learned = CountRules()
+        self.watch: Denominators | None = None
 
     def terms(self, batch: Any, examples: float, may_wait: bool) -> float | None:
         """Return what the loss of `batch` is a mean over: its `examples`, unless more is known. None for a sum."""
