@@ -97,7 +97,6 @@ class _Probe(PrecisionMode):
 
     def __exit__(self, *error: object) -> None:
         self.suspend()
-        del self._hook  # a cycle
         self._report_verdict(not (self._is_needed or self.learned or self.kept.in_use))
 
     def resume(self) -> None:
