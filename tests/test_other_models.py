@@ -83,13 +83,12 @@ MODELS = {
 
 @functools.cache
 def losses(name, policy):
-    """The loss at the start, and after eight real updates."""
+    """The loss at the start, and after eight updates."""
     torch.manual_seed(0)
     model, loss, batch = MODELS[name]()
     trainer = Trainer(model, loss, partial(torch.optim.Adam, lr=4e-3), policy, "cpu")
-    while trainer.global_step - trainer.skipped_steps < 9:
-        trainer.fit([batch])
-    assert trainer.predict([batch])
+    trainer.fit([batch], epochs=9)
+    assert trainer.predict([batch]) and not trainer.findings and not trainer.skipped_steps
     return trainer.history[0]["train/loss"], trainer.history[-1]["train/loss"]
 
 

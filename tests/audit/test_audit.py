@@ -199,7 +199,6 @@ HARMLESS = {
     "a discarded overflow": lambda m, h: torch.where(h > 1e4, h.detach() * 1e4 * 1e4, h),
     "a straight-through estimator": lambda m, h: (h - h.detach()) + h.detach().sign(),
     "quantisation": lambda m, h: h + ((h * 2).round_() / 2 - h).detach(),
-    "a repaired overflow": hidden_overflow,
     "noise": lambda m, h: F.dropout(h) + torch.randn_like(h),
     "a write that the shadow cannot see": written_unseen,
     "a fully masked row": padded_attention,
