@@ -3,7 +3,8 @@
 import copy
 import random
 import sys
-from collections import defaultdict, deque
+from collections import UserDict, defaultdict, deque
+from functools import partial
 
 import numpy as np
 import pytest
@@ -81,6 +82,31 @@ def test_a_setting_that_training_left_alone_is_not_restored(tmp_path):
         trainer = make(strength=epochs, callbacks=[Checkpoint(tmp_path)])
         trainer.fit(classes(), epochs=epochs, resume="auto")
         assert (trainer.strength, trainer.calls) == (epochs, 4 * epochs)
+
+
+class Tally:
+    __slots__ = ("by_name", "calls", "counts", "order")
+
+    def __init__(self):
+        self.calls, self.counts, self.order, self.by_name = 0, torch.zeros(512), torch.arange(9.0), UserDict(n=0)
+
+    def loss(self, out, y):
+        self.calls, self.counts, self.order = self.calls + 1, self.counts + 1, self.order.roll(-1)
+        self.by_name["n"] += 1
+        return nn.functional.cross_entropy(out, y)
+
+
+@pytest.mark.parametrize("bind", [lambda tally: tally.loss, lambda tally: partial(Tally.loss, tally)])
+def test_state_behind_a_method_and_a_statistic_that_starts_as_none(bind, tmp_path):
+    def counting(module, x):
+        module.seen = torch.ones(2) if module.seen is None else module.seen + 1
+        return x
+
+    for epochs in (1, 2):
+        tally, module = Tally(), Net(counting, seen=None)
+        trainer = trainer_for(mlp(3, module), loss=bind(tally), callbacks=[Checkpoint(tmp_path)])
+        trainer.fit(classes(), epochs=epochs, resume="auto")
+    assert [tally.calls, tally.counts[0], tally.order[0], tally.by_name["n"], module.seen[0]] == [8] * 5
 
 
 def test_a_modules_cache_is_not_saved(tmp_path):

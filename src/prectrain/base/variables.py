@@ -68,7 +68,8 @@ def attributes_of(value: object) -> dict[str, MutableMapping[str, object]]:
         return {"": {"__self__": value.__self__}}
     if isinstance(value, partial):
         return {"": {"func": value.func, "args": value.args}, ".keywords": value.keywords}
-    if not holds_state(kind := type(value)):
+    kind: type = type(value)
+    if not holds_state(kind):
         return {}
     found: dict[str, MutableMapping[str, object]] = {"": vars(value)} if hasattr(value, "__dict__") else {}
     if slots := _slots_of(kind):
@@ -83,7 +84,8 @@ def used_by_code_of(value: object) -> list[object]:
     if isinstance(value, FunctionType):
         return _used_by(value)
     if not isinstance(value, type):
-        return [type(value)] if holds_state(type(value)) else []
+        kind: type = type(value)
+        return [kind] if holds_state(kind) else []
     if not _is_users(value.__module__):
         return []
     members = vars(value)
