@@ -75,7 +75,7 @@ def trainer_and_batch(name, precision, memory, device, tiny=False):
     return Trainer(model, None, ADAM, precision, device, memory=memory), {"input_ids": ids, "labels": ids}
 
 
-def one_run(name, precision, memory, device):
+def one_run(name, precision, memory, device, steps=STEPS):
     """Print the peaks of a whole run, from building the model on: of its tensors, and of the process or the GPU."""
     trainer, batch = trainer_and_batch(name, precision, "min", device, tiny=True)
     trainer.fit([batch])  # so that what is imported on first use counts as the interpreter's
@@ -83,7 +83,7 @@ def one_run(name, precision, memory, device):
     before = peak(device)
     with Meter(trainer.device) as meter:
         trainer, batch = trainer_and_batch(name, precision, memory, device)
-        trainer.fit([batch] * STEPS)
+        trainer.fit([batch] * int(steps))
     print(json.dumps({"tensors": meter.peak, "process": peak(device) - before, "plan": str(trainer.plan.savings)}))
 
 

@@ -289,7 +289,7 @@ class Planner:
         """Run a `Trial` for someone else, within the memory.
 
         Where that is short, all the trials of one step have the same savings, so that they can be compared: those
-        with which it fits in fp32.
+        with which it fits in fp32, or under "min" its own.
         """
         choice = self._choice(step)
         if self._is_splitting:  # this one weighs a part of a batch
@@ -324,7 +324,7 @@ class Planner:
 
     def _savings_for_trials(self, step: Step, choice: _Choice, world: World) -> Savings:
         plan, real = self.host.plan, choice.upcoming
-        if real and not plan.halves and (choice.savings or choice.sizes):
+        if real and (choice.savings or choice.sizes) and (self._setting == "min" or not plan.halves):
             return choice.savings
         step = real or step
         size, method = self._size_of(step), getattr(step.method, "__qualname__", "")

@@ -2,8 +2,8 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -61,6 +61,7 @@ class Search:
     blocks: Sequence[str]
     footprint: Footprint
     room: int | None = None
+    _surveys: dict[int, Fit] = field(default_factory=dict)  # by the number of parts. A copy with less room shares it
 
     @property
     def batch(self) -> object:
@@ -99,13 +100,13 @@ class Search:
 
     def smallest(self) -> Fit:
         """Return what "min" stands for. A batch stays whole if it draws random numbers, which are slow to share."""
-        try:
-            if (parts := self._examples() // 2) > 1 and (floor := self._surveyed_parts(parts)):
-                room = round(floor.peak + (self.footprint.held + floor.peak) * _MIN_SHARE + _MIN_BYTES)
+        footprint, pair = self.footprint, replace(self, step=self._sample(2), _surveys={})
+        with suppress(DoesNotFit):
+            if self._examples() > 3 and (floor := pair._surveyed_parts(1)):
+                peak = floor.peak + sum(footprint.summed.values())  # which a later part finds there
+                room = round(peak + (footprint.held + peak) * _MIN_SHARE + _MIN_BYTES)
                 if not (fit := replace(self, room=room).most()).savings.shared_draws:
                     return fit
-        except DoesNotFit:
-            pass
         return self.most()
 
     def least(self) -> int | None:
@@ -119,20 +120,16 @@ class Search:
         return fit and fit.peak
 
     def compare_parts(self, savings: Savings) -> Savings | str | None:
-        """Compare as many examples as fit with their two halves.
+        """Compare the examples of one micro-batch, or two at least, with their two halves.
 
         Return `savings`, made right for a step that draws random numbers; or why the halves differ; or None if not
         even two examples fit.
         """
-        total = self._examples()
-        size = -(-total // savings.micro_batches)
-        for count in dict.fromkeys((min(2 * size, total), max(size, 2))):
-            try:
-                return self._compare(savings, self._sample(count))
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    return _failure(error)
-        return None
+        size = -(-self._examples() // savings.micro_batches)
+        try:
+            return self._compare(savings, self._sample(max(size, 2)))
+        except Exception as error:
+            return None if is_out_of_memory(error) else _failure(error)
 
     # Trials.
 
@@ -153,6 +150,8 @@ class Search:
 
     def _surveyed(self, parts: int) -> Fit | None:
         """Try every saving. Leave out those that have no effect or that this model cannot take."""
+        if known := self._surveys.get(parts):
+            return known if self.room is None or known.peak <= self.room else None
         savings = Savings(True, tuple(self.blocks) if self.step.training else (), parts)
         while True:
             survey, fit, failure = Survey(), None, None
@@ -169,7 +168,8 @@ class Search:
                 raise failure
             else:
                 repeated = tuple(name for name in savings.recomputed if any(name in each.repeated for each in surveys))
-                return fit and Fit(Savings(any(each.chunked for each in surveys), repeated, parts), fit.peak)
+                used = Savings(any(each.chunked for each in surveys), repeated, parts)
+                return fit and self._surveys.setdefault(parts, Fit(used, fit.peak))
 
     def _measure(self, savings: Savings, spare: int = 0, survey: Survey | None = None) -> Fit | None:
         """Run one batch with the footprint allocated, and `spare` bytes more. Return None if it does not fit."""
