@@ -1,5 +1,6 @@
 """Saying what holds a device's memory when no saving is enough, and what would need less."""
 
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -68,6 +69,13 @@ def explained(
         advice.append("strategy=fsdp, which shards the weights and the optimizer's state")
     held = f"{plan.policy.name} holds {_listed(sizes)} there, and activations come on top"
     return _error(f"{cause}\n{plan.device} ran out of memory {when}.\n{held}", advice)
+
+
+def drop_activations(error: BaseException | None) -> None:
+    """Free the variables of the frames that `error` has left. A cycle would keep them until a collection."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def first_line(error: BaseException) -> str:

@@ -118,7 +118,7 @@ class Planner:
         self._compiled: dict[tuple[Compiler, str], Forward] = {}
         vars(self).pop("_parts", None)
         ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or host.world.size)
-        self._limit = nullcontext() if self._setting == "off" else HostLimit(host.device, ranks)
+        self._limit = HostLimit(host.device.type == "cpu" and self._setting != "off", ranks)
 
     def reset(self) -> None:
         """Choose anew at the next step. If only the policy has changed, a step in progress keeps its savings."""
@@ -145,6 +145,7 @@ class Planner:
         """Choose savings ahead of a step, where "min" or a size asks for that. Call it once for each step."""
         choice = self._choice(step)
         choice.upcoming, choice.steps = step, choice.steps + 1
+        self._limit.is_at_risk = choice.steps == 1 or bool(choice.savings)
         if self._setting in ("auto", "off") and choice.savings.micro_batches == 1:
             return
         if any(map(torch.nn.parameter.is_lazy, self.host.weights.params.values())) and choice.steps == 1:
@@ -187,6 +188,7 @@ class Planner:
         if self._world(step).size > 1 and self.host.world.link.broken:
             raise self._explained(step, cause, "while other ranks were in a collective that cannot be withdrawn")
         gc.collect()
+        self._limit.is_at_risk = True
         return cause
 
     def _size_of(self, step: Step) -> list[int]:
@@ -357,7 +359,12 @@ class Planner:
 
     def _run_trial(self, step: Step, plan: Plan, savings: Savings, survey: Survey | None, **options: Any) -> Outcome:
         with patched([(self, "_trying", (savings, survey))]), self._limit:
-            return self.host.run_trial(step, plan, **options)
+            try:
+                return self.host.run_trial(step, plan, **options)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    errors.drop_activations(error)
+                raise
 
     # Putting savings in force.
 
