@@ -1,6 +1,7 @@
 """`Trainer(memory=...)`: the savings leave the step the same, keep to a size, and rescue a step that ran out."""
 
 import copy
+import gc
 import logging
 import random
 import re
@@ -193,6 +194,13 @@ def test_a_loop_of_the_users_own_gets_the_savings():
     assert found[0][1] < 0.5 * found[1][1]
 
 
+def test_compiled_blocks_are_recomputed_with_the_same_masks_and_statistics():
+    model, graphs = stack(partial(nn.BatchNorm1d, 64), nn.Dropout, depth=2), []
+    trainer = trained(model, classes(), "min", compile={"backend": lambda graph, _: graphs.append(graph) or graph})
+    assert len(graphs) >= len(trainer.plan.savings.recomputed) == 2
+    assert_same(trainer.model, trained(model, classes(), "off").model, **CLOSE)
+
+
 # A size.
 
 
@@ -264,6 +272,36 @@ def test_a_step_that_runs_out_by_chance_loses_nothing(caplog):
     trainer = trained(model, classes(), "auto", loss)
     assert not trainer.plan.savings and len(notices(caplog)) == 1
     assert_same(trainer.model, trained(model, classes(), "off").model)
+
+
+def test_parts_are_weighed_as_a_loss_of_the_users_own_weighs_them():
+    class Own(Trainer):
+        def compute_loss(self, batch):
+            return F.cross_entropy(self.model(batch[0]), batch[1])
+
+    model, batches = stack(depth=1), classes((16, 16))
+    batches[1][1][:5] = -100
+    trainer = trained(with_room_for(model, 8), batches, "auto", kind=Own)
+    assert_same(trainer.model, plain_loop(model, batches, SGD), **CLOSE)
+
+
+def test_a_pass_that_ran_out_leaves_no_tensor_for_the_next():
+    held = []
+
+    def forward(m, x):
+        held.append(meter.live)
+        hidden = m.body(x).repeat(1, 10_000)
+        if len(x) > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return hidden[:, :3].clone()
+
+    gc.disable()
+    try:
+        with Meter(CPU) as meter:
+            trained(Net(forward, body=nn.Linear(6, 3)), classes((16,)), "auto")
+    finally:
+        gc.enable()
+    assert max(held) < 100_000
 
 
 def contrastive(output, _):

@@ -198,7 +198,9 @@ def _advice(seconds: Mapping[str, float], plan: Plan, trainer: Trainer, batches:
     passes, fixed = share["forward"] + share["backward"], share["update"] + share[OWN]
     settings, device = engine_of(trainer).settings, plan.device
     in_passes = f"the passes take {passes:.0%} of the step"
-    options = [(0.05, None, "no override is likely to gain more than a few percent")]
+    options: list[tuple[float, str | None, str]] = [
+        (0.05, None, "no override is likely to gain more than a few percent")
+    ]
     if (workers := getattr(batches, "num_workers", None)) is not None and workers < (cores := os.cpu_count() or 1):
         more = f"data.workers={min(max(2 * workers, 4), cores)}"
         options.append((share["data"], more, f"the step waits for its data {share['data']:.0%} of the time"))

@@ -207,7 +207,7 @@ class Logits(Tensor):
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached only by code that goes round `__torch_function__`. The gradient then comes to `_StandIn`."""
         args, kwargs = tree_map_only(Logits, lambda each: each.computed().detach(), (args, kwargs or {}))
         return func(*args, **kwargs)

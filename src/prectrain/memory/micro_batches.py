@@ -178,8 +178,8 @@ def difference(whole: Outcome, parts: Outcome, plan: Plan, training: bool, draws
     if name := _furthest(whole.grads, parts.grads, tolerance, _NEGLIGIBLE):
         return f"the parts of a batch give another gradient for {name!r}, {coupled}"
     if not training:
-        results = (dict(named_tensors(each.results[0], "output")) for each in (whole, parts))
-        if name := _furthest(*results, tolerance=tolerance, negligible=0.0):
+        wanted, found = (dict(named_tensors(each.results[0], "output")) for each in (whole, parts))
+        if name := _furthest(wanted, found, tolerance, negligible=0.0):
             return f"the parts of a batch give another {name}, {coupled}"
     return None
 

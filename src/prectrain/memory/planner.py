@@ -220,7 +220,9 @@ class Planner:
         try:
             if self._setting == "min" and not ran_out:
                 fit = search.smallest()
-            elif has_failed or not (fit := search.fit(current, ran_out)):
+            elif not has_failed and (as_it_is := search.fit(current, ran_out)):
+                fit = as_it_is
+            else:
                 fit = search.most(current) if self._setting == "min" else search.cheapest(current, ran_out)
         except DoesNotFit as failure:
             raise self._refusal(search, failure, cause) from None
