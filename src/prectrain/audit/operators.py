@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._ops import OpOverload
 
 from prectrain.base.tensors import tensors_in, widen
+from prectrain.base.torch_internals import OpOverload, has_storage, schema_of
 
 aten = torch.ops.aten
 Args = tuple[Any, ...]
@@ -73,7 +73,7 @@ def operator(op: OpOverload) -> Operator:
     name = op.overloadpacket.__name__.strip("_")
 
     def find(test: Callable[[torch.Argument], object]) -> Places:
-        return tuple((position, each.name) for position, each in enumerate(op._schema.arguments) if test(each))
+        return tuple((position, each.name) for position, each in enumerate(schema_of(op).arguments) if test(each))
 
     is_view = op.is_view or torch.Tag.inplace_view in op.tags or name == "unsafe_view"
     is_half_only = "attention" in name and ("cudnn" in name or ("flash" in name and "for_cpu" not in name))
@@ -107,7 +107,7 @@ def is_plain(tensor: Tensor) -> bool:
         and (tensor.dtype in NARROW or tensor.element_size() > 1 or not tensor.is_floating_point())
         and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         and not (tensor.is_nested or tensor.is_meta or tensor.is_neg())
-        and torch._C._has_storage(tensor)  # false for the zeros of forward-mode autograd
+        and has_storage(tensor)  # false for the zeros of forward-mode autograd
     )
 
 

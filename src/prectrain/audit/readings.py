@@ -9,14 +9,12 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from prectrain.audit import measure
 from prectrain.audit.operators import Args, Kwargs, operator
 from prectrain.audit.shadow import Shadow
 from prectrain.base.tensors import map_tensors, tensors_in, widen
-from prectrain.base.torch_internals import no_torch_function
+from prectrain.base.torch_internals import OpOverload, TorchDispatchMode, current_autograd_node, no_torch_function
 from prectrain.optim.scale import LossScaler
 from prectrain.optim.weights import Weights
 from prectrain.parallel.world import World
@@ -195,7 +193,7 @@ class Comparable(TorchDispatchMode):
         op = operator(func)
         if op.is_half_only and args[0].dtype not in HALF:
             raise NotImplementedError(f"{func} has no form for {args[0].dtype}")
-        if op.name == "cast" and kwargs.get("dtype") in HALF and torch._C._current_autograd_node() is None:
+        if op.name == "cast" and kwargs.get("dtype") in HALF and current_autograd_node() is None:
             self.casts_to_half = True
         if not op.draws(args, kwargs):
             return func(*args, **kwargs)

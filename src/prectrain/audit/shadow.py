@@ -8,8 +8,6 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage, nn
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from prectrain.audit import measure
 from prectrain.audit.flow import Flow, Operand, Value
@@ -17,7 +15,7 @@ from prectrain.audit.operators import NARROW, Args, Kwargs, chosen, is_plain, op
 from prectrain.audit.sites import Locator, Site
 from prectrain.base.memory import is_out_of_memory
 from prectrain.base.tensors import tensors_in
-from prectrain.base.torch_internals import no_torch_function
+from prectrain.base.torch_internals import OpOverload, TorchDispatchMode, current_autograd_node, no_torch_function
 
 
 @dataclass(slots=True, eq=False)
@@ -86,7 +84,7 @@ class Shadow(TorchDispatchMode):
 
     def _run(self, func: OpOverload, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> object:
         op = operator(func)
-        site = self.locator.locate(op.name, torch._C._current_autograd_node())
+        site = self.locator.locate(op.name, current_autograd_node())
         inputs = [tensor for tensor in tensors if tensor.is_floating_point()]
         written = tensors_in(chosen(op.written, args, kwargs))
         is_shadowed = (

@@ -7,13 +7,12 @@ from collections.abc import Iterable, Mapping
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from prectrain.base.errors import is_user_frame
-from prectrain.base.torch_internals import CALL, run_backward
+from prectrain.base.torch_internals import CALL, function_of, next_node_number, node_number, run_backward
 
 # Hooks would tell the running module too, but TorchScript takes none.
 _CALL, _BACKWARD = getattr(nn.Module, CALL).__code__, run_backward.__code__
@@ -84,10 +83,10 @@ class Locator:
         site = self._from_stack(op, stop_at_backward=node is not None)
         if node is None or site.in_module:  # the latter is a checkpointed block's second forward pass
             # Autograd numbers its nodes, and makes each just before its operation is dispatched.
-            self._by_node.setdefault(torch.autograd._get_sequence_nr() - 1, site)
+            self._by_node.setdefault(next_node_number() - 1, site)
             self.first.setdefault(site.layer, site)
             return site
-        forward = self._by_node.get(node._sequence_nr()) or self._from_stack(op, stop_at_backward=False)
+        forward = self._by_node.get(node_number(node)) or self._from_stack(op, stop_at_backward=False)
         if not site.file:
             return forward._replace(backward=True)
         site = forward._replace(op=op, file=site.file, line=site.line, backward=True)
@@ -123,4 +122,4 @@ def _custom_backward(frame: FrameType) -> CodeType | None:
     """If a frame is the forward of a custom autograd function, return its backward, which may run no operation."""
     names = frame.f_code.co_varnames
     context: Any = frame.f_locals.get(names[0]) if frame.f_code.co_name == "forward" and names else None
-    return context._forward_cls.backward.__code__ if issubclass(type(context), BackwardCFunction) else None
+    return function_of(context).backward.__code__ if issubclass(type(context), BackwardCFunction) else None

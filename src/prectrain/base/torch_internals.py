@@ -7,11 +7,14 @@ attribute of an instance, and for a name whose module is slow to import.
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from operator import attrgetter
 from types import CodeType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._ops import OpOverload as OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 T = TypeVar("T")
 
@@ -42,9 +45,31 @@ no_torch_function = _alias("torch:_C.DisableTorchFunction")
 no_subclass_torch_function = _alias("torch:_C.DisableTorchFunctionSubclass")
 dispatch_mode_count = _alias("torch:_C._len_torch_dispatch_stack")
 no_dispatch_modes = _alias("torch.utils._python_dispatch:_disable_current_modes")
+no_function_override = _alias("torch:_C._disabled_torch_function_impl")  # for a subclass's `__torch_function__`
+make_wrapper_subclass = _alias("torch:Tensor._make_wrapper_subclass")
+tree_flatten = _alias("torch.utils._pytree:tree_flatten")
+tree_unflatten = _alias("torch.utils._pytree:tree_unflatten")
+tree_leaves = _alias("torch.utils._pytree:tree_leaves")
+tree_map = _alias("torch.utils._pytree:tree_map")
+tree_map_only = _alias("torch.utils._pytree:tree_map_only")
+
+# One kernel for a list of tensors.
+
+foreach_add_ = _alias("torch:_foreach_add_")
+foreach_copy_ = _alias("torch:_foreach_copy_")
+foreach_lerp_ = _alias("torch:_foreach_lerp_")
+foreach_mul = _alias("torch:_foreach_mul")
+foreach_mul_ = _alias("torch:_foreach_mul_")
+foreach_norm = _alias("torch:_foreach_norm")
+foreach_sub = _alias("torch:_foreach_sub")
 
 # Tensors and autograd.
 
+version_of: Callable[[Tensor], int] = _uses("torch:Tensor._version")(attrgetter("_version"))
+has_storage = _alias("torch:_C._has_storage")
+current_autograd_node = _alias("torch:_C._current_autograd_node")
+next_node_number = _alias("torch:autograd._get_sequence_nr")
+is_profiling = _alias("torch:autograd._profiler_enabled")
 run_backward = _alias("torch.autograd.graph:_engine_run_backward")  # `backward`, out of sight of function modes
 assert_async = _alias("torch:_assert_async")
 is_functorch_active = _alias("torch:_C._are_functorch_transforms_active")
@@ -60,6 +85,34 @@ def mark_unwritten(tensor: Tensor) -> None:
 is_unwritten = _alias("torch:_C._is_cow_tensor")  # unlike a version counter, this sees a write through `.data`
 
 
+@_uses("torch:autograd.graph.Node._sequence_nr")
+def node_number(node: Any) -> int:
+    """Return what `next_node_number` was when an autograd node was made."""
+    return node._sequence_nr()
+
+
+class _Example(torch.autograd.Function):
+    pass
+
+
+@_uses("_forward_cls", on=lambda: _Example._backward_cls)  # type: ignore[attr-defined]
+def function_of(node: Any) -> Any:
+    """Return the `autograd.Function` that made a node."""
+    return node._forward_cls
+
+
+@_uses("torch:Tensor._backward_hooks")
+def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+@_uses("torch:Tensor._post_accumulate_grad_hooks")
+def accumulation_hooks(tensor: Tensor) -> dict[int, Callable[[Tensor], None]]:
+    """Return the very dict of the hooks that follow the accumulation of a gradient, or a new one if there is none."""
+    hooks = tensor._post_accumulate_grad_hooks
+    return {} if hooks is None else hooks
+
+
 @_uses("torch:Tensor._base")
 def view_base(tensor: Tensor) -> Tensor:
     """Return the tensor that `tensor` is a view of, or else itself."""
@@ -67,6 +120,8 @@ def view_base(tensor: Tensor) -> Tensor:
 
 
 # Operators.
+
+schema_of: Callable[[Any], Any] = _uses("torch:ops.aten.mm.default._schema")(attrgetter("_schema"))
 
 
 @_uses("torch:ops.aten.mm.default._schema")
@@ -130,6 +185,19 @@ def rnn_weights(rnn: nn.RNNBase) -> list[Any]:
     return rnn._flat_weights
 
 
+def _scheduled_step() -> torch.optim.Optimizer:
+    optimizer = torch.optim.SGD([torch.zeros(1)])
+    torch.optim.lr_scheduler.ConstantLR(optimizer)
+    optimizer.step()
+    return optimizer
+
+
+@_uses("_opt_called", on=_scheduled_step)
+def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Tell schedulers of a step that did not go through `optimizer.step`."""
+    vars(optimizer)["_opt_called"] = True
+
+
 # The compiler. None of this may run before torch.compile is in use, as importing it takes seconds.
 
 
@@ -154,6 +222,11 @@ def before_each_compilation(callback: Callable[[object], None]) -> Iterator[None
     finally:
         with suppress(ValueError):  # torch.compiler.reset() has removed it
             torch._dynamo.callback_handler.remove_start_callback(callback)
+
+
+@_uses("torch._dynamo.exc:Unsupported")
+def graph_break_error() -> type[Exception]:
+    return torch._dynamo.exc.Unsupported
 
 
 @_uses("torch._dynamo:mark_static_address")
@@ -205,3 +278,37 @@ def end_workers(loader: object) -> None:
 def set_resume_message(workers: object, message: object) -> None:
     """Set what is pickled to each persistent worker as its next pass begins. Only a DataPipe reads it."""
     vars(workers)["_shared_seed"] = message
+
+
+# Process groups.
+
+
+@_uses("torch.distributed:ProcessGroup._get_backend", "torch.distributed:ProcessGroup._device_types")
+def timeout_of(group: Any) -> Any:
+    """Return the time-out that was given to `init_process_group`."""
+    return group._get_backend(group._device_types[0]).options._timeout
+
+
+@_uses("torch.distributed:ProcessGroup._get_sequence_number_for_group")
+def collectives_begun(group: Any) -> int:
+    return group._get_sequence_number_for_group()
+
+
+@_uses("torch.distributed.distributed_c10d:_abort_process_group")
+def abort_process_groups() -> None:
+    """The orderly way to end them waits for ranks that may themselves be waiting for this one."""
+    torch.distributed.distributed_c10d._abort_process_group()
+
+
+# FSDP2 is slow to import, and `parallel/units.py` is all about its private state, so that file uses these itself.
+NAMES += [
+    "torch.distributed._composable_state:_module_state_mapping",
+    "torch.distributed.fsdp:FSDPModule._get_fsdp_state",
+    "torch.distributed.fsdp._fully_shard._fsdp_common:TrainingState.IDLE",
+    "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState._lazy_init",
+    "torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam.to_accumulated_grad_if_needed",
+    *(
+        f"torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.{name}"
+        for name in ("unshard", "reshard", "is_unsharded", "post_backward", "finalize_backward")
+    ),
+]

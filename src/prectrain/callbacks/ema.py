@@ -8,6 +8,7 @@ from torch import Tensor
 
 from prectrain.base.errors import PrectrainError, require
 from prectrain.base.tensors import local_part, placed_like, whole, widen
+from prectrain.base.torch_internals import foreach_add_, foreach_lerp_, foreach_mul_, foreach_sub
 from prectrain.callbacks.monitor import Remembering
 from prectrain.run.callback import Change, Stage
 from prectrain.trainer import Trainer
@@ -79,12 +80,12 @@ class EMA(Remembering):
         values = [widen(local_part(value)) for value in current.values()]
         if not isinstance(count, Tensor):
             decay = min(self.decay, count / (count + 9)) if self.warmup else self.decay
-            torch._foreach_lerp_(averages, values, 1 - decay)
+            foreach_lerp_(averages, values, 1 - decay)
             return
         share = (9 / (count + 9)).clamp(min=1 - self.decay) if self.warmup else 1 - self.decay
-        changes = torch._foreach_sub(values, averages)  # lerp has no single kernel for a share on the device
-        torch._foreach_mul_(changes, share * applied)
-        torch._foreach_add_(averages, changes)
+        changes = foreach_sub(values, averages)  # lerp has no single kernel for a share on the device
+        foreach_mul_(changes, share * applied)
+        foreach_add_(averages, changes)
 
     def on_validation_start(self, trainer: Trainer) -> None:
         trainer.swap_weights(self._averages)

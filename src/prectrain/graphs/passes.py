@@ -18,6 +18,7 @@ from torch import Tensor
 from prectrain.base.errors import user_line
 from prectrain.base.modules import patched
 from prectrain.base.tensors import map_tensors, tensors_in
+from prectrain.base.torch_internals import foreach_add_
 from prectrain.graphs.cuda import CudaGraphs
 from prectrain.graphs.guards import Guards, Reads
 from prectrain.graphs.trace import WAITS, Tracer
@@ -215,7 +216,7 @@ def add_gradients(grads: Grads) -> None:
             sums.append(waiting)
             terms.append(grad)
     if sums:
-        torch._foreach_add_(sums, terms)
+        foreach_add_(sums, terms)
 
 
 def detached(result: Any, logged: dict[str, Any]) -> Any:

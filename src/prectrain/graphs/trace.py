@@ -8,11 +8,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import TorchDispatchMode  # private in name only: torch documents it
-from torch.utils._pytree import tree_leaves
 
 from prectrain.base.errors import user_line
-from prectrain.base.torch_internals import no_torch_function, written_arguments
+from prectrain.base.torch_internals import TorchDispatchMode, no_torch_function, tree_leaves, written_arguments
 
 aten = torch.ops.aten
 WAITS = "makes the host wait for the device"

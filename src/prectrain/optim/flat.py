@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from prectrain.base.torch_internals import foreach_copy_
+
 # Elements upcast at a time: what fits a CPU's cache, and what keeps a GPU's kernels few and large.
 CPU_CHUNK, DEVICE_CHUNK = 2**18, 2**24
 BLOCK = 256  # elements that share one scale. A chunk is a whole number of blocks.
@@ -33,7 +35,7 @@ class Flat:
 
     def write_back(self) -> None:
         if len(self.slices) > 1:
-            torch._foreach_copy_(self.slices, self.flat.split_with_sizes([len(part) for part in self.slices]))
+            foreach_copy_(self.slices, self.flat.split_with_sizes([len(part) for part in self.slices]))
 
 
 def count_blocks(elements: int) -> int:

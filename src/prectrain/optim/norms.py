@@ -7,6 +7,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
+from prectrain.base.torch_internals import foreach_norm
 from prectrain.optim import flat
 from prectrain.precision.policy import HALF
 
@@ -17,7 +18,7 @@ def norms_of(grads: Iterable[Tensor]) -> list[Tensor]:
     """Return each gradient's norm, in fp32 at least. A CPU would upcast a large half-precision one whole."""
     dense = list(grads)
     if set(map(_FORMAT, dense)) == _PLAIN:  # a tiny model feels the rest
-        return list(torch._foreach_norm(dense))
+        return list(foreach_norm(dense))
     alike: dict[torch.dtype, dict[int, Tensor]] = defaultdict(dict)  # foreach kernels take one dtype at a time
     each: dict[int, Tensor] = {}
     for index, grad in enumerate(dense):
@@ -30,5 +31,5 @@ def norms_of(grads: Iterable[Tensor]) -> list[Tensor]:
             alike[grad.dtype][index] = grad
     for dtype, members in alike.items():
         wide = torch.float32 if dtype in HALF else None
-        each.update(zip(members, torch._foreach_norm(list(members.values()), 2, dtype=wide), strict=True))
+        each.update(zip(members, foreach_norm(list(members.values()), 2, dtype=wide), strict=True))
     return [each[index] for index in range(len(dense))]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from prectrain.base.torch_internals import foreach_mul_, version_of
 from prectrain.optim.formats import Noise, Storage
 from prectrain.optim.general import Step
 from prectrain.optim.undo import Snapshot, masked_optimizer
@@ -33,7 +34,7 @@ def multiply_plain(grads: Mapping[Tensor, Tensor], factor: Tensor | float) -> No
     if not isinstance(factor, Tensor) and factor == 1:
         return
     if plain := [grad for param, grad in grads.items() if param.dtype not in HALF]:
-        torch._foreach_mul_(plain, factor)
+        foreach_mul_(plain, factor)
 
 
 class Opaque:
@@ -140,7 +141,9 @@ class Opaque:
 
         def versions() -> list[Any]:
             params = self._trained()
-            return [(p._version, p.data_ptr(), id(p.grad), p.grad is not None and p.grad._version) for p in params]
+            return [
+                (version_of(p), p.data_ptr(), id(p.grad), p.grad is not None and version_of(p.grad)) for p in params
+            ]
 
         given: list[Any] | None = versions()
 

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from prectrain.base.torch_internals import foreach_add_, foreach_mul, foreach_mul_
+
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ON_DEVICE = object()
 
@@ -32,11 +34,11 @@ def masked(finite: Tensor | None, tensors: Iterable[Any]) -> Iterator[None]:
             real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
             kind = _INTEGERS[real.element_size()]
             bits[kind].append(real.detach().view(kind))
-    before = {kind: torch._foreach_mul(views, (~finite).to(kind)) for kind, views in bits.items()}
+    before = {kind: foreach_mul(views, (~finite).to(kind)) for kind, views in bits.items()}
     yield
     for kind, views in bits.items():
-        torch._foreach_mul_(views, finite.to(kind))
-        torch._foreach_add_(views, before[kind])
+        foreach_mul_(views, finite.to(kind))
+        foreach_add_(views, before[kind])
 
 
 @contextmanager

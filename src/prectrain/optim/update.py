@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from prectrain.base.errors import notice
 from prectrain.base.modules import overlapping
+from prectrain.base.torch_internals import mark_stepped
 from prectrain.optim import state
 from prectrain.optim.formats import Noise
 from prectrain.optim.fused import Fused
@@ -143,7 +144,7 @@ class Update:
         else:
             with torch.no_grad():  # torch's own wrapper fires the step hooks, once
                 Optimizer.profile_hook_step(lambda _: self._step_groups(step, undo))(self.optimizer)
-            self.optimizer._opt_called = True  # type: ignore[attr-defined]  # tells schedulers of the step
+            mark_stepped(self.optimizer)
         self.steps += 1
         return undo
 

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from prectrain.base.errors import PrectrainError, user_line
+from prectrain.base.torch_internals import collectives_begun, timeout_of
 
 ROOM = 14  # for numbers in a header
 _FAILED = -1.0  # in place of a place's code
@@ -50,8 +51,7 @@ class Link:
     def __init__(self) -> None:
         self._on_gloo = dist.get_backend() == "gloo"
         world: Any = dist.group.WORLD
-        # Private: torch has no other way to tell the time-out that the user gave to init_process_group.
-        self._timeout = world._get_backend(world._device_types[0]).options._timeout
+        self._timeout = timeout_of(world)
         self.host = self._gloo_group()
         self.device = self._gloo_group() if self._on_gloo else world
         self.broken = False
@@ -105,7 +105,7 @@ class Link:
 
     def _compare(self, place: Place | None, text: str, kind: Any, severed: bool) -> list[_Report]:
         """Gather the ranks' reports, and leave the device group fit for use or the link broken."""
-        begun = self.device._get_sequence_number_for_group()  # private, and the only count of collectives
+        begun = collectives_begun(self.device)
         reports: list[Any] = [None] * len(self._rows)
         dist.all_gather_object(reports, _Report(place, text, kind, begun, severed), group=self.host)
         if any(each.severed or each.collectives != begun for each in reports):

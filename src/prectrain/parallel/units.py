@@ -17,10 +17,11 @@ from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.utils.hooks import RemovableHandle
 
+from prectrain.base.torch_internals import no_torch_function
 from prectrain.parallel.link import Place
 from prectrain.parallel.world import World
 
-_POLICY_OFF = torch._C.DisableTorchFunction  # FSDP's own casts are not the model's, and no rule may change them
+_POLICY_OFF = no_torch_function  # FSDP's own casts are not the model's, and no rule may change them
 _SAME_UNITS = (
     "Under fsdp, all ranks must run the same children of a ModuleList or Sequential, in the same order, and take "
     "the same ones into the loss, since each is gathered from all of them. Choose alike on every rank, or use ddp."

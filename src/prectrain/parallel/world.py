@@ -17,6 +17,7 @@ from prectrain.base.device import choose_device
 from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.randomness import random_state, set_random_state
 from prectrain.base.tensors import widen
+from prectrain.base.torch_internals import abort_process_groups
 from prectrain.parallel.launch import gloo_interface, launch, rendezvous_variables
 from prectrain.parallel.link import ROOM, Link, Place, is_known_to_all, known_to_all
 
@@ -182,8 +183,7 @@ def _leave(owns_group: bool) -> None:
     _LINKS.clear()
     if owns_group and dist.is_initialized():
         if failed and dist.get_backend() == "nccl":
-            # Private. The orderly way waits for ranks that are themselves waiting for this one.
-            dist.distributed_c10d._abort_process_group()
+            abort_process_groups()
         else:
             dist.destroy_process_group()
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from prectrain.base.errors import PrectrainError, did_you_mean, notice
 from prectrain.base.modules import Patch, entry_modules
+from prectrain.base.torch_internals import CALL, graph_break_error
 from prectrain.passes.context import PrecisionContext
 from prectrain.rules.compiling import compiled
 
@@ -64,7 +65,7 @@ class Compiler:
         if self._loss is not None:
             try:
                 return self._loss(compute_loss, *args, **kwargs)
-            except torch._dynamo.exc.Unsupported as error:  # only under fullgraph, and before anything has run
+            except graph_break_error() as error:  # only under fullgraph, and before anything has run
                 self._loss, reason = None, str(error).partition("\n")[0]
                 notice(f"compute_loss does not fit in one graph, so only the model is compiled: {reason}")
         return compute_loss(*args, **kwargs)
@@ -76,6 +77,6 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def _call_of(module: nn.Module) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        return module._call_impl(*args, **kwargs)
+        return getattr(module, CALL)(*args, **kwargs)
 
     return call

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-import torch
 from torch import Tensor, nn
 
+from prectrain.base.torch_internals import accumulation_hooks, foreach_mul_
 from prectrain.precision.policy import HALF
 
 Backward = Callable[[Tensor, Tensor, Sequence[Tensor] | None], None]  # from a loss and its gradient, into inputs
@@ -23,22 +23,21 @@ def multiply_grads(params: Iterable[Tensor], factor: float) -> None:
     """Multiply in fp32 at least, since a gradient without its loss scale may be too small for fp16."""
     if factor != 1 and (holders := [param for param in dict.fromkeys(params) if param.grad is not None]):
         upcast_grads(holders)
-        torch._foreach_mul_([param.grad for param in holders], factor)  # type: ignore[misc]
+        foreach_mul_([param.grad for param in holders], factor)  # type: ignore[misc]
 
 
 @contextmanager
 def fresh_gradients(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Set aside each parameter's gradient, and the hooks that follow its accumulation, which may step or reduce."""
     leaves = [tensor for tensor in dict.fromkeys(tensors) if tensor.is_leaf and not nn.parameter.is_lazy(tensor)]
-    saved = [(leaf.grad, leaf.requires_grad, dict(leaf._post_accumulate_grad_hooks or {})) for leaf in leaves]
+    saved = [(leaf.grad, leaf.requires_grad, dict(accumulation_hooks(leaf))) for leaf in leaves]
     try:
         for leaf in leaves:
             leaf.grad = None
-            (leaf._post_accumulate_grad_hooks or {}).clear()
+            accumulation_hooks(leaf).clear()
         yield
     finally:
         for leaf, (grad, requires_grad, hooks) in zip(leaves, saved, strict=True):
             leaf.requires_grad_(requires_grad).grad = grad
-            if leaf._post_accumulate_grad_hooks is not None:
-                leaf._post_accumulate_grad_hooks.clear()
-                leaf._post_accumulate_grad_hooks.update(hooks)
+            accumulation_hooks(leaf).clear()
+            accumulation_hooks(leaf).update(hooks)

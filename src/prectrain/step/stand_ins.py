@@ -5,7 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+
+from prectrain.base.torch_internals import (
+    gradient_hooks,
+    make_wrapper_subclass,
+    no_function_override,
+    no_torch_function,
+    schema_of,
+    tree_map_only,
+)
 
 _LARGEST_COPY = 2**14  # elements of a parameter that is simply copied
 
@@ -19,7 +27,7 @@ def stand_in(param: Tensor, value: Callable[[], Tensor], dtype: torch.dtype, cop
         meta = torch.empty_strided(param.shape, param.stride(), dtype=dtype, device="meta")
         data = _Converted(meta, param.device, source, lambda whole: whole)
     result = nn.Parameter(data, param.requires_grad)
-    for hook in (param._backward_hooks or {}).values():
+    for hook in gradient_hooks(param):
         result.register_hook(hook)
     return result
 
@@ -50,12 +58,12 @@ class _Converted(Tensor):
     source: _Source
     view_of: Callable[[Tensor], Tensor]
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_function_override  # type: ignore[assignment]
 
     def __new__(
         cls, meta: Tensor, device: torch.device, source: _Source, view_of: Callable[[Tensor], Tensor]
     ) -> "_Converted":
-        tensor: Any = Tensor._make_wrapper_subclass(
+        tensor: Any = make_wrapper_subclass(
             cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=device
         )
         tensor.meta, tensor.source, tensor.view_of = meta, source, view_of
@@ -70,12 +78,12 @@ class _Converted(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunction():  # the policy's rules are for the model's own calls
+        with no_torch_function():  # the policy's rules are for the model's own calls
             if func.is_view and isinstance(base := args[0], cls):
                 meta = func(base.meta, *args[1:], **kwargs)
                 if isinstance(meta, Tensor):
                     return cls(meta, base.device, base.source, lambda x: func(base.view_of(x), *args[1:], **kwargs))
-            writes = func._schema.is_mutable
+            writes = schema_of(func).is_mutable
             written = tree_map_only(cls, lambda each: each.value(keep=writes), args[:1])
             others, kwargs = tree_map_only(cls, cls.value, (args[1:], kwargs))
             return func(*written, *others, **kwargs)

@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from prectrain.base.errors import PrectrainError, did_you_mean, user_line
 from prectrain.base.tensors import is_finite, widen
+from prectrain.base.torch_internals import accumulation_hooks
 from prectrain.optim.scale import FLOOR, LossScaler, highest_finite
 from prectrain.optim.schedules import Schedules
 from prectrain.optim.update import Closure, NotFinite, Undo, Update
@@ -60,7 +61,7 @@ class Updater:
 
     def look_again(self) -> None:
         """Follow a change to the parameters' hooks or to the schedulers."""
-        self._has_hooks = any(param._post_accumulate_grad_hooks for param in self.params)
+        self._has_hooks = any(map(accumulation_hooks, self.params))
         self.takes_closures = any(update.takes_closure for update in self.updates.values())
         self._schedule_places: dict[str, Places] = {}
 
