@@ -95,6 +95,20 @@ def backward_on_one_rank(policy, rank):
     return weights(trainer)["0.weight"] - start["0.weight"]
 
 
+def edited_on_one_rank(rank):
+    class Editing(Trainer):
+        def train_step(self, batch):
+            self.backward(self.compute_loss(batch))
+            for param in self.model.parameters() if rank == 1 else ():
+                param.grad.data.neg_()  # which no version counter sees
+            self.step()
+
+    trainer = build("fp32", "auto", 0, kind=Editing, optimizer=SGD)
+    start = weights(trainer)
+    trainer.fit(classes())
+    return start, weights(trainer)
+
+
 def exchanges(strategy, accumulate):
     trainer = build("fp32", strategy, 0, accumulate=accumulate)
     with torch.profiler.profile() as profile:
@@ -138,6 +152,7 @@ def main(folder):
     for policy in ("fp32", "fp16-amp", "fp16-pure"):
         results["clipped", policy] = clipped_by_hand(policy, 4)
         results["idle", policy] = backward_on_one_rank(policy, rank)
+    results["edited"] = edited_on_one_rank(rank)
     results["examples"] = examples_seen(rank)
     torch.save(results, folder / f"rank-{rank}.pt")
     dist.barrier()

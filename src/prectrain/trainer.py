@@ -21,7 +21,7 @@ from prectrain.precision.plan import Plan
 from prectrain.precision.policy import PrecisionPolicy
 from prectrain.rules.reporter import Repair
 from prectrain.run import evaluation, snapshot
-from prectrain.run.accumulation import own_loop_weight
+from prectrain.run.accumulation import own_loop_watch, own_loop_weight
 from prectrain.run.attributes import Progress, Setting
 from prectrain.run.callback import Callback, checked_callbacks
 from prectrain.run.loader import ResumableLoader, check_batches
@@ -190,11 +190,11 @@ class Trainer:
 
     def autocast(self) -> AbstractContextManager[None]:
         """Return a context in which the model and the loss run under the policy, with its repairs."""
-        return self._engine.autocast()
+        return self._engine.autocast(partial(own_loop_watch, self, self._engine))
 
     def backward(self, loss: Any, optimizer: Optimizer | str | None = None, *, retain_graph: bool = False) -> None:
         """Backpropagate, into the parameters of one optimizer if it is given."""
-        self._engine.backward(loss, optimizer, retain_graph, partial(own_loop_weight, self, self._engine))
+        self._engine.backward(loss, optimizer, retain_graph, partial(own_loop_weight, self, self._engine, loss=loss))
 
     def step(self, optimizer: Optimizer | str | None = None, *, closure: Callable[[], Any] | None = None) -> Any:
         """Unscale, clip, step and zero, once every `accumulate` batches. Return whether weights moved.

@@ -6,6 +6,7 @@ import math
 import shlex
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -118,10 +119,10 @@ def test_an_own_loop_finds_a_fault_in_its_loss_at_its_line():
 
 
 def test_an_own_loop_that_accumulates_replays_one_batch():
-    model, calls = flawed(0.0), []
-    model.register_forward_hook(lambda *_: calls.append(None))
+    model, hook = flawed(0.0), Mock(return_value=None)  # a trial would put a list back
+    model.register_forward_hook(hook)
     own_loop(trainer_for(model, "bf16-amp", accumulate=12), 12)
-    assert len(calls) == 12 + 2
+    assert hook.call_count == 12 + 2
 
 
 def test_an_own_loop_is_cured_while_a_graph_is_still_to_be_used():

@@ -97,3 +97,8 @@ def test_each_example_counts_once_however_the_data_is_given(job):
 
 def test_a_failing_rank_ends_the_job(job):
     assert job[1].returncode != 0 and "rank 1 fails on purpose" in job[1].stderr
+
+
+def test_a_gradient_edited_through_data_on_one_rank_is_averaged_again(job):
+    for start, end in (rank["edited"] for rank in job[2]):
+        assert_same(end, start)  # one rank's gradient cancels the other's

@@ -1,6 +1,7 @@
 """What should train, trains once: also what is added to a model later. What nothing would train is refused."""
 
 import copy
+from collections import UserDict
 from functools import partial
 
 import numpy as np
@@ -38,6 +39,18 @@ def test_a_module_that_a_callback_adds_trains_from_the_next_step(policy):
     assert (trainer.weights()["3.weight"] - start).abs().mean().item() == pytest.approx(0.01, rel=0.01)  # Adam's first
 
 
+def test_a_module_added_in_a_loop_of_ones_own_trains_from_its_first_step():
+    model, head = mlp(), nn.Linear(3, 3)
+    trainer, start = trainer_for(model), head.weight.detach().clone()
+    for number, batch in enumerate(classes([4] * 6)):
+        if number == 5:
+            model.append(head)
+        with trainer.autocast():
+            trainer.backward(trainer.compute_loss(batch))
+        trainer.step()
+    assert (head.weight - start).abs().mean().item() == pytest.approx(0.01, rel=0.01)
+
+
 class Projecting(Trainer):
     def forward(self, batch):
         return self.heads["main"](super().forward(batch))
@@ -45,8 +58,8 @@ class Projecting(Trainer):
 
 def test_a_module_on_a_subclass_that_nothing_would_step_is_refused_before_anything_changes():
     trainer = trainer_for(mlp(), kind=Projecting)
-    trainer.heads, before = {"main": nn.Linear(3, 3)}, copy.deepcopy(trainer.model)
-    with pytest.raises(PrectrainError, match=r"self.heads\['main'\].weight gets a gradient, but no optimizer"):
+    trainer.heads, before = UserDict(main=nn.Linear(3, 3)), copy.deepcopy(trainer.model)
+    with pytest.raises(PrectrainError, match=r"in self.heads gets a gradient, but no optimizer"):
         trainer.fit(classes())
     assert_same(trainer.model, before)
 

@@ -1,7 +1,9 @@
 """A trial gives a plain loop's gradients under any plan, and leaves no trace."""
 
 import copy
+import itertools
 import random
+from collections import UserDict, deque
 from functools import partial
 
 import numpy as np
@@ -82,6 +84,41 @@ def test_a_trial_leaves_no_trace(policy):
     (state, counts), (expected, expected_counts) = run([None, "fp32", "fp16-pure"]), run([])
     assert counts == expected_counts and counts[0] == 4
     assert_same(state, expected)
+
+
+CALLS = 0
+
+
+class Slotted:
+    __slots__ = ("calls",)
+
+    def loss(self, out, y):
+        self.calls = getattr(self, "calls", 0) + 1
+        return F.cross_entropy(out, y)
+
+
+@pytest.mark.parametrize("policy", ["bf16-amp", "fp16-amp"])
+def test_checks_and_retries_leave_no_trace_wherever_the_code_keeps_its_state(policy, monkeypatch):
+    monkeypatch.setitem(globals(), "CALLS", 0)
+    model, slotted, features, numbers, total = mlp(), Slotted(), [], itertools.count(1), 0
+    model[0].register_forward_hook(lambda *_: features.append(next(numbers)))
+
+    class Scattered(Trainer):
+        calls = 0
+
+        def compute_loss(self, batch):
+            global CALLS
+            nonlocal total
+            CALLS, total, Scattered.calls = CALLS + 1, total + 1, Scattered.calls + 1
+            self.counts += 1
+            self.queue.append(self.queue[-1] + 1)
+            return self.loss_fn(self.model(batch["x"]), batch.pop("y"))  # as with a tokenizer's batch
+
+    trainer = trainer_for(model, policy, slotted.loss, kind=Scattered)
+    trainer.counts, trainer.queue = np.zeros(2), deque([0] * 5000, 5000)
+    trainer.fit([UserDict(x=x, y=y) for x, y in classes()])
+    assert [CALLS, total, Scattered.calls, slotted.calls, trainer.counts[0], len(features)] == [4] * 6
+    assert policy == "fp16-amp" or (features, trainer.queue[-1]) == ([1, 2, 3, 4], 4)  # a retry cannot rewind those
 
 
 @pytest.mark.parametrize("policy", POLICIES)

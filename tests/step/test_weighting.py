@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -111,6 +112,9 @@ OWN_LOSSES = {
     "python count": lambda out, y, pad: out[y != pad].square().sum() / int((y != pad).sum()),
     "no rule": lambda out, y, pad: out[(y == 2) | (y.roll(1, 0) > 9)].square().mean(),
     "mean of rows": _mean_of_rows,
+    "divided first": lambda out, y, pad: (out.square().sum(-1) * ((y != pad) / (y != pad).sum())).sum(),
+    "mask by its mean": lambda out, y, pad: (out[..., 0] * ((y != pad) / (y != pad).float().mean())).mean(),
+    "ratio of means": lambda out, y, pad: (out[..., 0] * (y != pad)).mean() / (y != pad).float().mean(),
 }
 
 
@@ -135,7 +139,7 @@ def test_a_loss_of_ones_own_counts_what_it_divides_by(name, pad):
 
 @pytest.mark.parametrize("method", ["compute_loss", "train_step"])
 def test_a_mask_in_the_batch_and_few_extra_passes(method):
-    passes = []
+    hook = Mock(return_value=None)  # a trial would put a list back
 
     def compute_loss(self, batch):
         errors = (self.model(batch["x"]) - 1).square() * batch["mask"][..., None]
@@ -147,12 +151,41 @@ def test_a_mask_in_the_batch_and_few_extra_passes(method):
         return loss
 
     kind, (x, y), model = type("Own", (Trainer,), {method: locals()[method]}), padded(0, 64), mlp()
-    model.register_forward_hook(lambda *_: passes.append(None))
+    model.register_forward_hook(lambda *_: hook())
     whole, accumulated = (kind(copy.deepcopy(model), None, SGD, device="cpu", accumulate=n) for n in (1, 4))
     for trainer, size in ((whole, 12), (accumulated, 3)):
         trainer.fit([{"x": a, "mask": (b != 0).float()} for a, b in zip(x.split(size), y.split(size), strict=True)])
     assert_same(accumulated.model, whole.model, rtol=1e-4, atol=1e-6)
-    assert len(passes) < 16 + 64 + 16
+    assert 16 + 64 < hook.call_count < 16 + 64 + 16
+
+
+@pytest.mark.parametrize("policy", ["fp32", "bf16-amp"])
+@pytest.mark.parametrize("moves", [True, False])
+def test_a_token_mean_in_a_loop_of_ones_own(policy, moves):
+    loss, (x, y), model = partial(_sum_by_count, pad=0), padded(0), mlp()
+    expected = plain_loop(model, list(zip(x.split(6), y.split(6), strict=True)), SGD, loss)
+    trainer = Trainer(model, None, SGD, policy, "cpu", accumulate=3)
+    for batch in zip(x.split(2), y.split(2), strict=True):
+        inputs, labels = trainer.to_device(batch) if moves else batch
+        with trainer.autocast():
+            value = loss(model(inputs).float(), labels)
+        trainer.backward(value)
+        trainer.step()
+    assert_same(model, expected, rtol=0, atol=1e-6 if policy == "fp32" else 2e-3)
+
+
+@pytest.mark.parametrize("masked_first", [False, True])
+def test_a_batch_with_nothing_for_one_term_still_counts_for_the_others(masked_first):
+    def loss(out, y):
+        decay, main = model[0].weight.square().mean(), (out - 1).square().mean()
+        boxes = (out.sum(1) * (y > 0)).sum() / (y > 0).sum().clamp(min=1)
+        return decay + (boxes + main if masked_first else main + boxes)
+
+    model, (x, _) = mlp(), classes([8])[0]
+    batches = [(x[:4], torch.tensor([0, 0, 0, 0])), (x[4:], torch.tensor([0, 1, 1, 1]))]
+    empty, other = (loss(model(x), y).item() for x, y in batches)
+    expected = (empty + 3 * other) / 4 if masked_first else (empty + other) / 2
+    assert trainer_for(model, loss=loss).evaluate(batches)["loss"] == pytest.approx(expected)
 
 
 def test_a_ratio_of_predictions_is_no_count():

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from prectrain.base.errors import PrectrainError, user_line
+from prectrain.base.torch_internals import is_unwritten, mark_unwritten
 from prectrain.parallel.link import Place, known_to_all
 from prectrain.parallel.strategy import Backward, Strategy
 from prectrain.parallel.world import World
@@ -114,7 +115,7 @@ class Replicated(Strategy):
     def _kind(self, param: Tensor) -> int:
         grad = param.grad
         kind = _STALE if param in self._sent and not _is_still(param, self._sent[param]) else 0
-        if grad is None or _is_still(param, self._reduced.get(param)):
+        if grad is None or (_is_still(param, self._reduced.get(param)) and (grad.is_sparse or is_unwritten(grad))):
             return kind
         return kind | _NEW | (_UPCAST if grad.dtype != param.dtype else 0) | (_SPARSE if grad.is_sparse else 0)
 
@@ -150,6 +151,7 @@ class Replicated(Strategy):
                     param.grad_dtype = None  # type: ignore[attr-defined]
                 param.grad = view.to_sparse(1) if kind & _SPARSE else view
                 self._reduced[param] = _stamp(param)
+        mark_unwritten(mean)  # a write through `.data` would change no version
 
     def abandon_step(self) -> None:
         self._started, self._sent, self._stepped = [], {}, False

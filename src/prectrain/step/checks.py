@@ -3,16 +3,18 @@
 import gc
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from prectrain.base.errors import PrectrainError, user_line
-from prectrain.base.tensors import map_tensors
+from prectrain.base.tensors import leaves
 from prectrain.optim.update import Update
 from prectrain.passes.settings import Settings
 from prectrain.precision.plan import Plan
+from prectrain.step.savepoint import reachable
 
 
 def settings_to_agree(settings: Settings, trained: Mapping[str, nn.Module], device_type: str) -> dict[str, object]:
@@ -58,33 +60,24 @@ def check_model(model: nn.Module, known: set[Tensor]) -> None:
         raise PrectrainError("trainer.model is not the model that this Trainer's optimizer holds. Make a new Trainer.")
 
 
-def stray_parameters(trainer: object, known: Collection[Tensor]) -> dict[str, Tensor]:
-    """Return the trainable parameters among a Trainer's own attributes that are not `known`, by their expression."""
-    found: dict[str, Tensor] = {}
+def stray_parameters(trainer: Any, known: Collection[Tensor]) -> dict[Tensor, str]:
+    """Return the trainable parameters that a Trainer's own attributes hold and that are not `known`, with a name."""
+    found: dict[Tensor, str] = {}
     for name, value in vars(trainer).items():
-        parts = (
-            value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list | tuple) else ()
-        )
-        for path, each in [(name, value), *((f"{name}[{key!r}]", part) for key, part in parts if _is_trainable(part))]:
-            if isinstance(each, nn.Module):
-                found |= dict(each.named_parameters(f"self.{path}"))
-            elif isinstance(each, nn.Parameter):
-                found[f"self.{path}"] = each
-    return {name: param for name, param in found.items() if param.requires_grad and param not in known}
-
-
-def _is_trainable(value: object) -> bool:
-    return isinstance(value, nn.Module | nn.Parameter)
+        for each in reachable([value], without=[trainer, trainer.model, trainer.callbacks]):
+            if isinstance(each, nn.Parameter) and each.requires_grad and each not in known:
+                found.setdefault(each, f"A parameter in self.{name}")
+    return found
 
 
 @contextmanager
-def refusing_gradients(strays: Mapping[str, Tensor]) -> Iterator[None]:
+def refusing_gradients(strays: Mapping[Tensor, str]) -> Iterator[None]:
     """Raise if a trial in the block leaves a gradient in one of `strays`, and no optimizer at all would apply it."""
     yield
-    if unused := {name: param for name, param in strays.items() if param.grad is not None and param.grad.any()}:
+    if unused := {param: name for param, name in strays.items() if param.grad is not None and param.grad.any()}:
         optimizers = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
         held = {param for each in optimizers for group in each.param_groups for param in group["params"]}
-        if name := next((name for name, param in unused.items() if param not in held), None):
+        if name := next((name for param, name in unused.items() if param not in held), None):
             raise PrectrainError(
                 f"{name} gets a gradient, but no optimizer holds it, so it would never train. Make it a part of the "
                 "model, as with nn.ModuleDict. If it is not meant to train, pass its module in frozen=, or call "
@@ -94,9 +87,7 @@ def refusing_gradients(strays: Mapping[str, Tensor]) -> Iterator[None]:
 
 def explain_arrays(error: Exception, batch: object) -> None:
     """Raise a clearer error if code has taken for a NumPy array what had become a tensor."""
-    leaves: list[object] = []
-    map_tensors(lambda tensor: tensor, batch, lambda leaf: leaves.append(leaf) or leaf)  # type: ignore[func-returns-value]
-    if "Tensor" in str(error) and any(isinstance(leaf, np.ndarray) for leaf in leaves):
+    if "Tensor" in str(error) and any(isinstance(leaf, np.ndarray) for leaf in leaves(batch)):
         raise PrectrainError(
             f"The code at {user_line(error)} wants a NumPy array ({error}), but those of a batch arrive as tensors. "
             "Use the tensors, or override to_device to return the batch as it is."

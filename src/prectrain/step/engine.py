@@ -184,7 +184,7 @@ class Engine(Setup):
 
     def _roots(self) -> list[object]:
         """What holds the state of the user's code, besides the modules."""
-        return [getattr(self.owner(), "__dict__", None), self.settings.loss_fn]
+        return [getattr(self.owner(), "__dict__", None), type(self.owner()), self.settings.loss_fn]
 
     # Passes.
 
@@ -263,22 +263,24 @@ class Engine(Setup):
         return map_tensors(widen, scored) if self.plan.halves else scored
 
     @contextmanager
-    def autocast(self) -> Iterator[None]:
+    def autocast(self, watch: Callable[[object], AbstractContextManager[object]]) -> Iterator[None]:
+        """In the user's own loop, `watch` gives a context that finds out what the batch counts for."""
         if self._place or self._collector or self.context.depth:
             with self.runner.forward():
                 yield
             return
-        if torch.is_grad_enabled():
+        if trains := torch.is_grad_enabled():
             self._begin_own_step()
-        with self.memory.own_loop(), self.auditor.recording(self.runner.forward()):
+        watching = watch(self.own_loop.batch) if trains else NOTHING
+        with self.memory.own_loop(), watching, self.auditor.recording(self.runner.forward()):
             yield
 
     def _begin_own_step(self) -> None:
         own = self.own_loop
         if own.start is None and self.updates:
-            if own.steps + 1 >= self._survey_at:
+            if own.steps + 1 >= self._survey_at or (own.sees_new_members() and not self.strategy.shards):
                 self._survey(own.steps + 1)
-                own.buffers = Places(tensors=Places.of(self.weights.modules.values()).small_buffers)
+                own.follow(self.weights.modules.values())
             own.start = (Savepoint(own.buffers),) if self.plan.halves else ()
 
     def backward(self, loss: object, optimizer: Optimizer | str | None, retain: bool, weigh: Weigh) -> None:
@@ -308,7 +310,7 @@ class Engine(Setup):
         own = self.own_loop
         self._begin_own_step()
         self.auditor.before_backward(loss, partial(self.backward, optimizer=optimizer, retain=True, weigh=weigh))
-        place = Place(*own.share(names[0], 1.0 if own.batch is None else weigh(own.batch)))
+        place = Place(*own.share(names[0], weigh(own.batch)))
         own.loss = loss.detach()
         if self.scaler.is_untested and not self.strategy.shards:
             self.updater.fit_scale(partial(self.runner.backward, retain=True), loss, names, place.share)

@@ -1,9 +1,10 @@
 """What `backward` and `step` remember outside `fit`, where the batches still to come are unknown."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from prectrain.step.savepoint import Places, Savepoint
 
@@ -21,6 +22,19 @@ class OwnLoop:
         self.steps = 0
         self.buffers = Places()  # the small ones, into which a step that is skipped must not leave NaN
         self.start: Sequence[Savepoint] | None = None  # of those, once a step has begun
+        self._tables: list[dict[str, object]] = []  # the parameters and the children of each module
+        self._members: list[int] = []
+
+    def follow(self, roots: Iterable[nn.Module]) -> None:
+        modules = [module for root in roots for module in root.modules()]
+        self.buffers = Places(tensors=Places.of(modules).small_buffers)
+        self._tables = [vars(module)[key] for module in modules for key in ("_parameters", "_modules")]
+        self.sees_new_members()
+
+    def sees_new_members(self) -> bool:
+        """Whether the model has been given a module or a parameter since the last call."""
+        before, self._members = self._members, list(map(id, chain.from_iterable(map(dict.values, self._tables))))
+        return before != self._members
 
     def share(self, name: str, weight: float | None) -> tuple[float, bool]:
         """Return a batch's share of the gradient, and whether it ends its window. A sum has no `weight`."""

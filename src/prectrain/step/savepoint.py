@@ -1,16 +1,14 @@
 """Saving what a step's passes may change, so that the step can be run again."""
 
 import math
+import operator
 import pickle
 import random
-import sys
-import sysconfig
-from argparse import Namespace
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, is_dataclass
-from functools import cache, partial
-from types import SimpleNamespace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,19 +16,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import Dataset
 
 from prectrain.base.tensors import is_finite
+from prectrain.base.variables import Variables, attributes_of, used_by_code_of
 from prectrain.passes.outcome import MicroBatch
 
-Container = dict[Any, Any] | list[Any] | deque[Any] | set[Any]
+Container = dict[Any, Any] | Variables | list[Any] | deque[Any] | set[Any]
 
 _LONGEST = 4096  # items. A longer container is taken for a log or a data set, and only cut back to its length.
 _COPIED_BYTES = 2**26  # of buffers and other tensors, smallest first. The rest may be a quantised model's weights.
 _SMALL_BYTES = 2**16  # a buffer that is cheaper to copy at every step than to be wrong about
-_STATEFUL = (nn.Module, LRScheduler, SimpleNamespace, Namespace)
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_SCALARS = frozenset({bool, int, float, str, type(None)})
 
 
 class Generator(NamedTuple):
@@ -70,14 +66,20 @@ class Places:
     def of(
         cls, roots: Iterable[object], device: torch.device | None = None, without: Iterable[object] = ()
     ) -> "Places":
-        """Find the state that `roots` reach. With a `device`, include the global random generators."""
+        """Find the state that `roots` reach.
+
+        With a `device`, include what is global: the random generators, and the variables that their code uses.
+        """
         containers: list[Container] = []
         tensors: list[Tensor] = []
         buffers: set[Tensor] = set()
         generators = _global_generators(device) if device else []
-        for value in _reachable(roots, without):
-            if isinstance(value, dict | list | deque | set):
+        for value in reachable(roots, without, through_code=device is not None):
+            if isinstance(value, dict | Variables | list | deque | set):
                 containers.append(value)
+            elif type(value) is np.ndarray and value.flags.writeable:
+                with suppress(TypeError, ValueError):  # a dtype or strides that torch does not have
+                    tensors.append(torch.from_numpy(value))
             elif isinstance(value, Tensor) and _is_writable(value):
                 tensors.append(value)
             elif isinstance(value, nn.Module):
@@ -97,10 +99,10 @@ class Places:
 class Savepoint:
     """The contents of `places` as they are now."""
 
-    def __init__(self, places: Places, learn: bool = False) -> None:
+    def __init__(self, places: Places, learn: bool = False, longest: int = _LONGEST) -> None:
         """Only a savepoint that is to `learn` can tell what has changed."""
         self.places = places
-        self._contents = [each.copy() if len(each) <= _LONGEST else len(each) for each in places.containers]
+        self._contents = [each.copy() if len(each) <= longest else len(each) for each in places.containers]
         self._values = [torch.cat(views) for views in places.views]
         self._versions = {tensor: tensor._version for tensor in (*places.tensors, *places.large)} if learn else {}
         self._random = [generator.get_state() for generator in places.generators]
@@ -174,35 +176,25 @@ def _is_non_finite(value: object) -> bool:
     return not is_finite(value) if isinstance(value, Tensor) else isinstance(value, float) and not math.isfinite(value)
 
 
-def _reachable(roots: Iterable[object], without: Iterable[object]) -> Iterator[object]:
-    seen, waiting = set(map(id, without)), list(roots)
+def reachable(roots: Iterable[object], without: Iterable[object] = (), through_code: bool = False) -> Iterator[object]:
+    """Yield what `roots` hold, however deeply. `through_code` adds what their functions use, such as closures."""
+    seen, waiting = {id(each): each for each in without}, list(roots)
     while waiting:
         value = waiting.pop()
-        if id(value) in seen:
+        if type(value) in _SCALARS or id(value) in seen:
             continue
-        seen.add(id(value))
+        seen[id(value)] = value
         yield value
-        if isinstance(value, dict | list | tuple | deque):
+        if isinstance(value, dict | Variables | list | tuple | deque):
             if len(value) <= _LONGEST:
-                waiting.extend(value.values() if isinstance(value, dict) else value)
+                waiting.extend(value.values() if isinstance(value, Mapping) else value)
         elif isinstance(value, LazyModuleMixin) and value.has_uninitialized_params():
             continue  # taking a shape cannot be undone
         elif isinstance(value, Optimizer):  # its state changes only in an update
             waiting.append(value.param_groups)
-        elif holds_state(type(value)) and hasattr(value, "__dict__"):
-            waiting.append(vars(value))
-
-
-@cache
-def holds_state(kind: type) -> bool:
-    """Whether to look inside an object. A library's, such as a logger or a file, may belong to another thread."""
-    if issubclass(kind, _STATEFUL):
-        return True
-    if issubclass(kind, Tensor | Dataset | type) or kind.__module__.startswith("prectrain."):
-        return False
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    is_installed = file.startswith(_INSTALLED) if file else kind.__module__ in sys.builtin_module_names
-    return is_dataclass(kind) or not is_installed
+        else:
+            waiting.extend(attributes_of(value).values())
+            waiting.extend(used_by_code_of(value) if through_code else ())
 
 
 def _is_writable(tensor: Tensor) -> bool:
@@ -250,17 +242,19 @@ def _holds(container: Container, saved: Container | int) -> bool:
     """Whether `container` holds the very objects that were saved."""
     if isinstance(saved, int):
         return len(container) == saved
-    if isinstance(container, dict) and isinstance(saved, dict):
+    if isinstance(container, Mapping) and isinstance(saved, dict):
         return len(container) == len(saved) and all(container.get(key, saved) is saved[key] for key in saved)
-    return len(container) == len(saved) and all(now is was for now, was in zip(container, saved, strict=True))
+    return len(container) == len(saved) and all(map(operator.is_, container, saved))
 
 
 def _refill(container: Container, saved: Any) -> None:
     if isinstance(saved, int):
         while len(container) > saved and not isinstance(container, set):
-            container.popitem() if isinstance(container, dict) else container.pop()
-    elif isinstance(container, dict):
-        if list(container)[: len(saved)] != list(saved):  # the order of a module's hooks matters
+            container.popitem() if isinstance(container, Mapping) else container.pop()
+    elif isinstance(container, Mapping):
+        if isinstance(container, dict) and list(container)[: len(saved)] != list(
+            saved
+        ):  # the order of a module's hooks matters
             container.clear()
         for key in container.keys() - saved.keys():
             del container[key]

@@ -4,7 +4,7 @@ import io
 import itertools
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -17,15 +17,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from prectrain.base.modules import dotted
 from prectrain.base.tensors import named_tensors, widen
+from prectrain.base.variables import holds_state
 from prectrain.optim.weights import Weights
 from prectrain.passes.outcome import Outcome, Step
 from prectrain.precision.plan import Plan
 from prectrain.step.grads import Backward, fresh_gradients, multiply_grads, upcast_grads
-from prectrain.step.savepoint import Places, Savepoint, holds_state
+from prectrain.step.savepoint import Places, Savepoint
 from prectrain.step.stand_ins import memory_of, stand_in
 from prectrain.step.update import Place
 
 Keep = Callable[[str, Tensor], Tensor]
+_LONGEST = 2**18  # items. Trials are rare enough to afford a copy of a long queue.
 
 
 class Sandbox:
@@ -46,7 +48,7 @@ class Sandbox:
 
     def __enter__(self) -> "Sandbox":
         with ExitStack() as undo:
-            undo.enter_context(_replaying_iterators(self.places, Savepoint(self.places)))
+            undo.enter_context(_replaying_iterators(self.places, Savepoint(self.places, longest=_LONGEST)))
             undo.callback(self.watch.restore)
             undo.enter_context(fresh_gradients([*self.places.tensors, *self.places.large, *self._trained()]))
             undo.enter_context(register_optimizer_step_pre_hook(_drop_gradients))
@@ -214,23 +216,22 @@ def _drop_gradients(optimizer: Optimizer, args: object, kwargs: object) -> None:
 @contextmanager
 def _replaying_iterators(places: Places, savepoint: Savepoint) -> Iterator[None]:
     """Restore `savepoint` after the block, and give back what it took from iterators, such as a second loader's."""
-    attributes = [(each, key) for each in places.containers if isinstance(each, dict) for key in each]
-    taken: list[tuple[dict[Any, Any], object, list[object]]] = [
-        (owner, key, [])
-        for owner, key in attributes
-        if isinstance(owner[key], Iterator)
-        and not isinstance(owner[key], io.IOBase)
-        and not holds_state(type(owner[key]))
+    taken: list[tuple[MutableMapping[Any, Any], object, Iterator[object], list[object]]] = [
+        (owner, key, value, [])
+        for owner in places.containers
+        if isinstance(owner, MutableMapping)
+        for key, value in owner.items()
+        if isinstance(value, Iterator) and not isinstance(value, io.IOBase) and not holds_state(type(value))
     ]
-    for owner, key, items in taken:
+    for owner, key, _, items in taken:
         owner[key] = _recording(owner[key], items)
     try:
         yield
     finally:
         savepoint.restore()
-        for owner, key, items in taken:
+        for owner, key, iterator, items in taken:
             if items:
-                owner[key] = itertools.chain(items, owner[key])
+                owner[key] = itertools.chain(items, iterator)
 
 
 def _recording(iterator: Iterator[object], items: list[object]) -> Iterator[object]:
