@@ -7,6 +7,7 @@ attribute of an instance, and for a name whose module is slow to import.
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from operator import attrgetter
 from types import CodeType
 from typing import Any, TypeVar
@@ -125,6 +126,7 @@ schema_of: Callable[[Any], Any] = _uses("torch:ops.aten.mm.default._schema")(att
 
 
 @_uses("torch:ops.aten.mm.default._schema")
+@cache
 def written_arguments(operator: Any) -> tuple[tuple[int, str], ...]:
     """Return the position and name of each argument that an overload in `torch.ops` declares that it writes to."""
     arguments = enumerate(operator._schema.arguments) if hasattr(operator, "_schema") else ()

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from prectrain.base.errors import PrectrainError, user_line
-from prectrain.base.torch_internals import is_unwritten, mark_unwritten
+from prectrain.base.torch_internals import foreach_copy_, is_unwritten, mark_unwritten, no_torch_function, version_of
 from prectrain.parallel.link import Place, known_to_all
 from prectrain.parallel.strategy import Backward, Strategy
 from prectrain.parallel.world import World
@@ -51,7 +51,7 @@ class Bucket:
         dtype = torch.promote_types(self.dtype, torch.float32)
         flat = torch.zeros(sum(self._sizes), dtype=dtype, device=self.params[0].device)
         if pairs := [(view, param.grad.to_dense()) for param, view in self.views(flat) if param.grad is not None]:
-            torch._foreach_copy_([view for view, _ in pairs], [grad for _, grad in pairs])
+            foreach_copy_([view for view, _ in pairs], [grad for _, grad in pairs])
         real = (torch.view_as_real(flat) if flat.is_complex() else flat).div_(world.size)
         future: Mean = world.link.device.allreduce([real]).get_future()
         if real is flat and (upcast or dtype == self.dtype):
@@ -81,7 +81,7 @@ class Replicated(Strategy):
             run(inputs)
 
     def _start_full(self, before: Mapping[Tensor, Stamp], _: Tensor) -> None:
-        with torch._C.DisableTorchFunction():  # the policy is on during the pass, and is not meant for this
+        with no_torch_function():  # the policy is on during the pass, and is not meant for this
             for bucket in self._buckets[len(self._started) :]:
                 if any(param.requires_grad and _is_still(param, before[param]) for param in bucket.params):
                     return
@@ -151,7 +151,8 @@ class Replicated(Strategy):
                     param.grad_dtype = None  # type: ignore[attr-defined]
                 param.grad = view.to_sparse(1) if kind & _SPARSE else view
                 self._reduced[param] = _stamp(param)
-        mark_unwritten(mean)  # a write through `.data` would change no version
+        if not self._stepped or self.optimizers > 1:  # the user's code may run before these are used
+            mark_unwritten(mean)  # a write through `.data` would change no version
 
     def abandon_step(self) -> None:
         self._started, self._sent, self._stepped = [], {}, False
@@ -165,13 +166,13 @@ class Replicated(Strategy):
 
 
 def _stamp(param: Tensor) -> Stamp:
-    return None if param.grad is None else (ref(param.grad), param.grad._version)
+    return None if param.grad is None else (ref(param.grad), version_of(param.grad))
 
 
 def _is_still(param: Tensor, stamp: Stamp) -> bool:
     if stamp is None or param.grad is None:
         return stamp is None and param.grad is None
-    return stamp[0]() is param.grad and stamp[1] == param.grad._version
+    return stamp[0]() is param.grad and stamp[1] == version_of(param.grad)
 
 
 def _buckets_of(params: Iterable[Tensor]) -> list[Bucket]:

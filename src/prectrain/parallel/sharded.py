@@ -35,7 +35,7 @@ class Sharded(Replicated):
 
     def __init__(self, model: nn.Module, plan: Plan, world: World) -> None:
         super().__init__(world)
-        self.overlap = self._always_exchange = False  # an early all-reduce would race with FSDP's for the network
+        self.overlap = False  # an early all-reduce would race with FSDP's for the network
         self._model = model
         self._shard(plan)
 
@@ -77,10 +77,6 @@ class Sharded(Replicated):
         self.shards = {name: shards[id(param)] for name, param in sharded.items()}
         self.global_of = {self.shards[name]: param for name, param in sharded.items()}
 
-    def follow(self, params: Callable[[], list[Tensor]], optimizers: int) -> None:
-        super().follow(params, optimizers)
-        self._always_exchange = optimizers > 1  # FSDP's sums cannot be told apart by optimizer
-
     def gathering(self, method: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def gathered(batch: Any) -> Any:
             for unit in self._roots:
@@ -101,7 +97,7 @@ class Sharded(Replicated):
 
     def backward(self, run: Backward, inputs: Sequence[Tensor] | None, last: bool, overlap: bool) -> None:
         for unit in self.units:
-            unit.before_backward(last or self._always_exchange)
+            unit.before_backward(last or self.optimizers > 1)  # FSDP's sums cannot be told apart by optimizer
         # FSDP's hooks need the whole backward pass, so what it adds outside `inputs` is dropped afterwards.
         kept = {param: param.grad for param in set(self.params()) - set(inputs)} if inputs else {}
         for param in kept:

@@ -28,7 +28,7 @@ class Strategy:
 
     def follow(self, params: Callable[[], list[Tensor]], optimizers: int) -> None:
         """Learn how to find the parameters that the optimizers hold, and how many optimizers there are."""
-        self.params = params
+        self.params, self.optimizers = params, optimizers
 
     def gathering(self, method: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """Return a step method such that any part of the model may be called in it."""

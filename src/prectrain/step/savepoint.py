@@ -18,6 +18,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim import Optimizer
 
 from prectrain.base.tensors import is_finite
+from prectrain.base.torch_internals import version_of
 from prectrain.base.variables import Variables, attributes_of, used_by_code_of
 from prectrain.passes.outcome import MicroBatch
 
@@ -104,7 +105,7 @@ class Savepoint:
         self.places = places
         self._contents = [each.copy() if len(each) <= longest else len(each) for each in places.containers]
         self._values = [torch.cat(views) for views in places.views]
-        self._versions = {tensor: tensor._version for tensor in (*places.tensors, *places.large)} if learn else {}
+        self._versions = {tensor: version_of(tensor) for tensor in (*places.tensors, *places.large)} if learn else {}
         self._random = [generator.get_state() for generator in places.generators]
 
     @property
@@ -135,7 +136,9 @@ class Savepoint:
         places = self.places
         containers = zip(places.containers, self._contents, strict=True)
         generators = zip(places.generators, self._random, strict=True)
-        written = [tensor for tensor, was in self._versions.items() if tensor._version != was and _is_copyable(tensor)]
+        written = [
+            tensor for tensor, was in self._versions.items() if version_of(tensor) != was and _is_copyable(tensor)
+        ]
         written += [tensor for tensor, view, was in self._saved_tensors() if view.is_cpu and not torch.equal(view, was)]
         return Places(
             containers=[container for container, saved in containers if not _holds(container, saved)],
@@ -252,10 +255,8 @@ def _refill(container: Container, saved: Any) -> None:
         while len(container) > saved and not isinstance(container, set):
             container.popitem() if isinstance(container, Mapping) else container.pop()
     elif isinstance(container, Mapping):
-        if isinstance(container, dict) and list(container)[: len(saved)] != list(
-            saved
-        ):  # the order of a module's hooks matters
-            container.clear()
+        if isinstance(container, dict) and list(container)[: len(saved)] != list(saved):
+            container.clear()  # the order of a module's hooks matters
         for key in container.keys() - saved.keys():
             del container[key]
         for key, value in saved.items():

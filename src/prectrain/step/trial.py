@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from prectrain.base.modules import dotted
 from prectrain.base.tensors import named_tensors, widen
+from prectrain.base.torch_internals import TorchDispatchMode, no_torch_function, own_tensors, written_arguments
 from prectrain.base.variables import holds_state
 from prectrain.optim.weights import Weights
 from prectrain.passes.outcome import Outcome, Step
@@ -78,8 +78,9 @@ class Sandbox:
                         # cuDNN wants an RNN's weights in one block of memory.
                         self.stand_ins[param] = stand_in(param, value, dtype, copy=isinstance(module, nn.RNNBase))
                         self.watch.follow(self.stand_ins[param])
-                    undo.callback(module._parameters.__setitem__, key, param)
-                    module._parameters[key] = self.stand_ins[param]  # type: ignore[assignment]
+                    table, _, _ = own_tensors(module)
+                    undo.callback(table.__setitem__, key, param)
+                    table[key] = self.stand_ins[param]
 
     def leaves(self, params: Iterable[Tensor]) -> list[Tensor]:
         """Return what takes the gradients of `params`. Code that has kept a parameter does not see its stand-in."""
@@ -153,7 +154,7 @@ class Collector:
         grad, leaf.grad = leaf.grad, None
         if grad is None or (name := self.names.get(leaf)) is None:
             return
-        with torch._C.DisableTorchFunction():  # the policy's rules are on during a backward pass
+        with no_torch_function():  # the policy's rules are on during a backward pass
             if self.keep:
                 grad = widen(self.keep(name, grad)) * unscale
             self.grads[name] = widen(self.grads[name]) + grad if name in self.grads else grad
@@ -181,17 +182,15 @@ class _Watch(TorchDispatchMode):
         self._followed[memory_of(tensor)].append(tensor)
 
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        if (schema := getattr(func, "_schema", None)) and schema.is_mutable:
-            given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | (kwargs or {})
-            written = [given.get(each.name) for each in schema.arguments if each.is_write]
-            for _, tensor in named_tensors(written):
+        for at, name in written_arguments(func):
+            for _, tensor in named_tensors(args[at] if at < len(args) else (kwargs or {}).get(name)):
                 if tensor.layout == torch.strided and (hit := self._followed.get(memory_of(tensor))):
                     self.save(set(hit) - self._written)
         return func(*args, **(kwargs or {}))
 
     def save(self, tensors: Collection[Tensor]) -> None:
         self._written.update(tensors)
-        with torch._C.DisableTorchFunction():
+        with no_torch_function():
             self.saved |= {each: self._data[each].to("cpu", copy=True) for each in tensors if each in self._data}
 
     def _rebound(self) -> list[Tensor]:
