@@ -42,6 +42,16 @@ def test_json_lines_hold_each_step_once_after_a_resume(tmp_path):
     assert [row for row in rows if row.pop("event") == "history"] == history
 
 
+def test_resuming_into_another_runs_log_keeps_that(tmp_path):
+    path = tmp_path / "b" / "metrics.jsonl"
+    make(JsonLines(path)).fit(BATCHES, epochs=4)
+    before = path.read_text()
+    make(Checkpoint(tmp_path / "a")).fit(BATCHES)
+    make(JsonLines(path)).fit(BATCHES, epochs=2, resume=tmp_path / "a" / "last.pt")
+    assert (tmp_path / "b" / "previous-1" / "metrics.jsonl").read_text() == before
+    assert [json.loads(line)["step"] for line in path.read_text().splitlines()] == [4, 8]
+
+
 def test_a_fresh_run_keeps_what_the_file_held(tmp_path):
     path = tmp_path / "metrics.jsonl"
     path.write_text('{"step": 70}\n{"step": 8')

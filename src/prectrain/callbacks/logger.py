@@ -113,11 +113,13 @@ class JsonLines(Logger):
 
     def _open(self, trainer: Trainer, resumed: bool) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with self.path.open("a+b") as file:
-            file.seek(0)
-            lines = file.readlines() if self.path.is_file() else []
-            while lines and resumed and _is_ahead(lines[-1], trainer):
-                lines.pop()
+        lines, ahead = self.path.read_bytes().splitlines(keepends=True) if self.path.is_file() else [], []
+        while lines and resumed and _is_ahead(lines[-1], trainer):
+            ahead.append(lines.pop())
+        if sum(b'"history"' in line for line in ahead) > 1:  # a crash or a stop leaves one, which is written again
+            move_aside([self.path], f"the run goes on from step {trainer.global_step}, and there was a longer log")
+            self.path.write_bytes(b"".join(lines))
+        with self.path.open("ab") as file:
             file.truncate(sum(map(len, lines)))
             if lines and not lines[-1].endswith(b"\n"):
                 file.write(b"\n")

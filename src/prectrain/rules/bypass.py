@@ -8,7 +8,7 @@ might take.
 
 import dis
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain, pairwise
 from types import CodeType, FrameType, FunctionType
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from prectrain.base.errors import is_user_frame
+from prectrain.base.tensors import leaves
 from prectrain.precision.calls import Call, op_name
 from prectrain.precision.policy import HALF
 from prectrain.rules import bounds
@@ -68,14 +69,12 @@ def _fingerprint_of(tables: list[dict[object, object]]) -> list[int]:
 
 def _kind_of(batch: object) -> Hashable:
     """Return all that the rules could go by in a batch of tensors, and None for any other batch."""
-    if isinstance(batch, Tensor):
-        return type(batch), batch.dtype, batch.device, None if batch.is_nested else batch.shape
-    if isinstance(batch, dict):
-        return (parts := _kind_of(list(batch.values()))) and (*batch, parts)
-    if isinstance(batch, tuple | list):
-        parts = tuple(map(_kind_of, batch))
-        return None if None in parts else parts
-    return None
+    kind: list[Hashable] = list(batch) if isinstance(batch, Mapping) else []
+    for leaf in leaves(batch):
+        if not isinstance(leaf, Tensor):
+            return None
+        kind += type(leaf), leaf.dtype, leaf.device, None if leaf.is_nested else leaf.shape
+    return tuple(kind)
 
 
 class _Probe(PrecisionMode):

@@ -14,7 +14,7 @@ from prectrain.base.device import held_dtype, pack_rnn_weights
 from prectrain.base.errors import PrectrainError, notice
 from prectrain.base.modules import extent, overlapping, storage_of
 from prectrain.base.tensors import is_castable
-from prectrain.optim.weights import LOSS, Weights
+from prectrain.optim.weights import LOSS, Weights, named_parameters
 from prectrain.parallel.replicated import Replicated
 from prectrain.parallel.strategy import Strategy
 from prectrain.parallel.world import World
@@ -47,7 +47,7 @@ def convert(
         world: given for a run's first conversion, in which every rank takes rank 0's weights.
     """
     modules = {**plan.roots, **trained}
-    params = _named_parameters(modules)
+    params = named_parameters(modules)
     # The plan does not list a loss's own parameters, which are in fp32.
     dtypes: dict[Tensor, torch.dtype] = {param: torch.float32 for param in params.values() if is_castable(param)}
     dtypes |= {params[name]: entry.stored for name, entry in plan.entries.items() if name in params}
@@ -61,7 +61,7 @@ def convert(
     changing = [p for p in untrained if p.dtype != dtypes[p] and storage_of(p) is not None]
     records = untrained | originals.write(changing, _best_value)
     _place(modules, dtypes, plan.device)
-    for name, param in _named_parameters(modules).items():  # a move between unlike backends makes new ones
+    for name, param in named_parameters(modules).items():  # a move between unlike backends makes new ones
         if name in rounded:
             originals.attach(param, records.get(rounded[name]))
     return unrounded
@@ -72,11 +72,6 @@ def keep_originals(weights: Weights) -> None:
     params = [p for p in dict.fromkeys(weights.params.values()) if originals.was_rounded(p) and not originals.has(p)]
     for param, record in originals.write(params, weights.precise).items():
         originals.attach(param, record)
-
-
-def _named_parameters(modules: Mapping[str, nn.Module]) -> dict[str, Tensor]:
-    named = (module.named_parameters(prefix, remove_duplicate=False) for prefix, module in modules.items())
-    return dict(chain.from_iterable(named))
 
 
 def _best_value(tensor: Tensor) -> Tensor:

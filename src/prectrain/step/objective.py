@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.tensors import describe, widen
-from prectrain.base.torch_internals import own_tensors
+from prectrain.base.torch_internals import own_tensors, version_of
 from prectrain.step.batch import LABELS, BatchSpec
 from prectrain.step.denominators import IGNORED, CountRules, Denominators
 
@@ -174,7 +174,7 @@ class Weighting:
         if (
             self._class_weights is None
             or self._class_weights[0] is not weights
-            or self._class_weights[1] != weights._version
+            or self._class_weights[1] != version_of(weights)
         ):
-            self._class_weights = (weights, weights._version, weights.detach().to("cpu").to(torch.float64).numpy())
+            self._class_weights = (weights, version_of(weights), weights.detach().to("cpu").to(torch.float64).numpy())
         return self._class_weights[2]
