@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence
 
-from prectrain.base.tensors import count_examples, map_tensors, named_tensors
+from prectrain.base.tensors import checksum, count_examples, map_tensors, named_tensors
 
 Pair = namedtuple("Pair", "a b")
 
@@ -68,3 +68,9 @@ def test_a_packed_sequence_keeps_its_batch_sizes_on_the_cpu():
 )
 def test_counting_examples(batch):
     assert count_examples(batch) == 5
+
+
+@pytest.mark.parametrize("change", [torch.neg, lambda x: 2 * x, torch.zeros_like, lambda x: x.roll(1)])
+def test_a_checksum_sees_a_change_to_all_values(change):
+    values = torch.arange(1.0, 1025) if change is not torch.zeros_like else torch.ones(1024)
+    assert checksum(change(values)) != checksum(values) == checksum(values.clone())

@@ -319,3 +319,17 @@ def test_the_last_checkpoint_survives_a_full_disk_and_a_kill_in_mid_write(tmp_pa
     reader.load(path)
     reader.save(path)
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_two_monitors_may_not_share_a_best_file(tmp_path):
+    callbacks = [Checkpoint(tmp_path), Checkpoint(tmp_path, monitor="train/loss")]
+    with pytest.raises(PrectrainError, match="train/loss and val/loss would replace each other's"):
+        trainer_for(mlp(), callbacks=callbacks).fit(classes(), classes())
+
+
+def test_a_base_with_the_same_values_in_another_order_is_another_base(tmp_path):
+    trainer = trainer_for(mlp(), param_groups={"0": {"frozen": True}})
+    trainer.save(tmp_path / "a.pt", trainable_only=True)
+    trainer.model[0].weight.copy_(trainer.model[0].weight.flip(0))
+    with pytest.raises(PrectrainError, match="not those that it was trained with"):
+        trainer.load(tmp_path / "a.pt")

@@ -17,7 +17,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 _SCALARS = frozenset({bool, int, float, str, type(None)})
-_COLUMNS = 1021  # of a checksum: a prime, which divides few sizes
 
 
 class Deferred:
@@ -200,12 +199,11 @@ def bit_patterns(tensor: Tensor) -> Tensor:
 def checksum(tensor: Tensor) -> Tensor:
     """Return a number by which to tell later whether a tensor was written to.
 
-    A plain sum would miss values that have moved, and wrap round when 512 of them all double.
+    One sum would wrap round when 512 values all double, or all change sign. That of an odd number of them cannot.
     """
     bits = bit_patterns(tensor)
-    rows, rest = bits.tensor_split([len(bits) // _COLUMNS * _COLUMNS])
-    columns = torch.cat([rows.view(-1, _COLUMNS).sum(0, dtype=torch.int32), rest.int()]).long()
-    return (columns * torch.arange(1, len(columns) + 1, device=columns.device)).sum()
+    odd, rest = (part.sum(dtype=torch.int32).long() for part in bits.tensor_split([len(bits) // 2 | 1]))
+    return odd * 2**32 + rest
 
 
 def _parts(value: Any) -> dict[Any, Any] | None:

@@ -86,6 +86,13 @@ class Checkpoint(Monitor):
         if trainer.global_step < self._step:  # this callback has served another Trainer
             self._source = None
         super().on_fit_start(trainer)
+        others = [each for each in trainer.callbacks if isinstance(each, Checkpoint) and each._keeps_best]
+        monitors = {each.monitor for each in others if each.folder.resolve() == self.folder.resolve()}
+        if len(monitors) > 1:
+            raise PrectrainError(
+                f"The Checkpoint callbacks for {' and '.join(sorted(monitors))} would replace each other's "
+                f"{self._best_file}. Give each a folder of its own."
+            )
         world = join_job(trainer.device)
         self.folder = world.broadcast(self.folder)
         world.on_main(lambda: self._claim_folder(trainer.global_step))

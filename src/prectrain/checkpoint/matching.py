@@ -120,12 +120,11 @@ def _other_base(state: Mapping[str, Any], weights: Weights) -> list[str]:
     saved = {name: each for name, each in state.get("left_out_checksums", {}).items() if name in samples}
     own = base_checksums(weights, saved)
     for name, sample in samples.items():
+        first = weights.sample(name).to(torch.cfloat)  # the checksums cannot tell the same values in another order
+        is_same = first.shape != sample.shape or torch.allclose(first, sample.to(torch.cfloat), 0.02, 1e-6)
         # Older files have no checksums, and bf16 values have none in common with fp16 ones.
         if name in saved and {saved[name][0], own[name][0]} != {str(torch.bfloat16), str(torch.float16)}:
-            is_same = saved[name][1] == own[name][1] or saved[name][2] == own[name][2]
-        else:
-            first = weights.sample(name).to(torch.cfloat)
-            is_same = first.shape != sample.shape or torch.allclose(first, sample.to(torch.cfloat), 0.02, 1e-6)
+            is_same &= saved[name][1] == own[name][1] or saved[name][2] == own[name][2]
         if not is_same:
             others.append(name)
     return weights.strategy.world.broadcast(others) if samples else others

@@ -168,7 +168,7 @@ class ResumableLoader:
             return iter(loader)
         # The seed follows from the generators, but is not drawn: a hand-written loop draws nothing here.
         state = torch.cat([torch.get_rng_state(), *self.generator_states()])
-        set_resume_message(workers, _WorkerSeed(crc32(state.numpy(), self.number)))
+        set_resume_message(workers, _WorkerSeed(crc32(state.numpy().data, self.number)))
         try:
             return iter(loader)
         finally:

@@ -7,6 +7,7 @@ user changes before resuming takes effect.
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
+from zlib import crc32
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from prectrain.base.errors import PrectrainError, notice
-from prectrain.base.tensors import checksum, map_tensors, tensors_in
+from prectrain.base.tensors import bit_patterns, map_tensors, tensors_in
 from prectrain.base.torch_internals import own_tensors
 from prectrain.base.variables import attributes_of
 from prectrain.precision.policy import HALF
@@ -270,4 +271,4 @@ def _is_cache(value: object, was: _Fingerprint, now: _Fingerprint) -> bool:
 
 def _fingerprint(value: object) -> _Fingerprint:
     shapes = [tuple(tensor.shape) for tensor in tensors_in(value)]
-    return _Fingerprint(shapes, map_tensors(lambda tensor: int(checksum(tensor)), value))
+    return _Fingerprint(shapes, map_tensors(lambda tensor: crc32(bit_patterns(tensor).cpu().numpy().data), value))
