@@ -9,6 +9,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -356,7 +357,13 @@ class _InChunks(torch.autograd.Function):
     def forward(ctx: Any, formula: _Formula, owner: ChunkedLoss, *operands: Tensor) -> Tensor:
         _save(ctx, formula)
         ctx.owner = owner
-        return torch.cat([formula.compute(rows, formula.shared) for rows in formula.chunks()])
+        results = (formula.compute(rows, formula.shared) for rows in formula.chunks())
+        first = next(results)
+        # Made at once, since small results that lay between the chunks' temporaries would fragment the heap.
+        whole = first.new_empty(formula.rows[0].shape[:-1].numel(), first.shape[1])
+        for place, result in zip(whole.split(len(first)), chain([first], results), strict=True):
+            place.copy_(result)
+        return whole
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -392,8 +399,9 @@ def _gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     """Return the gradient of each operand of a saved formula. The chunks' parts are added up in fp32."""
     operands, count, differentiable = ctx.saved_tensors, ctx.row_count, torch.is_grad_enabled()
     wanted = [index for index, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
-    pieces: dict[int, list[Tensor]] = {index: [] for index in wanted if index < count}
-    sums: dict[int, Tensor] = {}
+    dtypes = [each.dtype if index < count else _at_least_fp32(each.dtype) for index, each in enumerate(operands)]
+    sums = {index: grad.new_zeros(operands[index].shape, dtype=dtypes[index]) for index in wanted}
+    start = 0
     with _plainly(grad), torch.enable_grad():
         # Aliases, so that the gradient stops here even where a weight is tied to the embedding.
         shared = [each.view_as(each) for each in operands[count:]]
@@ -401,13 +409,12 @@ def _gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
             inputs = [(*rows, *shared)[index] for index in wanted]
             parts = torch.autograd.grad(ctx.compute(rows, shared), inputs, grad_rows, create_graph=differentiable)
             for index, part in zip(wanted, parts, strict=True):
-                if index < count:
-                    pieces[index].append(part)
-                elif index in sums:
-                    sums[index].add_(part)
-                else:
-                    sums[index] = part.to(torch.promote_types(part.dtype, torch.float32), copy=True)
+                total = sums[index]
+                (total.flatten(0, -2)[start : start + len(part)] if index < count else total).add_(part)
+            start += len(grad_rows)
             del parts, part
-        found = {index: torch.cat(each).view(operands[index].shape) for index, each in pieces.items()}
-        found |= {index: total.to(operands[index].dtype) for index, total in sums.items()}
-    return [found.get(index) for index in range(len(operands))]
+        return [sums[index].to(each.dtype) if index in sums else None for index, each in enumerate(operands)]
+
+
+def _at_least_fp32(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
