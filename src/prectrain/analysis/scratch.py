@@ -84,7 +84,7 @@ def scratch_run(trainer: Trainer, **settings: Any) -> Iterator[None]:
         for optimizer in engine.optimizers.values():
             state = defaultdict(dict, {param: copied(each) for param, each in optimizer.state.items()})
             undo.enter_context(patched([(optimizer, "state", state)]))
-        places = Places.of([vars(trainer), *modules, *engine.optimizers.values()], engine.device)
+        places = Places.of([vars(trainer), *modules, *engine.optimizers.values()], engine.device, through_code=True)
         undo.callback(Savepoint(places).restore)
         for tensor in {*places.large, *(param for module in modules for param in module.parameters())}:
             if tensor.is_leaf and not nn.parameter.is_lazy(tensor):

@@ -65,17 +65,22 @@ class Places:
 
     @classmethod
     def of(
-        cls, roots: Iterable[object], device: torch.device | None = None, without: Iterable[object] = ()
+        cls,
+        roots: Iterable[object],
+        device: torch.device | None = None,
+        without: Iterable[object] = (),
+        through_code: bool = False,
     ) -> "Places":
-        """Find the state that `roots` reach.
+        """Find the state that `roots` reach. With a `device`, include the global random generators.
 
-        With a `device`, include what is global: the random generators, and the variables that their code uses.
+        `through_code` adds the globals, closures and class attributes that their code uses. That is for trials alone:
+        other code shares those, and may have changed them by the time that a step is rolled back.
         """
         containers: list[Container] = []
         tensors: list[Tensor] = []
         buffers: set[Tensor] = set()
         generators = _global_generators(device) if device else []
-        for value in reachable(roots, without, through_code=device is not None):
+        for value in reachable(roots, without, through_code):
             if isinstance(value, dict | Variables | list | deque | set):
                 containers.append(value)
             elif type(value) is np.ndarray and value.flags.writeable:

@@ -41,7 +41,7 @@ class Sandbox:
         self.weights, self.plan = weights, plan
         self.modules = {**plan.roots, **weights.modules}
         weights.strategy.release()  # or the gathered weights would be put back after they were freed
-        self.places = Places.of([*roots, *self.modules.values()], plan.device)
+        self.places = Places.of([*roots, *self.modules.values()], plan.device, through_code=True)
         self.watch = _Watch(self.places.large)
         self.stand_ins: dict[Tensor, Tensor] = {}
         self._undo = ExitStack()
