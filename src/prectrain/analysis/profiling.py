@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from prectrain.analysis.scratch import first_batches, scratch_run
 from prectrain.analysis.tables import aligned
@@ -22,7 +21,7 @@ from prectrain.base.device import has_native_kernels
 from prectrain.base.errors import PrectrainError, whole_number
 from prectrain.base.memory import format_bytes
 from prectrain.base.modules import patched
-from prectrain.base.torch_internals import no_torch_function
+from prectrain.base.torch_internals import is_profiling, no_torch_function, tree_leaves
 from prectrain.memory.measure import Meter, held_bytes
 from prectrain.precision.plan import Plan
 from prectrain.run.callback import Callback
@@ -138,7 +137,7 @@ class _Phases(Callback):
         self._lap()
         self.open.append(name)
         try:
-            with torch.profiler.record_function(name) if torch.autograd._profiler_enabled() else nullcontext():
+            with torch.profiler.record_function(name) if is_profiling() else nullcontext():
                 yield
         finally:
             self._lap()

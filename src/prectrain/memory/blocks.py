@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from prectrain.base.memory import is_out_of_memory
 from prectrain.base.modules import Patch, dotted, forward_of
 from prectrain.base.randomness import random_state, set_random_state
 from prectrain.base.tensors import tensors_in
+from prectrain.base.torch_internals import tree_flatten, tree_unflatten, version_of
 
 Forward = Callable[..., Any]
 
@@ -186,10 +186,10 @@ def _checkpointed(
             (survey.repeated if _agree(sample, _sample(output)) else survey.unrepeatable).add(name)
         return output
 
-    versions = [leaf._version for leaf in leaves if isinstance(leaf, Tensor)]
+    versions = [version_of(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
     with nullcontext() if survey is None else set_checkpoint_early_stop(False):
         output = checkpoint(run, *leaves, use_reentrant=False)
-    if survey is not None and versions != [leaf._version for leaf in leaves if isinstance(leaf, Tensor)]:
+    if survey is not None and versions != [version_of(leaf) for leaf in leaves if isinstance(leaf, Tensor)]:
         survey.unrepeatable.add(name)  # it overwrites its input
     before.share_unchanged()
     return output
@@ -225,7 +225,7 @@ class _ModuleState:
         self._random = random_state()
         self._attributes = {module: _with_own_lists(vars(module)) for module in modules}
         self._buffers = {
-            (module, key): (buffer, buffer._version, buffer.detach().clone())
+            (module, key): (buffer, version_of(buffer), buffer.detach().clone())
             for module in modules
             for key, buffer in module._buffers.items()
             if buffer is not None and not nn.parameter.is_lazy(buffer) and not buffer.requires_grad
@@ -234,7 +234,7 @@ class _ModuleState:
     def share_unchanged(self) -> None:
         """Drop the copies of large buffers that the block has only read, such as masks or quantized weights."""
         for place, (buffer, version, _) in list(self._buffers.items()):
-            if buffer.numel() > _LARGE_BUFFER and buffer._version == version:
+            if buffer.numel() > _LARGE_BUFFER and version_of(buffer) == version:
                 del self._buffers[place]
 
     @contextmanager

@@ -16,10 +16,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from prectrain.base.tensors import widen
-from prectrain.base.torch_internals import no_torch_function, view_base
+from prectrain.base.torch_internals import (
+    make_wrapper_subclass,
+    no_torch_function,
+    tree_leaves,
+    tree_map_only,
+    view_base,
+)
 
 _FEWEST_CLASSES = 1000
 _MOST_HEADS = 3  # of one width. More linear layers than that are in repeated blocks
@@ -383,7 +388,7 @@ class _StandIn(torch.autograd.Function):
         shape = [*formula.rows[0].shape[:-1], empty.shape[-1]]
         if swapped:
             shape[1:] = reversed(shape[1:])
-        return Tensor._make_wrapper_subclass(Logits, shape, dtype=empty.dtype, device=empty.device)
+        return make_wrapper_subclass(Logits, shape, dtype=empty.dtype, device=empty.device)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

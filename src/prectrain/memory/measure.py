@@ -6,12 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from prectrain.base.memory import format_bytes
 from prectrain.base.tensors import local_part, tensors_in
-from prectrain.base.torch_internals import no_torch_function
+from prectrain.base.torch_internals import TorchDispatchMode, no_torch_function, schema_of, tree_leaves, tree_map_only
 from prectrain.optim.weights import Weights
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import HALF
@@ -65,7 +63,7 @@ class Meter(TorchDispatchMode):
 
     def _look_ahead(self, func: Any, args: Any, kwargs: Mapping[str, object], given: int) -> None:
         """Raise before an operator makes a result that is too large, since a CPU may not survive it."""
-        if self.limit is None or func.namespace != "aten" or func.is_view or func._schema.is_mutable:
+        if self.limit is None or func.namespace != "aten" or func.is_view or schema_of(func).is_mutable:
             return
         if func.overloadpacket.__name__ not in _EXPANDING and self.live + 2 * given <= self.limit:
             return

@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map, tree_map_only
 
 from prectrain.base.randomness import random_state, set_random_state
 from prectrain.base.tensors import count_examples, map_tensors, named_tensors
-from prectrain.base.torch_internals import NormBase
+from prectrain.base.torch_internals import NormBase, TorchDispatchMode, schema_of, tree_map, tree_map_only
 from prectrain.passes.outcome import MicroBatch, Outcome, Step
 from prectrain.precision.plan import Plan
 from prectrain.precision.savings import Savings
@@ -130,7 +128,7 @@ class _SharedDraws(TorchDispatchMode):
         is_random = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
         if not is_random or "attention" in func.__name__ or "rnn" in func.__name__:  # those draw inside a kernel
             return func(*args, **kwargs)
-        names = [argument.name for argument in func._schema.arguments][: len(args)]
+        names = [argument.name for argument in schema_of(func).arguments][: len(args)]
         at = names.index("size") if "size" in names else 0
         shape = args[at] if "size" in names else getattr(args[0], "shape", ())
         if not shape or not shape[0] or shape[0] % self.rows.size:
@@ -149,7 +147,7 @@ class _SharedDraws(TorchDispatchMode):
         if "size" in names:
             whole_args[at] = whole_shape
         result = func(*whole_args, **kwargs)
-        if func._schema.is_mutable:
+        if schema_of(func).is_mutable:
             return args[0].copy_(result[own])
         return tree_map_only(Tensor, lambda tensor: tensor[own].clone(), result)
 
