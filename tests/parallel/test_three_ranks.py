@@ -27,7 +27,8 @@ def test_shards_load_in_one_process_as_the_gathered_file_does(job):
     for name in ("one.pt", "many"):
         trainer = three_ranks.with_empty_shards("bf16-pure", "auto")
         trainer.load(folder / name)
-        assert_same(trainer.weights(), torch.load(folder / "one.pt")["model"])
+        saved = torch.load(folder / "one.pt")["model"]  # a frozen shard is saved as it is stored, in bf16
+        assert_same({key: value.to(saved[key].dtype) for key, value in trainer.weights().items()}, saved)
         trainer.fit(three_ranks.DATA)
         ends.append(three_ranks.everything(trainer))
     assert_same(*ends)

@@ -17,7 +17,7 @@ from prectrain.base.memory import is_out_of_memory
 from prectrain.base.modules import Patch, dotted, forward_of
 from prectrain.base.randomness import random_state, set_random_state
 from prectrain.base.tensors import tensors_in
-from prectrain.base.torch_internals import tree_flatten, tree_unflatten, version_of
+from prectrain.base.torch_internals import all_children, own_tensors, tree_flatten, tree_unflatten, version_of
 
 Forward = Callable[..., Any]
 
@@ -62,7 +62,7 @@ def find_blocks(roots: Mapping[str, nn.Module], head_widths: Collection[int]) ->
 def _blocks_in(name: str, parent: nn.Module, total: int, heads: set[nn.Linear]) -> Iterator[tuple[str, Block]]:
     if isinstance(parent, torch.jit.ScriptModule):
         return
-    children = [(key, child) for key, child in parent._modules.items() if child is not None]
+    children = list(all_children(parent))
     kinds = Counter((type(child).__name__, _size(child)) for _, child in children)
     spans = dict(_spans(parent, heads)) if forward_of(parent) is nn.Sequential.forward else {}
     for index, (key, child) in enumerate(children):
@@ -85,7 +85,7 @@ def _blocks_in(name: str, parent: nn.Module, total: int, heads: set[nn.Linear]) 
 
 
 def _is_composite(module: nn.Module) -> bool:
-    return any(key != "parametrizations" for key in module._modules)
+    return any(key != "parametrizations" for key, _ in all_children(module))
 
 
 def _is_stack(module: nn.Module) -> bool:
@@ -227,7 +227,7 @@ class _ModuleState:
         self._buffers = {
             (module, key): (buffer, version_of(buffer), buffer.detach().clone())
             for module in modules
-            for key, buffer in module._buffers.items()
+            for key, buffer in own_tensors(module)[1].items()
             if buffer is not None and not nn.parameter.is_lazy(buffer) and not buffer.requires_grad
         }
 
@@ -244,9 +244,9 @@ class _ModuleState:
         try:
             set_random_state(self._random)
             for module, attributes in self._attributes.items():
-                _set_attributes(module, _with_own_lists(attributes) | {"_buffers": dict(module._buffers)})
+                _set_attributes(module, _with_own_lists(attributes) | {"_buffers": dict(own_tensors(module)[1])})
             for (module, key), (_, _, saved) in self._buffers.items():
-                module._buffers[key] = saved.clone()
+                own_tensors(module)[1][key] = saved.clone()
             yield
         finally:
             set_random_state(random)

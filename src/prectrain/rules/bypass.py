@@ -8,8 +8,9 @@ might take.
 
 import dis
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain, pairwise
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -88,7 +89,7 @@ class _Probe(PrecisionMode):
         self._is_needed = False
         self._profiler = sys.getprofile()
         # The interpreter may still call a hook that a finalizer's frame has just removed, so it must outlive that.
-        self._hook = self._see_frame
+        self._hook = partial(_Probe._see_frame, weakref.proxy(self))
 
     def __enter__(self) -> "_Probe":
         self.resume()
