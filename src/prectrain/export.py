@@ -20,7 +20,7 @@ from prectrain.base.errors import PrectrainError, one_of
 from prectrain.base.extras import import_extra
 from prectrain.base.files import move_aside
 from prectrain.base.modules import patched
-from prectrain.base.tensors import count_examples, map_tensors, named_tensors, widen
+from prectrain.base.tensors import count_examples, map_tensors, named_tensors, upcast_half
 from prectrain.precision.policy import PrecisionPolicy
 from prectrain.trainer import Trainer, engine_of
 
@@ -143,7 +143,9 @@ def _merged(model: Any) -> nn.Module:
         adapted = import_extra("peft", "text").get_peft_model(empty, config, model.active_adapter)
     state = model.state_dict()
     # Each name gets its own copy, or an adapter on the head would also be added to the embedding that is tied to it.
-    adapted.load_state_dict({key: widen(state[key].to("cpu", copy=True)) for key in adapted.state_dict()}, assign=True)
+    adapted.load_state_dict(
+        {key: upcast_half(state[key].to("cpu", copy=True)) for key in adapted.state_dict()}, assign=True
+    )
     adapted.get_base_model().config.tie_word_embeddings = False
     merged = adapted.merge_and_unload()
     head = merged.get_output_embeddings()
@@ -185,7 +187,7 @@ class _UnderPolicy(nn.Module):
     def _call(self, *args: object, **kwargs: object) -> object:
         with self.context.forward(checked=True):
             output = self.model(*args, **kwargs)
-        return _plain(map_tensors(widen, output))
+        return _plain(map_tensors(upcast_half, output))
 
 
 def _plain(value: object) -> object:

@@ -228,7 +228,7 @@ class Trainer:
     def gradients(self) -> dict[str, Tensor]:
         """Return a copy of each gradient by name, as fp32 would hold it before clipping. Call it on every rank.
 
-        They are unscaled, and summed over the window and the ranks, from `backward` until `step`.
+        They are unscaled, and summed over the micro-batches and the ranks, from `backward` until `step`.
         """
         return self._engine.true_gradients()
 
@@ -291,7 +291,7 @@ class Trainer:
     def load(self, path: str | os.PathLike[str], strict: bool = True) -> None:
         """Load a checkpoint saved under any policy or device, or a plain state_dict or safetensors file.
 
-        Without `strict`, take the weights that fit from another model's file, and list the rest in a notice.
+        Without `strict`, take the weights that fit from another model's file, and list the rest in a warning.
         """
         snapshot.load(path, self._engine, self._run, self.callbacks, strict)
 

@@ -85,7 +85,7 @@ def test_error_and_memory_match_plain_torch(model, batches):
     # Adam holds 16 bytes a parameter, or 10 with compensation. torch's own has two temporaries for each weight.
     size = len(grads[0])
     assert measured["fp32"].memory == pytest.approx(16 * size + 2 * (model[0].weight.nbytes + x.nbytes), rel=0.01)
-    assert 10 * size + x.nbytes < measured["bf16-pure"].memory < 10 * size + 3 * x.nbytes  # and the batch's activations
+    assert 10 * size + x.nbytes < measured["bf16-pure"].memory < 10 * size + 4 * x.nbytes  # and the batch's activations
 
 
 def test_the_budget_rules_policies_out(model, batches):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from toys import assert_same, classes, mlp, plain_loop, trainer_for
+from toys import Net, assert_same, classes, mlp, plain_loop, trainer_for
 
 from prectrain import Callback, PrectrainError, Trainer
 
@@ -62,6 +62,12 @@ def test_a_module_on_a_subclass_that_nothing_would_step_is_refused_before_anythi
     with pytest.raises(PrectrainError, match=r"in self.heads gets a gradient, but no optimizer"):
         trainer.fit(classes())
     assert_same(trainer.model, before)
+
+
+def test_so_are_layers_in_a_plain_list():
+    model = Net(lambda m, x: m.layers[0](m.body(x)), body=mlp(), layers=[nn.Linear(3, 3)])
+    with pytest.raises(PrectrainError, match=r"in model.layers gets a gradient.*nn.ModuleList"):
+        trainer_for(model).fit(classes())
 
 
 @pytest.mark.parametrize("how", ["frozen", "own optimizer"])

@@ -17,7 +17,7 @@ from prectrain.audit.schedule import Jumps, Schedule
 from prectrain.audit.search import Search
 from prectrain.audit.sites import Site, user_place
 from prectrain.audit.tape import Tape
-from prectrain.base.errors import PrectrainError, notice
+from prectrain.base.errors import PrectrainError, warn
 from prectrain.parallel.world import World
 from prectrain.passes.outcome import Step
 from prectrain.precision.plan import Plan
@@ -157,7 +157,7 @@ class Auditor:
             raise PrectrainError("\n".join([*map(str, found), "To go on regardless, set audit=warn."]))
         if self.engine.world.is_main:
             for each in news:
-                notice(f"audit: {each}")
+                warn(f"audit: {each}")
 
     # update=nearest, whose loss no gradient shows. It is the user's own choice, so it is never undone.
 
@@ -254,7 +254,7 @@ class Auditor:
     def _say(self, key: str, message: str) -> None:
         if key not in self._said:
             self._said.add(key)
-            notice(message)
+            warn(message)
 
     # Checkpoints.
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prectrain.base.tensors import tensors_in, widen
+from prectrain.base.tensors import tensors_in, upcast_half
 from prectrain.base.torch_internals import OpOverload, has_storage, schema_of
 
 aten = torch.ops.aten
@@ -122,7 +122,7 @@ def rerun(func: OpOverload, args: Args, kwargs: Kwargs, result: object, exact: M
     """Return a call's fp32 result, given its operands in fp32 by their ids. It takes the real call's decisions."""
     op, wide, real = operator(func), _upcast(args, exact), tensors_in([result])
     if op.is_step:
-        return exact[id(real[0])].copy_(real[0]) if op.written else widen(real[0]).clone()
+        return exact[id(real[0])].copy_(real[0]) if op.written else upcast_half(real[0]).clone()
     if func is aten.native_dropout.default:
         _, rate, training = args
         return (wide[0] * real[1]).div_(1 if training is False or rate == 1 else 1 - rate)

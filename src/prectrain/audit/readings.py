@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from prectrain.audit import measure
 from prectrain.audit.operators import Args, Kwargs, operator
 from prectrain.audit.shadow import Shadow
-from prectrain.base.tensors import map_tensors, tensors_in, widen
+from prectrain.base.tensors import map_tensors, tensors_in, upcast_half
 from prectrain.base.torch_internals import OpOverload, TorchDispatchMode, current_autograd_node, no_torch_function
 from prectrain.optim.scale import LossScaler
 from prectrain.optim.weights import Weights
@@ -205,7 +205,9 @@ class Comparable(TorchDispatchMode):
             self.draws.append((func, sizes, None if is_movable else dtype))
             if dtype not in HALF or not is_movable:
                 return func(*args, **kwargs)
-            result = func(*map_tensors(widen, args), **kwargs | ({"dtype": torch.float32} if "dtype" in kwargs else {}))
+            result = func(
+                *map_tensors(upcast_half, args), **kwargs | ({"dtype": torch.float32} if "dtype" in kwargs else {})
+            )
             if op.written:
                 return args[0].copy_(result)
             return map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, result)

@@ -1,4 +1,4 @@
-"""How prectrain talks to its user: one error type, notices, and the place in the user's code."""
+"""How prectrain talks to its user: one error type, warnings, and the place in the user's code."""
 
 import difflib
 import logging
@@ -18,7 +18,7 @@ class PrectrainError(Exception):
     """Something that the user has to change. The message says what was found, where, and what to do."""
 
 
-def notice(message: str) -> None:
+def warn(message: str) -> None:
     """Tell the user of something that was done on their behalf."""
     logger.warning("prectrain: %s", message)
 

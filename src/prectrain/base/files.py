@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
-from prectrain.base.errors import notice
+from prectrain.base.errors import warn
 
 
 @contextmanager
@@ -46,5 +46,5 @@ def move_aside(paths: Iterable[Path], why: str) -> Path | None:
     aside.mkdir()
     for path in found:
         path.rename(aside / path.name)
-    notice(f"{why}, which {'were' if len(found) > 1 else 'was'} moved to {aside}.")
+    warn(f"{why}, which {'were' if len(found) > 1 else 'was'} moved to {aside}.")
     return aside

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from prectrain.base.errors import PrectrainError, notice, require, whole_number
+from prectrain.base.errors import PrectrainError, require, warn, whole_number
 from prectrain.base.files import move_aside
 from prectrain.callbacks.monitor import Monitor
 from prectrain.checkpoint import file
@@ -175,7 +175,7 @@ class Checkpoint(Monitor):
             if not self._ended:
                 self._save(trainer, self.last)
             if trainer.is_main:
-                notice(f"stopped after step {trainer.global_step}, which is saved in {self.last}.")
+                warn(f"stopped after step {trainer.global_step}, which is saved in {self.last}.")
 
     def on_fit_end(self, trainer: Trainer) -> None:
         super().on_fit_end(trainer)

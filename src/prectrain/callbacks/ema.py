@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from prectrain.base.errors import PrectrainError, require
-from prectrain.base.tensors import local_part, placed_like, whole, widen
+from prectrain.base.tensors import local_part, placed_like, upcast_half, whole
 from prectrain.base.torch_internals import foreach_add_, foreach_lerp_, foreach_mul_, foreach_sub
 from prectrain.callbacks.monitor import Remembering
 from prectrain.run.callback import Change, Stage
@@ -59,7 +59,9 @@ class EMA(Remembering):
         self._averages |= {name: placed_like(self._averages[name], value) for name, value in current.items()}
 
     def _add_new(self, current: Mapping[str, Tensor]) -> None:
-        self._averages |= {name: widen(value).clone() for name, value in current.items() if name not in self._averages}
+        self._averages |= {
+            name: upcast_half(value).clone() for name, value in current.items() if name not in self._averages
+        }
 
     def on_step_end(self, trainer: Trainer, logs: Mapping[str, float]) -> None:
         self._update()
@@ -77,7 +79,7 @@ class EMA(Remembering):
         self._add_new(current)
         count = self._updates = self._updates + applied
         averages = [local_part(self._averages[name]) for name in current]
-        values = [widen(local_part(value)) for value in current.values()]
+        values = [upcast_half(local_part(value)) for value in current.values()]
         if not isinstance(count, Tensor):
             decay = min(self.decay, count / (count + 9)) if self.warmup else self.decay
             foreach_lerp_(averages, values, 1 - decay)

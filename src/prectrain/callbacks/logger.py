@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from prectrain.base.errors import notice, whole_number
+from prectrain.base.errors import warn, whole_number
 from prectrain.base.files import move_aside
 from prectrain.run.callback import Callback, Change
 from prectrain.trainer import Trainer
@@ -89,7 +89,7 @@ class Logger(Callback):
         except self.failures as error:
             if not self._warned:
                 self._warned = True
-                notice(
+                warn(
                     f"{type(self).__name__} could not write to {self._destination}: {error}. Training goes on, and "
                     "the history is still in its checkpoints."
                 )

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from prectrain.base.errors import PrectrainError, did_you_mean, notice
+from prectrain.base.errors import PrectrainError, did_you_mean, warn
 from prectrain.base.extras import import_extra
 from prectrain.callbacks.logger import Logger
 from prectrain.trainer import Trainer
@@ -152,7 +152,7 @@ class MLflow(Tracker):
         except mlflow.MlflowException as error:
             if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):  # or deleted
                 raise
-            notice(f"MLflow has no run {self.run_id} to continue, so this one is logged as a new run.")
+            warn(f"MLflow has no run {self.run_id} to continue, so this one is logged as a new run.")
             return None
         return self._client.get_run(self.run_id)
 

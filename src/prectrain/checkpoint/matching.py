@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prectrain.base.errors import PrectrainError, notice
+from prectrain.base.errors import PrectrainError, warn
 from prectrain.base.tensors import bit_patterns, is_castable
 from prectrain.optim.weights import LOSS, SECTIONS, Weights
 
@@ -22,7 +22,7 @@ def matched(state: Mapping[str, Any], weights: Weights, path: object, strict: bo
             fix += ", or load what fits with strict=False"
         raise PrectrainError(f"{path} is for another model: {_listed(problems, 3)}. {fix}. Nothing was loaded.")
     if problems:
-        notice(f"only part of {path} was loaded: {_listed(problems, 50)}.")
+        warn(f"only part of {path} was loaded: {_listed(problems, 50)}.")
         return {"model": model}
     if others := _other_base(state, weights):
         found = (
@@ -31,12 +31,12 @@ def matched(state: Mapping[str, Any], weights: Weights, path: object, strict: bo
         )
         if strict:
             raise PrectrainError(f"{found} Load the same base model first, or pass strict=False. Nothing was loaded.")
-        notice(found)
+        warn(found)
     state = {**state, "model": model}
     if LOSS in weights.modules and SECTIONS[LOSS] in state:
         _, problems = _fitting(state[SECTIONS[LOSS]], weights.modules[LOSS], {})
         if problems:
-            notice(f"{path} was saved with another loss, whose state is not used.")
+            warn(f"{path} was saved with another loss, whose state is not used.")
             del state[SECTIONS[LOSS]]
     if training := state.get("training_weights"):
         known = weights.entries()

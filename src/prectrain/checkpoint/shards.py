@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, empty
 
-from prectrain.base.errors import PrectrainError, notice
+from prectrain.base.errors import PrectrainError, warn
 from prectrain.base.tensors import Deferred, map_tensors, named_tensors
 from prectrain.checkpoint import file
 from prectrain.parallel.world import World
@@ -39,7 +39,7 @@ def write(state: dict[str, Any], path: Path, world: World) -> None:
             world.exchange(())
             if not all(world.gather(folder.is_dir())):
                 if world.is_main:
-                    notice(f"not every rank sees {path.parent}, so the shards are gathered into one file.")
+                    warn(f"not every rank sees {path.parent}, so the shards are gathered into one file.")
                 write_gathered(state, path, world)
                 return
             tensors, keys = _agreed_shards(state, world)

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset
 
 from prectrain import Callback, PrecisionPolicy, Trainer
-from prectrain.base.errors import PrectrainError, did_you_mean, notice
+from prectrain.base.errors import PrectrainError, did_you_mean, warn
 from prectrain.cli.config import Settings
 from prectrain.cli.targets import build, locate, missing, parameters, require, takes
 from prectrain.data.batches import Batches, attribute
@@ -36,7 +36,7 @@ def drop_leftovers(settings: Settings, typed: Collection[str]) -> None:
             unwanted = [name for name in section if name not in kept and not (target and takes(target, name))]
             for name in unwanted:
                 if f"{key}.{name}" not in typed:
-                    notice(f"{key}.{name}={section.pop(name)} is left out: {path or 'none'} does not take it.")
+                    warn(f"{key}.{name}={section.pop(name)} is left out: {path or 'none'} does not take it.")
 
 
 def seed_everything(seed: int) -> None:
@@ -102,7 +102,7 @@ def make_data(settings: Settings, saved: Fitted) -> Data:
         found = f"the keys {list(splits)}" if isinstance(splits, Mapping) else f"a {type(splits).__name__}"
         raise PrectrainError(f"{path} must return {{'train': ..., 'val': ...}}, but returned {found}.")
     for name in splits.keys() - set(_SPLITS):
-        notice(f"{path} returned {name!r}, which is not used.{did_you_mean(name, _SPLITS)}")
+        warn(f"{path} returned {name!r}, which is not used.{did_you_mean(name, _SPLITS)}")
     data = {name: splits[name] for name in _SPLITS if splits.get(name) is not None}
     bare: list[Dataset[Any]] = []
 
@@ -116,7 +116,7 @@ def make_data(settings: Settings, saved: Fitted) -> Data:
 
     data = {name: batched(split, name == "train") for name, split in data.items()}
     if batch_size is not None and not is_passed and not bare:
-        notice(f"data.batch_size={batch_size} is left out: {path} does not take it.")
+        warn(f"data.batch_size={batch_size} is left out: {path} does not take it.")
     if settings["task"] not in ("predict", "export", "generate"):  # which use no labels
         check_classes(data, saved)
     return data

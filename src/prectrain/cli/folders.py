@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from prectrain.base.errors import PrectrainError, notice
+from prectrain.base.errors import PrectrainError, warn
 from prectrain.callbacks import Checkpoint
 from prectrain.checkpoint import INSIDE, UnreadableFile, check
 from prectrain.cli.config import Settings, identity, resolved
@@ -37,7 +37,7 @@ class EarlierRun:
     def move_aside(self, paths: Iterable[Path]) -> None:
         found = [path for path in dict.fromkeys(paths) if path.is_file() or (path.is_dir() and any(path.iterdir()))]
         if moved := [path.rename(self.new_name(path)).name for path in found]:
-            notice(f"an earlier run used {self.folder}. Its files are kept as {', '.join(moved)}.")
+            warn(f"an earlier run used {self.folder}. Its files are kept as {', '.join(moved)}.")
 
 
 @dataclass(frozen=True)
@@ -156,7 +156,7 @@ def newest_whole(folders: Sequence[Path]) -> Path | None:
         except UnreadableFile:
             if path == paths[-1]:  # starting afresh would hide that a run's work is lost
                 raise
-            notice(f"{path} is damaged, so an earlier checkpoint is tried.")
+            warn(f"{path} is damaged, so an earlier checkpoint is tried.")
         else:
             return path
     return None

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from prectrain import PrecisionPolicy, Trainer
 from prectrain import export as exporting
-from prectrain.base.errors import PrectrainError, notice, one_of, whole_number
+from prectrain.base.errors import PrectrainError, one_of, warn, whole_number
 from prectrain.base.files import atomic_write
 from prectrain.base.modules import patched
 from prectrain.base.tensors import count_examples, named_tensors
@@ -252,7 +252,7 @@ def export(job: Job) -> None:
     if rest := [name for name in formats if name not in apart]:
         files += exporting.export(trainer, batch, job.folder, rest, tokenizer)
     if apart:
-        notice("ONNX Runtime lacks most bf16 and fp8 kernels, so the ONNX model is written in fp32.")
+        warn("ONNX Runtime lacks most bf16 and fp8 kernels, so the ONNX model is written in fp32.")
         files += exporting.export(_in_fp32(job), batch, job.folder, apart, tokenizer)
     classes = job.saved.get("classes") or fitted_of(data).get("classes")
     if classes and not is_pretrained:  # a Hugging Face model's config names them
@@ -279,7 +279,7 @@ def _tokenizer(job: Job, model: nn.Module, data: Data) -> "PreTrainedTokenizerBa
     try:
         return load_tokenizer(_tokenizer_name(job, model), chat=job.saved.get("chat", False))
     except (PrectrainError, ValueError) as error:
-        notice(f"the export has no tokenizer. {error}")
+        warn(f"the export has no tokenizer. {error}")
         return None
 
 
@@ -288,7 +288,7 @@ def _example(job: Job, data: Data, problem: Exception | None) -> object:
     if problem is None:
         batch = next(iter(split(data, "val", "train", "predict")), None)
     elif shapes := job.training_summary.get("batch"):
-        notice(f"the model is traced on a made-up batch, as the data could not be read: {problem}")
+        warn(f"the model is traced on a made-up batch, as the data could not be read: {problem}")
         batch = _made_up(shapes)
     else:
         raise problem

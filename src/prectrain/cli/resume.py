@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from prectrain import Trainer
-from prectrain.base.errors import PrectrainError, notice
+from prectrain.base.errors import PrectrainError, warn
 from prectrain.base.files import atomic_write
 from prectrain.callbacks import Checkpoint, JsonLines, TensorBoard
 from prectrain.callbacks.checkpoint import Metadata
@@ -72,7 +72,7 @@ def _move_checkpoints_aside(job: Job, folder: Path) -> None:
         aside.mkdir()
         for path in [*folder.glob(MARK), *checkpoints, *folder.glob("*.shards-*")]:
             path.rename(aside / path.name)
-        notice(f"The checkpoints in {folder} are from {whose}, so they were moved to {aside}.")
+        warn(f"The checkpoints in {folder} are from {whose}, so they were moved to {aside}.")
 
 
 def _copy_best(source: Path, folder: Path) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from prectrain.base.errors import PrectrainError, did_you_mean, notice
+from prectrain.base.errors import PrectrainError, did_you_mean, warn
 from prectrain.data.files import File, as_path, read_text
 from prectrain.data.table import TABLE_SUFFIXES, Row, aligned_cells, is_empty, looks_like_json, read_table
 from prectrain.data.tokenizer import load_tokenizer
@@ -75,7 +75,7 @@ def tokenize_records(rows: Sequence[Row], tokenizer: PreTrainedTokenizerBase, co
     summary += f" to data.context={context}, the first being {cut[0].place}." if cut else "."
     if unanswered:
         summary += f" {len(unanswered):,} have no answer left and are skipped, the first being {unanswered[0].place}."
-    notice(summary)
+    warn(summary)
     return records
 
 

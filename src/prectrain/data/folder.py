@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from prectrain.base.errors import PrectrainError, notice
+from prectrain.base.errors import PrectrainError, warn
 from prectrain.data.batches import hold_out
 from prectrain.data.pixels import image_suffixes
 
@@ -60,12 +60,12 @@ def read_folder(root: Path, val_fraction: float, known: Sequence[str] | None = N
         places = " or ".join(str(each) for each in (train_root, val_root) if each)
         parts = (file.relative_to(root).parts for file in unused)
         tally = _tally(f"{each[0]}/" if len(each) > 1 else "loose" for each in parts)
-        notice(f"skipped {len(unused)} images that are in no class folder of {places} ({tally}).")
+        warn(f"skipped {len(unused)} images that are in no class folder of {places} ({tally}).")
     return folder
 
 
 def find_images(root: Path, key: str) -> list[Path]:
-    """Return the images at any depth in `root`, sorted, and count the other files in a notice."""
+    """Return the images at any depth in `root`, sorted, and count the other files in a warning."""
     if not root.is_dir():
         raise PrectrainError(f"There is no folder {root}. Set {key} to a folder of images.")
 
@@ -81,7 +81,7 @@ def find_images(root: Path, key: str) -> list[Path]:
         files += (Path(parent, name) for name in names if _is_visible(name))
     suffixes = image_suffixes()
     if others := [file.suffix.lower() or "no suffix" for file in files if file.suffix.lower() not in suffixes]:
-        notice(f"skipped {len(others)} files in {root} that Pillow does not open ({_tally(others)}).")
+        warn(f"skipped {len(others)} files in {root} that Pillow does not open ({_tally(others)}).")
     return sorted(file for file in files if file.suffix.lower() in suffixes)
 
 

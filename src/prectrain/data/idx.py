@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from prectrain.base.errors import PrectrainError, notice
+from prectrain.base.errors import PrectrainError, warn
 from prectrain.base.files import atomic_write
 
 TIMEOUT_SECONDS = 20
@@ -67,7 +67,7 @@ def _download(name: str, root: Path, url: str | None) -> None:
     if url:  # torchvision's checksums are those of its own mirrors
         resources = [(file, None) for file, _ in source.resources]
         source = type(name, (source,), {"mirrors": [f"{url.rstrip('/')}/"], "resources": resources})
-    notice(f"Downloading {name} from {source.mirrors[0]} into {folder}.")
+    warn(f"Downloading {name} from {source.mirrors[0]} into {folder}.")
     timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(TIMEOUT_SECONDS)  # torchvision sets none
     try:

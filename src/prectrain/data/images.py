@@ -12,7 +12,7 @@ import torch
 from PIL import Image, ImageOps
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from prectrain.base.errors import PrectrainError, notice, require, whole_number
+from prectrain.base.errors import PrectrainError, require, warn, whole_number
 from prectrain.base.extras import from_hub, import_extra
 from prectrain.data.batches import Batches, Fitted, Pair, check_fraction, check_predict_only
 from prectrain.data.files import File, as_path
@@ -217,7 +217,7 @@ def _preprocessing(backbone: str) -> _Preprocessing:
 
 
 def _sample() -> dict[str, Samples]:
-    notice("data.root is not set, so the images are a sample: 1,250 of the bundled MNIST digits.")
+    warn("data.root is not set, so the images are a sample: 1,250 of the bundled MNIST digits.")
     return {
         name: [
             (Image.fromarray(image.numpy()).convert("RGB"), int(label))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from prectrain.base.errors import PrectrainError, notice, one_of, require, whole_number
+from prectrain.base.errors import PrectrainError, one_of, require, warn, whole_number
 from prectrain.data.batches import Batches, Fitted, Keywords, check_fraction, check_predict_only, hold_out
 from prectrain.data.files import File, as_path
 from prectrain.data.labels import PROBLEMS, encode_labels, fit_labels
@@ -116,7 +116,7 @@ def _texts(row: Row, columns: Sequence[str]) -> tuple[str, ...]:
 
 
 def _labelled_rows(file: File, text_columns: list[str], label_columns: list[str], encoding: str) -> list[Row]:
-    """Return the rows that there is something to learn from, and count the others in a notice."""
+    """Return the rows that there is something to learn from, and count the others in a warning."""
     path, columns = as_path(file), text_columns + label_columns
     rows = read_table(path, columns, encoding)
     require_columns(path, rows, columns, "Set data.text and data.label.")
@@ -129,7 +129,7 @@ def _labelled_rows(file: File, text_columns: list[str], label_columns: list[str]
         else:
             kept.append(row)
     for reason, each in skipped.items():
-        notice(f"skipped {len(each)} rows that {reason}, the first being {each[0].place}.")
+        warn(f"skipped {len(each)} rows that {reason}, the first being {each[0].place}.")
     if not kept:
         raise PrectrainError(f"No row of {path} has any text. Check data.text.")
     return kept
@@ -139,7 +139,7 @@ def _note_long_texts(texts: list[tuple[str, ...]], tokenizer: PreTrainedTokenize
     """Say what share of the texts is cut, judging by an even sample."""
     sample = texts[:: len(texts) // 1000 + 1]
     if cut := sum(len(tokenizer(*each, verbose=False)["input_ids"]) > max_length for each in sample):
-        notice(f"about {cut / len(sample):.1%} of the texts are cut to data.max_length={max_length} tokens.")
+        warn(f"about {cut / len(sample):.1%} of the texts are cut to data.max_length={max_length} tokens.")
 
 
 def _split_off(
@@ -159,7 +159,7 @@ def _split_off(
 def _sample(text: str, label: str) -> list[Row]:
     from pydoc_data.topics import topics
 
-    notice("data.path is not set, so the rows are a sample: paragraphs of Python's documentation, by chapter.")
+    warn("data.path is not set, so the rows are a sample: paragraphs of Python's documentation, by chapter.")
     return [
         Row(f"{topic} paragraph {number}", {text: " ".join(words[:40]), label: topic})
         for topic in _SAMPLE_TOPICS

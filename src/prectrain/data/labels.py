@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from prectrain.base.errors import PrectrainError, did_you_mean, notice
+from prectrain.base.errors import PrectrainError, did_you_mean, warn
 from prectrain.data.batches import Fitted
 from prectrain.data.table import Row, is_empty
 
@@ -79,7 +79,7 @@ def _detect_problem(rows: Sequence[Row], columns: Sequence[str]) -> str:
     else:
         _check_single_labels(names)
         return "classification"
-    notice(f"the labels are read as data.problem={problem}.")
+    warn(f"the labels are read as data.problem={problem}.")
     return problem
 
 
@@ -172,9 +172,9 @@ def _classes(labels: Sequence[tuple[Row, str]]) -> list[str]:
     by_case: dict[str, str] = {}
     for name, _ in counts.most_common():
         if names.setdefault(_key(name), name) != name:
-            notice(f"the label {name!r} is read as {names[_key(name)]!r}.")
+            warn(f"the label {name!r} is read as {names[_key(name)]!r}.")
         elif by_case.setdefault(name.casefold(), name) != name:
-            notice(f"{name!r} and {by_case[name.casefold()]!r} are two classes. If they are one, spell them alike.")
+            warn(f"{name!r} and {by_case[name.casefold()]!r} are two classes. If they are one, spell them alike.")
     if len(names) < 2:
         raise PrectrainError(f"The rows have fewer than two different labels: {list(counts)}. Check data.label.")
     if len(names) > _MOST_RATINGS and len(names) > counts.total() / 2:
@@ -184,5 +184,5 @@ def _classes(labels: Sequence[tuple[Row, str]]) -> list[str]:
         )
     sizes = Counter(map(_key, counts.elements()))
     if lone := [f"{name!r} in {row.place}" for row, name in labels if sizes[_key(name)] == 1]:
-        notice(f"{len(lone)} classes have only one row. Are they mistakes? {', '.join(lone[:3])}.")
+        warn(f"{len(lone)} classes have only one row. Are they mistakes? {', '.join(lone[:3])}.")
     return sorted(names.values(), key=(lambda name: (name.casefold(), name)) if words else float)

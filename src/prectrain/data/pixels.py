@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps
 from PIL.TiffImagePlugin import SAMPLEFORMAT, TiffImageFile
 
-from prectrain.base.errors import PrectrainError, notice, require
+from prectrain.base.errors import PrectrainError, require, warn
 
 _NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")  # Pillow needs outside help for these
 _ALWAYS_8_BIT = (".bmp", ".gif", ".jpeg", ".jpg", ".webp")
@@ -85,7 +85,7 @@ def value_ranges(files: Iterable[Path], given: Sequence[float] | None) -> dict[s
         usual = [white for white in _USUAL_WHITES if black == 0 and white / 16 < most <= white]
         ranges[depth] = [black, usual[0] if usual else most if most > black else black + 1]
         if ranges[depth] != ([0, 65535] if depth == "integer" else [0, 1]):
-            notice(
+            warn(
                 f"in the {depth} images, {black:g} is read as black and {ranges[depth][1]:g} as white. "
                 "To change that, set data.value_range=[BLACK,WHITE]."
             )

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from prectrain.base.errors import PrectrainError, notice, whole_number
+from prectrain.base.errors import PrectrainError, warn, whole_number
 from prectrain.data.batches import Batches, Fitted, Keywords, Pair, check_fraction, hold_out
 from prectrain.data.chat import IGNORED, Tokens, is_chat, read_records, tokenize_records
 from prectrain.data.files import File, as_path, read_bytes
@@ -69,7 +69,7 @@ def token_text(
     """
     context, val_fraction = whole_number("data.context", context, least=2), check_fraction(val_fraction)
     if path is None:
-        notice("data.path is not set, so the text is a sample: Python's language reference.")
+        warn("data.path is not set, so the text is a sample: Python's language reference.")
     content = _python_reference() if path is None else read_records(as_path(path), encoding)
     chat = not isinstance(content, str) and any(map(is_chat, content))
     encode = load_tokenizer(tokenizer, chat)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from prectrain.base.errors import notice
+from prectrain.base.errors import warn
 from prectrain.base.extras import from_hub, import_extra
 
 if TYPE_CHECKING:
@@ -27,6 +27,6 @@ def load_tokenizer(name: str, chat: bool = False) -> PreTrainedTokenizerBase:
     if tokenizer.pad_token is None:  # decoders have none; `text_classifier` makes the same choice
         tokenizer.pad_token = tokenizer.eos_token
     if chat and not tokenizer.chat_template:
-        notice(f"{name} has no chat template, so its turns start with 'User:' and 'Assistant:'.")
+        warn(f"{name} has no chat template, so its turns start with 'User:' and 'Assistant:'.")
         tokenizer.chat_template = _PLAIN_TEMPLATE
     return tokenizer

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prectrain.base.errors import PrectrainError, notice
+from prectrain.base.errors import PrectrainError, warn
 from prectrain.base.tensors import leaves, map_tensors, named_tensors, tensors_in
 from prectrain.base.torch_internals import dispatch_mode_count, no_torch_function
 from prectrain.graphs.cuda import CudaGraphs
@@ -266,12 +266,12 @@ class GraphedRunner(Runner):
         """An error waits for the next pass, so that the step in progress is not left half counted."""
         self.reason, self._slots = reason, {}
         if not self.required:
-            notice(fallback(reason))
+            warn(fallback(reason))
 
     def _notice(self, message: str, about: str | None = None) -> None:
         if (topic := about or message) not in self._said:
             self._said.add(topic)
-            notice(message)
+            warn(message)
 
     # What the rest of the run tells a runner.
 

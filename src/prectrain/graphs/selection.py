@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from prectrain.base.errors import PrectrainError, notice
+from prectrain.base.errors import PrectrainError, warn
 from prectrain.graphs.cuda import BACKENDS
 from prectrain.graphs.graphed import GraphedRunner, fallback, refusal
 from prectrain.optim.weights import Weights
@@ -35,7 +35,7 @@ def runner_for(settings: Settings, context: PrecisionContext, weights: Weights, 
         if required:
             raise PrectrainError(refusal(obstacle))
         if weights.strategy.world.is_main:
-            notice(fallback(obstacle))
+            warn(fallback(obstacle))
         return Runner(context, compiler)
     # A replay fires no autograd hook, and the ranks must exchange alike whether each replays or not.
     weights.strategy.overlap = False

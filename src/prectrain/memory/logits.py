@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from prectrain.base.tensors import widen
+from prectrain.base.tensors import upcast_half
 from prectrain.base.torch_internals import (
     make_wrapper_subclass,
     no_torch_function,
@@ -336,7 +336,7 @@ def _loss(func: Callable[..., Tensor], arguments: inspect.BoundArguments) -> Any
     inner = logits.formula.compute
 
     def compute(rows: Sequence[Tensor], shared: Sequence[Tensor]) -> Tensor:
-        return func(widen(inner(rows[:-1], shared)), rows[-1][:, 0], reduction="none", **options)[:, None]
+        return func(upcast_half(inner(rows[:-1], shared)), rows[-1][:, 0], reduction="none", **options)[:, None]
 
     formula = _Formula((*logits.formula.rows, target[..., None]), logits.formula.shared, compute)
     logits.owner.used = True

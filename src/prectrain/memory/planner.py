@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
-from prectrain.base.errors import notice
+from prectrain.base.errors import warn
 from prectrain.base.memory import format_bytes, is_out_of_memory
 from prectrain.base.modules import Patch, patched
 from prectrain.base.tensors import count_examples
@@ -270,7 +270,7 @@ class Planner:
     def _say(self, message: str, about: str | None = None) -> None:
         if (about or message) not in self._said and self.host.world.is_main:
             self._said.add(about or message)
-            notice(message)
+            warn(message)
 
     def _refusal(self, search: Search, failure: DoesNotFit, cause: str | None) -> OutOfMemory:
         fixes = []

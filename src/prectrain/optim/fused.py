@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from prectrain.base.errors import notice
+from prectrain.base.errors import warn
 from prectrain.optim.flat import is_dense, laid_out_like
 from prectrain.optim.formats import SCALE, Noise, Storage
 from prectrain.optim.general import General, Group, Step, skips_by_itself
@@ -79,7 +79,7 @@ class Fused:
             rank, problem = next(((rank, each) for rank, each in enumerate(problems) if each), (0, None))
             if problem and all(self._trusted.values()) and self.world.is_main:
                 where = f"{self.device.type} (rank {rank})" if self.world.size > 1 else self.device.type
-                notice(f"the update kernel {problem} on {where}, so the optimizer's own, slower step runs instead.")
+                warn(f"the update kernel {problem} on {where}, so the optimizer's own, slower step runs instead.")
             self._trusted[case] = problem is None
         return self._trusted[case]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from prectrain.base.errors import PrectrainError, did_you_mean, notice, one_of
+from prectrain.base.errors import PrectrainError, did_you_mean, one_of, warn
 from prectrain.optim.update import Update
 from prectrain.optim.warmup import total_keyword
 
@@ -64,7 +64,7 @@ class Schedules:
             if saved is None:
                 continue
             if saved["total"] not in (None, total):
-                notice(f"the schedule was planned for {saved['total']} {self.interval}s, and now spans {total}.")
+                warn(f"the schedule was planned for {saved['total']} {self.interval}s, and now spans {total}.")
             elif self._continues(name, saved):
                 self.schedulers[name].load_state_dict(copy.deepcopy(saved["state"]))
                 for group, old in zip(groups, before, strict=True):
@@ -93,9 +93,9 @@ class Schedules:
         kind, now, was = type(self.schedulers[name]).__name__, self._settings(name), saved["settings"]
         changes = [f"{key}={now[key]} (it was {was[key]})" for key in now if was.get(key, now[key]) != now[key]]
         if kind != saved["class"]:
-            notice(f"{kind} takes over from the checkpoint's {saved['class']}, at the point that the run has reached.")
+            warn(f"{kind} takes over from the checkpoint's {saved['class']}, at the point that the run has reached.")
         elif changes:
-            notice(f"{kind} goes on from the checkpoint with {', '.join(changes[:3])}.")
+            warn(f"{kind} goes on from the checkpoint with {', '.join(changes[:3])}.")
         return kind == saved["class"] and not changes
 
     def _settings(self, name: str) -> dict[str, str]:
@@ -163,11 +163,11 @@ class Schedules:
             saved, factory = state.get(name), self._factories.get(name)
             if factory is None:
                 if saved:
-                    notice(f"the checkpoint's {saved['class']} is not in this run, so its learning rate is constant.")
+                    warn(f"the checkpoint's {saved['class']} is not in this run, so its learning rate is constant.")
                     self._build(name, {}, afresh=True)
                 continue
             if saved is None and done:
-                notice("the checkpoint has no scheduler, so this one starts at the point that the run has reached.")
+                warn("the checkpoint has no scheduler, so this one starts at the point that the run has reached.")
             if saved is None or name in reconfigured:
                 saved = {"class": None, "total": None}
             if total_keyword(factory):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from prectrain.base.errors import notice
+from prectrain.base.errors import warn
 from prectrain.base.modules import overlapping
 from prectrain.base.torch_internals import mark_stepped
 from prectrain.optim import state
@@ -230,7 +230,7 @@ class Update:
         fits = groups is None or [len(group["params"]) for group in groups] == sizes
         if not saved or saved["class"] != kind or not fits:
             was = f"is for {saved['class']}, or for other parameter groups" if saved else "is missing"
-            notice(f"the checkpoint's optimizer state {was}, so {kind} starts afresh.")
+            warn(f"the checkpoint's optimizer state {was}, so {kind} starts afresh.")
             return True
         kept = [{key: group[key] for key in _KERNEL_CHOICES if key in group} for group in optimizer.param_groups]
         changes = []
@@ -243,7 +243,7 @@ class Update:
             group.update(options)
         self.rebind({})
         if changes:
-            notice(f"{kind} goes on from the checkpoint with {', '.join(dict.fromkeys(changes))}.")
+            warn(f"{kind} goes on from the checkpoint with {', '.join(dict.fromkeys(changes))}.")
         return bool(changes)
 
     def _load(self, saved: Mapping[str, Any]) -> None:

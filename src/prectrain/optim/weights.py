@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from prectrain.base.errors import PrectrainError, did_you_mean, notice
+from prectrain.base.errors import PrectrainError, did_you_mean, warn
 from prectrain.base.modules import dotted
 from prectrain.base.tensors import Deferred, checksum, map_tensors, whole
 from prectrain.optim.formats import Storage, unpack
@@ -289,7 +289,7 @@ def _fitting(saved: Mapping[str, Any], entries: Mapping[str, Any]) -> dict[str, 
 
     fitting = {name: value for name, value in saved.items() if name in entries and fits(entries[name], value)}
     if unused := [name for name in saved if name not in fitting]:
-        notice(f"this Trainer has no place for {len(unused)} of the checkpoint's tensors, such as {unused[0]!r}.")
+        warn(f"this Trainer has no place for {len(unused)} of the checkpoint's tensors, such as {unused[0]!r}.")
     return fitting
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prectrain.base.errors import PrectrainError, notice, user_line
+from prectrain.base.errors import PrectrainError, user_line, warn
 from prectrain.base.tensors import count_examples, named_leaves
 from prectrain.parallel.link import known_to_all
 from prectrain.parallel.world import World
@@ -94,4 +94,4 @@ class Repeats:
                 )
             )
         if self.world.is_main:
-            notice(f"{found}, so some are trained on more than once in an epoch.")
+            warn(f"{found}, so some are trained on more than once in an epoch.")

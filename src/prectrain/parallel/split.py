@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from prectrain.base.errors import PrectrainError, notice, one_of, user_line
+from prectrain.base.errors import PrectrainError, one_of, user_line, warn
 from prectrain.base.modules import patched
 from prectrain.base.randomness import preserved_randomness, random_state, set_random_state
 from prectrain.parallel.digests import Repeats, digest, leaf_digests
@@ -107,7 +107,7 @@ class Split:
         if self.world.is_main and self.stated == "auto" and (self.name != "evaluation" or (is_split and guessed)):
             taken = "as already split between them" if is_split else "as the same on all, and dealt out in turn"
             other = f" If it is not, pass rank_data={'same' if is_split else 'split'!r}." if guessed else ""
-            notice(f"the {self.name} data of the {self.world.size} ranks {evidence}, so it is taken {taken}.{other}")
+            warn(f"the {self.name} data of the {self.world.size} ranks {evidence}, so it is taken {taken}.{other}")
 
     def _refuse(
         self, found: str, fix: str = "Give every rank the same data, or parts that do not overlap."

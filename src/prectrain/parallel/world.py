@@ -16,7 +16,7 @@ from torch import Tensor
 from prectrain.base.device import choose_device
 from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.randomness import random_state, set_random_state
-from prectrain.base.tensors import widen
+from prectrain.base.tensors import upcast_half
 from prectrain.base.torch_internals import abort_process_groups
 from prectrain.parallel.launch import gloo_interface, launch, rendezvous_variables
 from prectrain.parallel.link import ROOM, Link, Place, is_known_to_all, known_to_all
@@ -120,7 +120,7 @@ class World:
         """Replace each tensor with its mean over the ranks, summed in fp32 at least."""
         reals = [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in tensors]
         for bucket in _buckets(reals) if self.size > 1 else ():
-            flat = widen(torch.cat([tensor.reshape(-1) for tensor in bucket]))
+            flat = upcast_half(torch.cat([tensor.reshape(-1) for tensor in bucket]))
             dist.all_reduce(flat, group=self.link.device)
             _scatter(flat.div_(self.size), bucket)
 

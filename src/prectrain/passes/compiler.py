@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from prectrain.base.errors import PrectrainError, did_you_mean, notice
+from prectrain.base.errors import PrectrainError, did_you_mean, warn
 from prectrain.base.modules import Patch, entry_modules
 from prectrain.base.torch_internals import CALL, graph_break_error
 from prectrain.passes.context import PrecisionContext
@@ -67,7 +67,7 @@ class Compiler:
                 return self._loss(compute_loss, *args, **kwargs)
             except graph_break_error() as error:  # only under fullgraph, and before anything has run
                 self._loss, reason = None, str(error).partition("\n")[0]
-                notice(f"compute_loss does not fit in one graph, so only the model is compiled: {reason}")
+                warn(f"compute_loss does not fit in one graph, so only the model is compiled: {reason}")
         return compute_loss(*args, **kwargs)
 
 

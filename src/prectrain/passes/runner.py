@@ -37,7 +37,7 @@ class Runner:
             return method(batch)
 
     def train(self, method: Callable[[Any], Any], batch: Any, last: bool, logged: dict[str, Any]) -> Any:
-        """Run a training pass, which logs to `logged`, and may be the `last` of its accumulation window."""
+        """Run a training pass, which logs to `logged`, and may be the `last` of its accumulation step."""
         with self.forward(getattr(method, "__self__", None), batch):
             return method(batch)
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from prectrain.base.errors import PrectrainError, notice
+from prectrain.base.errors import PrectrainError, warn
 from prectrain.base.memory import is_out_of_memory
 from prectrain.base.randomness import preserved_randomness
 from prectrain.parallel.world import World
@@ -124,7 +124,7 @@ def _without_fp8(plan: Plan, fault: str, world: World) -> Plan:
 
 def _warn(world: World, message: str) -> None:
     if world.is_main:
-        notice(message)
+        warn(message)
 
 
 # Comparing two ways to run a step.

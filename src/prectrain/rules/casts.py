@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from prectrain.base.device import pack_rnn_weights
-from prectrain.base.tensors import map_tensors, widen
+from prectrain.base.tensors import map_tensors, upcast_half
 from prectrain.base.torch_internals import view_base
 from prectrain.precision.calls import Call, Run, autocast, current_compute, size, with_in_place
 from prectrain.precision.plan import Plan
@@ -136,7 +136,7 @@ class Casts(RuleSet):
         given = (*call.args, *call.kwargs.values())
         if call.kwargs.get("out") is not None or any([isinstance(arg, torch.dtype) for arg in given]):  # noqa: C419
             return run_next(call)
-        return run_next(call if call.compute() == torch.float32 else call.map(widen))
+        return run_next(call if call.compute() == torch.float32 else call.map(upcast_half))
 
 
 def hand_over(value: Any, compute: torch.dtype) -> Any:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prectrain.base.tensors import widen
+from prectrain.base.tensors import upcast_half
 from prectrain.precision.calls import Call, Run
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import dtype_name
@@ -48,7 +48,9 @@ class Losses(RuleSet):
             return run_next(call.in_fp32())
         if _needs_nothing(call):
             return run_next(call)
-        named = {key: widen(value) if isinstance(value, Tensor) else value for key, value in by_name(call).items()}
+        named = {
+            key: upcast_half(value) if isinstance(value, Tensor) else value for key, value in by_name(call).items()
+        }
         if self.repairs:
             _repair(call.name, named, self.report)
         return run_next(call.with_arguments((), named).computing_in(torch.float32))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from prectrain.base import torch_internals
-from prectrain.base.errors import PrectrainError, is_user_frame, notice, user_line
+from prectrain.base.errors import PrectrainError, is_user_frame, user_line, warn
 
 _CALLS_THE_STEP = ("prectrain.trainer", "prectrain.passes.runner", "prectrain.graphs.graphed")
 
@@ -76,7 +76,7 @@ class Reporter:
             )
         self._said.add(draft.key)
         self.repairs.append(repair)
-        notice(f"repaired {repair}")
+        warn(f"repaired {repair}")
 
     def refuse(self, op: str, found: str, fix: str) -> NoReturn:
         raise PrectrainError(f"{op} at {self.where()} got {found}.\n{fix}")

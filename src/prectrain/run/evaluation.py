@@ -9,7 +9,7 @@ import torch
 
 from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.randomness import preserved_randomness, random_state, set_random_state
-from prectrain.base.tensors import count_examples, map_tensors, widen
+from prectrain.base.tensors import count_examples, map_tensors, upcast_half
 from prectrain.parallel.world import World
 from prectrain.passes.outcome import MicroBatch, Step
 from prectrain.run.accumulation import LossWeights
@@ -115,7 +115,7 @@ def _in_step(batches: Iterable[object], world: World) -> Iterator[tuple[object, 
 
 def predict(steps: Steps, engine: Engine, batches: Iterable[object]) -> list[Any]:
     def on_host(step: Step) -> object:
-        return map_tensors(lambda tensor: widen(tensor.detach().cpu()), engine.predict(step))
+        return map_tensors(lambda tensor: upcast_half(tensor.detach().cpu()), engine.predict(step))
 
     outputs = []
     with engine.evaluating():

@@ -76,7 +76,7 @@ def _has_nan(output: object) -> bool:
 
 
 def _explain(engine: Engine, step: Step, world: World, what: str) -> None:
-    """What fp16 has made non-finite is an error. Any other NaN is the model's own, and gets a notice."""
+    """What fp16 has made non-finite is an error. Any other NaN is the model's own, and gets a warning."""
     found = engine.auditor.cause(step, world)
     if found and found.is_precision and torch.float16 in engine.plan.halves:
         raise PrectrainError(f"The model's output is not finite. {found.text}")

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from prectrain.base.errors import PrectrainError, notice
+from prectrain.base.errors import PrectrainError, warn
 from prectrain.base.randomness import preserved_randomness, random_state, set_random_state
 from prectrain.base.tensors import count_examples, named_tensors
 from prectrain.base.torch_internals import end_workers, persistent_workers, set_resume_message
@@ -267,7 +267,7 @@ class ResumableLoader:
             if not self.continues:
                 self._begun = self._iterator if isinstance(self.source, Iterator) else None
                 return False
-            notice("this epoch's first example is not what it was, so its order or its augmentation differs now.")
+            warn("this epoch's first example is not what it was, so its order or its augmentation differs now.")
         if self._on_any_rank(was.batch_size not in (None, now.batch_size)):
             self._skip_examples(position)
         else:
@@ -277,7 +277,7 @@ class ResumableLoader:
 
     def _replay(self, position: Position) -> None:
         if len(position.draws) == _MOST_DRAWS:
-            notice("this data draws random numbers all along, so its order may differ here. Give it a state_dict.")
+            warn("this data draws random numbers all along, so its order may differ here. Give it a state_dict.")
         for index in range(position.taken):
             if index and index in position.draws:
                 torch.set_rng_state(position.draws[index])
@@ -294,7 +294,7 @@ class ResumableLoader:
                 break
             position.taken, position.examples = position.taken + 1, position.examples + count
         again = f", so {used - position.examples} come again" * (used > position.examples)
-        notice(
+        warn(
             f"the batches have another size now. The epoch goes on after its first {position.examples} examples{again}."
         )
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
-from prectrain.base.errors import PrectrainError, notice, whole_number
+from prectrain.base.errors import PrectrainError, warn, whole_number
 from prectrain.base.randomness import preserved_randomness
 from prectrain.run import snapshot
 from prectrain.run.accumulation import Accumulation
@@ -119,7 +119,7 @@ class Loop:
                 self.validation.sanity_check()
         if not self._goes_on() and self.state.global_step:
             reached = "a callback has stopped it" if self.state.should_stop else "epochs and max_steps are totals"
-            notice(
+            warn(
                 f"fit has nothing left to train: the run is at step {self.state.global_step}, after "
                 f"{self.state.epoch} epochs, and {reached}."
             )
@@ -148,9 +148,7 @@ class Loop:
                 self._go_on_from_checkpoint()
                 self.loader.in_place = isinstance(self.loader.source, Iterator)
                 if self.loader.in_place:
-                    notice(
-                        "a generator cannot be rewound, so after the rollback its batches go on from where they are."
-                    )
+                    warn("a generator cannot be rewound, so after the rollback its batches go on from where they are.")
                 if self.validation:
                     self.validation.restore()
 
@@ -191,7 +189,7 @@ class Loop:
     def _open(self) -> None:
         state, device = self.state, self.engine.device
         if not self.accumulation.open(device):
-            notice(
+            warn(
                 f"the run had stopped inside epoch {state.epoch + 1} of other data, so this data starts from its "
                 "beginning."
             )

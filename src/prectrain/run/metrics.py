@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from prectrain.base.errors import PrectrainError, notice, require
+from prectrain.base.errors import PrectrainError, require, warn
 from prectrain.base.tensors import concatenated, count_examples, describe, map_tensors, tensors_in
 from prectrain.run.averages import as_numbers
 from prectrain.step.batch import call_checked
@@ -260,7 +260,7 @@ class _Function:
                 whole, parts = make()
                 tests.append((self._score(whole), list(map(self._score, parts))))
         if not tests and not sceptical:
-            notice(f"metrics[{self.name!r}] cannot be called on other batches, so it is averaged. {_AS_AN_OBJECT}")
+            warn(f"metrics[{self.name!r}] cannot be called on other batches, so it is averaged. {_AS_AN_OBJECT}")
             return dict.fromkeys(self.keys, ("mean", "examples"))
         pooling = {}
         for key in self.keys & {key for whole, _ in tests for key in whole.values}:

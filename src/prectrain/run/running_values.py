@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from prectrain.base.errors import PrectrainError, notice
+from prectrain.base.errors import PrectrainError, warn
 from prectrain.base.tensors import bit_patterns, map_tensors, tensors_in
 from prectrain.base.torch_internals import own_tensors
 from prectrain.base.variables import attributes_of
@@ -92,7 +92,7 @@ class RunningValues:
                     "Nothing was loaded."
                 )
         if missing := [name for name in state["ranks"][0] if name not in namespaces]:
-            notice(f"{missing[0]} does not exist yet, so it starts over. Make it in __init__ to have it restored.")
+            warn(f"{missing[0]} does not exist yet, so it starts over. Make it in __init__ to have it restored.")
 
     def load_state_dict(self, state: Mapping[str, Any], engine: Engine) -> None:
         namespaces, ranks = _Search(engine).namespaces, state["ranks"]

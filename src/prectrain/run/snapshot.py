@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from prectrain.base.errors import PrectrainError, notice
+from prectrain.base.errors import PrectrainError, warn
 from prectrain.base.tensors import copied, is_finite
 from prectrain.checkpoint import file, storage
 from prectrain.checkpoint.matching import base_checksums, matched
@@ -80,7 +80,7 @@ def load(
     policy = engine.auditor.policy_for(state)
     if "policy" not in state:
         engine.weights.load_state_dict(state)
-        notice(f"only weights were loaded from {path}, and they now follow {policy.name}. Nothing else was restored.")
+        warn(f"only weights were loaded from {path}, and they now follow {policy.name}. Nothing else was restored.")
         return
     if strict and "running_values" in state:
         run.running_values.check(state["running_values"], engine, path)
@@ -91,14 +91,14 @@ def load(
         policy.update,
         engine.device.type,
     ):
-        notice(
+        warn(
             f"{path} was saved under {was.name} on {state['device']}, and is loaded under {policy!r} on "
             f"{engine.device.type}, at the best precision that it holds."
         )
     if len(state["ranks"]) != engine.world.size and engine.updates:
-        notice(f"the checkpoint is from {len(state['ranks'])} ranks, and continues on {engine.world.size}.")
+        warn(f"the checkpoint is from {len(state['ranks'])} ranks, and continues on {engine.world.size}.")
     if "EMA#0" in state["callbacks"].keys() - by_key(callbacks).keys() and not state.get("training_weights"):
-        notice(f"{path} was validated with averaged weights, but the raw ones were loaded. best.pt holds the average.")
+        warn(f"{path} was validated with averaged weights, but the raw ones were loaded. best.pt holds the average.")
     restore(state, engine, run, callbacks)
     for saver in _savers(callbacks):
         saver.loaded_from(Path(path).expanduser())
@@ -124,7 +124,7 @@ def resume_from(trainer: Steps, resume: object, engine: Engine) -> bool:
         except file.UnreadableFile:
             if path == paths[-1]:
                 raise
-            notice(f"{path} is damaged, so an earlier checkpoint is tried.")
+            warn(f"{path} is damaged, so an earlier checkpoint is tried.")
         else:
             return True
     return False

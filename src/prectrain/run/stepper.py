@@ -28,12 +28,12 @@ class Stepper:
     def training(self) -> AbstractContextManager[None]:
         return self.engine.training()
 
-    def step(self, window: list[WeightedBatch]) -> None:
-        micro_batches = [MicroBatch(each.batch, each.share) for each in window]
+    def step(self, batches: list[WeightedBatch]) -> None:
+        micro_batches = [MicroBatch(each.batch, each.share) for each in batches]
         step = Step(self.trainer.train_step, micro_batches, weigh=self._weigh, logs=True)
         watchers = self.hooks.listeners["on_before_step"]
         visible = self._is_overridden or (bool(watchers) and any(each._runs_at == Stage.USER for each in watchers))
-        self.engine.train(Attempt(self.state.global_step + 1, step, _Report(self, window, bool(watchers))), visible)
+        self.engine.train(Attempt(self.state.global_step + 1, step, _Report(self, batches, bool(watchers))), visible)
         self.hooks.refresh()
 
     def finish(self) -> None:
@@ -46,10 +46,10 @@ class Stepper:
 class _Report:
     """Hears from the engine how one step goes. See `supervisor.Listener`."""
 
-    __slots__ = ("averages", "before_update", "has_ended", "stepper", "window")
+    __slots__ = ("averages", "batches", "before_update", "has_ended", "stepper")
 
-    def __init__(self, stepper: Stepper, window: list[WeightedBatch], is_watched: bool) -> None:
-        self.stepper, self.window, self.has_ended = stepper, window, False
+    def __init__(self, stepper: Stepper, batches: list[WeightedBatch], is_watched: bool) -> None:
+        self.stepper, self.batches, self.has_ended = stepper, batches, False
         self.before_update: Callable[[], None] | None = None
         if is_watched:
             self.before_update = partial(stepper.hooks.emit, "on_before_step")
@@ -59,7 +59,7 @@ class _Report:
 
     def record(self, results: list[Mapping[str, object]]) -> Tensor | float | None:
         self.averages = Averages()
-        for values, each in zip(results, self.window, strict=True):
+        for values, each in zip(results, self.batches, strict=True):
             if each.loss_weight:
                 self.averages.add(as_numbers(values, each.examples), each)
         return self.averages.mean("loss")

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, default_collate
 
 from prectrain.base.device import held_dtype, move
-from prectrain.base.errors import PrectrainError, did_you_mean, notice, require, user_line
+from prectrain.base.errors import PrectrainError, did_you_mean, require, user_line, warn
 from prectrain.base.modules import patched
 from prectrain.base.tensors import describe, map_tensors
 
@@ -60,7 +60,7 @@ class DeviceTransfer:
             return tensor
         if held_dtype(tensor.dtype, self.device) != tensor.dtype and not self._warned:
             self._warned = True
-            notice(f"{self.device.type} has no double precision, so such tensors in batches become 32-bit.")
+            warn(f"{self.device.type} has no double precision, so such tensors in batches become 32-bit.")
         is_plain = self.device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided
         if is_plain and not tensor.is_nested and not tensor.requires_grad and tensor.nbytes >= _WORTH_A_STREAM:
             return self._copy_beside_compute(tensor)

@@ -60,29 +60,28 @@ def check_model(model: nn.Module, known: set[Tensor]) -> None:
         raise PrectrainError("trainer.model is not the model that this Trainer's optimizer holds. Make a new Trainer.")
 
 
-def stray_parameters(trainer: Any, known: Collection[Tensor]) -> dict[Tensor, str]:
-    """Return the trainable parameters that a Trainer's own attributes hold and that are not `known`, with a name."""
-    found: dict[Tensor, str] = {}
-    for name, value in vars(trainer).items():
-        for each in reachable([value], without=[trainer, trainer.model, trainer.callbacks]):
-            if isinstance(each, nn.Parameter) and each.requires_grad and each not in known:
-                found.setdefault(each, f"A parameter in self.{name}")
-    return found
-
-
 @contextmanager
-def refusing_gradients(strays: Mapping[Tensor, str]) -> Iterator[None]:
+def refusing_gradients(strays: Collection[Tensor], trainer: Any) -> Iterator[None]:
     """Raise if a trial in the block leaves a gradient in one of `strays`, and no optimizer at all would apply it."""
     yield
-    if unused := {param: name for param, name in strays.items() if param.grad is not None and param.grad.any()}:
+    if unused := [param for param in strays if param.grad is not None and param.grad.any()]:
         optimizers = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
         held = {param for each in optimizers for group in each.param_groups for param in group["params"]}
-        if name := next((name for param, name in unused.items() if param not in held), None):
+        if unheld := [param for param in unused if param not in held]:
             raise PrectrainError(
-                f"{name} gets a gradient, but no optimizer holds it, so it would never train. Make it a part of the "
-                "model, as with nn.ModuleDict. If it is not meant to train, pass its module in frozen=, or call "
-                "requires_grad_(False) on it."
+                f"A parameter in {_place_of(unheld[0], trainer)} gets a gradient, but no optimizer holds it, so it "
+                "would never train. Make it a part of the model, as with nn.ModuleDict or nn.ModuleList. If it is "
+                "not meant to train, pass its module in frozen=, or call requires_grad_(False) on it."
             )
+
+
+def _place_of(param: Tensor, trainer: Any) -> str:
+    owners = {"self": trainer, **dict(trainer.model.named_modules(prefix="model"))}
+    for prefix, owner in owners.items():
+        for name, value in vars(owner).items():
+            if any(each is param for each in reachable([value], without=owners.values())):
+                return f"{prefix}.{name}"
+    return "loss_fn"
 
 
 def explain_arrays(error: Exception, batch: object) -> None:

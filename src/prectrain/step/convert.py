@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from prectrain.base import torch_internals
 from prectrain.base.device import held_dtype, pack_rnn_weights
-from prectrain.base.errors import PrectrainError, notice
+from prectrain.base.errors import PrectrainError, warn
 from prectrain.base.modules import extent, overlapping, storage_of
 from prectrain.base.tensors import is_castable
 from prectrain.optim.weights import LOSS, Weights, named_parameters
@@ -83,7 +83,7 @@ def _warn_of_casts(params: Mapping[str, Tensor], dtypes: Mapping[Tensor, torch.d
     odd = [name for name, p in params.items() if p.dtype not in (torch.float32, dtypes.get(p, p.dtype))]
     if odd := [name for name in odd if not originals.has(params[name])]:
         old, new = params[odd[0]].dtype, dtypes[params[odd[0]]]
-        notice(
+        warn(
             f"{len(odd)} parameters arrived in a dtype that the policy does not store, and were cast: "
             f"{odd[0]!r} from {dtype_name(old)} to {dtype_name(new)}, for one. Set precision= to choose the dtype."
         )
@@ -154,19 +154,19 @@ def _shared_views(group: list[Tensor], dtype: torch.dtype, device: torch.device)
 
 def advise_on_fp8(plan: Plan, compiled: bool) -> None:
     if plan.asks_for_fp8 and not plan.fp8_layers:
-        notice(
+        warn(
             "no layer of this model gains from fp8, so it runs in bf16. trainer.plan says why for each. To force a "
             "linear layer whose sizes are multiples of 16, name it in layers."
         )
     elif plan.fp8_layers and not (compiled and fp8.is_native(plan.device)):
         here = "" if fp8.is_native(plan.device) else f", on a GPU that has it. On {plan.device.type} it is emulated"
-        notice(f"fp8 is faster than bf16 only with compile=True{here}.")
+        warn(f"fp8 is faster than bf16 only with compile=True{here}.")
 
 
 def strategy_for(name: str, plan: Plan, world: World) -> Strategy:
     if world.size == 1:
         if name != "auto":
-            notice(f"strategy={name} has only one process to work with. Start several with torchrun.")
+            warn(f"strategy={name} has only one process to work with. Start several with torchrun.")
         return Strategy(world)
     if name != "fsdp":
         return Replicated(world)
@@ -182,7 +182,7 @@ def train_mode(model: nn.Module, frozen: Iterable[nn.Module]) -> None:
         for module in norms:
             module.eval()
         if norms:
-            notice(
+            warn(
                 f"{len(norms)} frozen BatchNorm layers stay in eval mode, so that their statistics stand still. "
                 "To update those, call model.train() before fit."
             )

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from prectrain.audit import Auditor
 from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.modules import patched
-from prectrain.base.tensors import map_tensors, whole, widen
+from prectrain.base.tensors import map_tensors, upcast_half, whole
 from prectrain.base.torch_internals import function_mode_count
 from prectrain.graphs.selection import runner_for
 from prectrain.memory.measure import Meter
@@ -163,14 +163,12 @@ class Engine(Setup):
             self.auditor.before_step(step)
         if number >= self._survey_at:
             self._survey(number)
-            known = {
-                *self.known_parameters(),
-                *(param for root in self.plan.roots.values() for param in root.parameters()),
-            }
-            if not is_lazy and (strays := checks.stray_parameters(self.owner(), known)):
-                self.trial(step, self.plan, around=checks.refusing_gradients(strays))
-            roots, callbacks = [*self._roots(), *self.plan.roots.values()], self.owner().callbacks
-            self.saver.look_again(Places.of(roots, self.device, without=callbacks))  # they hear of each try
+            roots, trainer = [*self._roots(), *self.plan.roots.values()], self.owner()
+            places = Places.of(roots, self.device, without=trainer.callbacks)  # those hear of each try
+            trainable = {each for each in places.large if isinstance(each, nn.Parameter) and each.requires_grad}
+            if not is_lazy and (strays := trainable - self.known_parameters()):
+                self.trial(step, self.plan, around=checks.refusing_gradients(strays, trainer))
+            self.saver.look_again(places)
 
     def _survey(self, number: int) -> None:
         """Look for what the user's code has changed, after twice as many steps each time."""
@@ -260,7 +258,7 @@ class Engine(Setup):
     def scored(self, output: object, batch: object, taker: object) -> tuple[Any, ...]:
         """Return the arguments of `taker`, which is a loss or a metric."""
         scored = (output, *self.layout.targets(batch, taker))
-        return map_tensors(widen, scored) if self.plan.halves else scored
+        return map_tensors(upcast_half, scored) if self.plan.halves else scored
 
     @contextmanager
     def autocast(self, watch: Callable[[object], AbstractContextManager[object]]) -> Iterator[None]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from prectrain.base.errors import PrectrainError, user_line
-from prectrain.base.tensors import describe, widen
+from prectrain.base.tensors import describe, upcast_half
 from prectrain.base.torch_internals import own_tensors, version_of
 from prectrain.step.batch import LABELS, BatchSpec
 from prectrain.step.denominators import IGNORED, CountRules, Denominators
@@ -97,13 +97,13 @@ def _scalar(value: object, what: str) -> Tensor:
             "Return a tensor, without .item(), or a tuple or dict of tensors."
         )
     if value.dim() == 0:
-        return widen(value)
+        return upcast_half(value)
     if value.numel() != 1:
         raise PrectrainError(
             f"{what} at {user_line()} has shape {tuple(value.shape)}, but must be a scalar. "
             "Take its .mean(), or use reduction='mean'."
         )
-    return widen(value).reshape(())
+    return upcast_half(value).reshape(())
 
 
 class Weighting:

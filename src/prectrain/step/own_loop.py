@@ -10,11 +10,11 @@ from prectrain.step.savepoint import Places, Savepoint
 
 
 class OwnLoop:
-    """Weighs each batch as if the rest of its window were like the first, and corrects that at the step."""
+    """Weighs each batch as if the rest of its accumulation step were like the first, and corrects that at the step."""
 
     def __init__(self, accumulate: int) -> None:
         self.accumulate = accumulate
-        self._weights: dict[str, list[float]] = {}  # by optimizer, of the window so far
+        self._weights: dict[str, list[float]] = {}  # by optimizer, of the accumulation step so far
         self._calls: Counter[str] = Counter()
         self._correction = 1.0
         self.batch: object = None  # the last one moved, whose weight the next backward has
@@ -37,7 +37,7 @@ class OwnLoop:
         return before != self._members
 
     def share(self, name: str, weight: float | None) -> tuple[float, bool]:
-        """Return a batch's share of the gradient, and whether it ends its window. A sum has no `weight`."""
+        """Return a batch's share of the gradient, and whether it ends its accumulation step. A sum has no `weight`."""
         if weight is None:
             return 1.0, self._calls[name] + 1 == self.accumulate
         weights = self._weights.setdefault(name, [])
@@ -46,7 +46,7 @@ class OwnLoop:
         return weights[-1] / self._assumed(weights), self._calls[name] + 1 == self.accumulate
 
     def close(self, names: Sequence[str]) -> float | None:
-        """Count a call of `step`. If it ends a window, return the factor that corrects the gradients."""
+        """Count a call of `step`. If it ends an accumulation step, return the factor that corrects the gradients."""
         self._calls.update(names)
         if self._calls[names[0]] < self.accumulate:
             return None
@@ -59,7 +59,7 @@ class OwnLoop:
         return self._correction
 
     def correction(self, name: str) -> float:
-        """Return what `close` will, if the window has all its batches, and otherwise 1."""
+        """Return what `close` will, if the accumulation step has all its batches, and otherwise 1."""
         weights = self._weights[name] if name in self._weights else next(iter(self._weights.values()), [0.0])
         total = sum(weights)
         return self._assumed(weights) / total if total and len(weights) == self.accumulate else 1.0

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from prectrain.audit import Auditor, advice, input_fault
-from prectrain.base.errors import PrectrainError, notice
+from prectrain.base.errors import PrectrainError, warn
 from prectrain.base.memory import is_out_of_memory
 from prectrain.base.tensors import is_finite, named_tensors
 from prectrain.memory.planner import Planner
@@ -372,7 +372,7 @@ class Supervisor:
                 self.engine.auditor.warn_once(what, attempt.step)
         elif not self._bad_steps:
             self._bad_steps.append(attempt.number)
-            notice(f"{what}. Its gradients are finite. Look for a batch in which every label is ignored.")
+            warn(f"{what}. Its gradients are finite. Look for a batch in which every label is ignored.")
 
     def finish(self) -> None:
         """Check a whole run, which may have been too short for the limit on bad steps."""

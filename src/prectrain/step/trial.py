@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from prectrain.base.modules import dotted
-from prectrain.base.tensors import named_tensors, widen
+from prectrain.base.tensors import named_tensors, upcast_half
 from prectrain.base.torch_internals import TorchDispatchMode, no_torch_function, own_tensors, written_arguments
 from prectrain.base.variables import holds_state
 from prectrain.optim.weights import Weights
@@ -127,7 +127,7 @@ class Collector:
             upcast_grads(self.names)
 
     def _add_loss(self, loss: Tensor, share: float) -> None:
-        part = widen(loss.detach()) * share
+        part = upcast_half(loss.detach()) * share
         self.loss = part if self.loss is None else self.loss + part
 
     def has_gradients(self) -> bool:
@@ -138,11 +138,11 @@ class Collector:
         for (_, share), result in zip(step.micro_batches, results, strict=True):
             if not step.training and isinstance(result, Mapping) and isinstance(result.get("loss"), Tensor):
                 self._add_loss(result["loss"], share)
-        grads = {name: widen(self.grads.pop(name)) for name in list(self.grads)}
+        grads = {name: upcast_half(self.grads.pop(name)) for name in list(self.grads)}
         return Outcome(self.loss, grads, self.sandbox.buffers(), results, self.sandbox.written(), self.in_stages, peak)
 
     def current(self) -> dict[str, Tensor]:
-        return {name: widen(leaf.grad).clone() for leaf, name in self.names.items() if leaf.grad is not None}
+        return {name: upcast_half(leaf.grad).clone() for leaf, name in self.names.items() if leaf.grad is not None}
 
     def step(self, params: Iterable[Tensor]) -> None:
         self._is_pending, self._has_stepped = False, True
@@ -156,8 +156,8 @@ class Collector:
             return
         with no_torch_function():  # the policy's rules are on during a backward pass
             if self.keep:
-                grad = widen(self.keep(name, grad)) * unscale
-            self.grads[name] = widen(self.grads[name]) + grad if name in self.grads else grad
+                grad = upcast_half(self.keep(name, grad)) * unscale
+            self.grads[name] = upcast_half(self.grads[name]) + grad if name in self.grads else grad
 
 
 class _Watch(TorchDispatchMode):

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from prectrain.base.errors import PrectrainError, did_you_mean, user_line
-from prectrain.base.tensors import is_finite, widen
+from prectrain.base.tensors import is_finite, upcast_half
 from prectrain.base.torch_internals import accumulation_hooks
 from prectrain.optim.scale import FLOOR, LossScaler, highest_finite
 from prectrain.optim.schedules import Schedules
@@ -224,7 +224,7 @@ class Updater:
         """Return a copy of every gradient, in fp32 at least."""
         self.strategy.all_reduce()
         return {
-            param: widen(param.grad) * (correction(name) / self._carried)
+            param: upcast_half(param.grad) * (correction(name) / self._carried)
             for name, update in self.updates.items()
             for param in update.params
             if param.grad is not None
