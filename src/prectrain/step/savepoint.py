@@ -196,7 +196,7 @@ def reachable(roots: Iterable[object], without: Iterable[object] = (), through_c
         if isinstance(value, dict | Variables | list | tuple | deque):
             if len(value) <= _LONGEST:
                 waiting.extend(value.values() if isinstance(value, Mapping) else value)
-        elif isinstance(value, LazyModuleMixin) and value.has_uninitialized_params():
+        elif isinstance(value, LazyModuleMixin) and value.has_uninitialized_params():  # type: ignore[misc]
             continue  # taking a shape cannot be undone
         elif isinstance(value, Optimizer):  # its state changes only in an update
             waiting.append(value.param_groups)

@@ -76,7 +76,7 @@ class _Converted(Tensor):
         return self.view_of(self.source.read(keep))
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         with no_torch_function():  # the policy's rules are for the model's own calls
             if func.is_view and isinstance(base := args[0], cls):
