@@ -7,8 +7,10 @@ from toys import assert_same, classes, mlp, trainer_for
 
 from prectrain import PrectrainError
 
+UNSEEN = pytest.mark.xfail(torch.__version__ < "2.12", reason="this Dynamo keeps F.embedding from function modes")
 
-@pytest.mark.parametrize("compile", [False, {"backend": "aot_eager", "fullgraph": True}])
+
+@pytest.mark.parametrize("compile", [False, pytest.param({"backend": "aot_eager", "fullgraph": True}, marks=UNSEEN)])
 @pytest.mark.parametrize(("bad", "advice"), [(10, "Raise num_embeddings"), (-7, "integer overflow")])
 def test_a_later_bad_id_is_explained_on_the_cpu(bad, advice, compile):
     torch.compiler.reset()

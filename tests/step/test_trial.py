@@ -169,3 +169,17 @@ def test_a_weight_that_the_model_has_kept_still_gets_its_gradient():
     exact = try_out(trainer_for(model), classes([8])).grads["linear.bias"]
     found = try_out(trainer_for(model, "bf16-pure", optimizer=partial(torch.optim.SGD, lr=1)), classes([8]), "fp32")
     assert relative_error(found.grads["linear.bias"], exact) < 0.01
+
+
+def test_a_dict_with_methods_of_its_own_is_put_back():
+    class Registry(dict):
+        def get(self, name):
+            return self[name]
+
+    def forward(m, x):
+        m.registry["calls"] += 1
+        return m.body(x)
+
+    model = Net(forward, body=mlp(), registry=Registry(calls=0))
+    try_out(trainer_for(model), classes([4]))
+    assert model.registry == {"calls": 0}

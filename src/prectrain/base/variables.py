@@ -9,6 +9,7 @@ from collections import UserDict, UserList
 from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import is_dataclass
 from functools import cache, lru_cache, partial
+from pathlib import Path
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset
 
 _STATEFUL = (nn.Module, LRScheduler, SimpleNamespace, Namespace, UserDict, UserList)
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_STANDARD_LIBRARY, _PACKAGE_FOLDERS = sysconfig.get_path("stdlib"), {"site-packages", "dist-packages"}
 
 
 class Variables(MutableMapping[str, object]):
@@ -121,8 +122,9 @@ def _slots_of(kind: type) -> list[str]:
     return [name for name, member in members if isinstance(member, MemberDescriptorType)]
 
 
+@cache
 def _is_users(module: str) -> bool:
     if module.partition(".")[0] in ("prectrain", *sys.builtin_module_names):
         return False
     file = getattr(sys.modules.get(module), "__file__", None)
-    return not (file and file.startswith(_INSTALLED))
+    return not file or (not file.startswith(_STANDARD_LIBRARY) and _PACKAGE_FOLDERS.isdisjoint(Path(file).parts))

@@ -251,7 +251,7 @@ def _holds(container: Container, saved: Container | int) -> bool:
     if isinstance(saved, int):
         return len(container) == saved
     if isinstance(container, Mapping) and isinstance(saved, dict):
-        return len(container) == len(saved) and all(container.get(key, saved) is saved[key] for key in saved)
+        return len(container) == len(saved) and all(key in container and container[key] is saved[key] for key in saved)
     return len(container) == len(saved) and all(map(operator.is_, container, saved))
 
 
