@@ -1,8 +1,9 @@
 """Looking at modules and their tensors, and changing them for the length of a block."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,15 @@ _ABSENT = object()
 def dotted(*names: str) -> str:
     """Join the parts of a module's or a parameter's name. The model's own part is empty."""
     return ".".join(name for name in names if name)
+
+
+def named_parameters(modules: Mapping[str, nn.Module]) -> dict[str, Any]:
+    """Return the parameters of modules that are given by prefix. A tied one stands under each of its names."""
+    return {
+        name: param
+        for prefix, module in modules.items()
+        for name, param in module.named_parameters(prefix, remove_duplicate=False)
+    }
 
 
 def forward_of(module: nn.Module) -> object:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from prectrain.base.errors import PrectrainError, did_you_mean, warn
-from prectrain.base.modules import dotted
+from prectrain.base.modules import dotted, named_parameters
 from prectrain.base.tensors import Deferred, checksum, map_tensors, whole
 from prectrain.optim.formats import Storage, unpack
 from prectrain.parallel.strategy import Strategy
@@ -261,14 +261,6 @@ class Weights:
             name: self.strategy.spread(value.to(shards[name].device), shards[name]) if name in shards else value
             for name, value in self.set_aside.items()
         }
-
-
-def named_parameters(modules: Mapping[str, nn.Module]) -> dict[str, Any]:
-    return {
-        name: param
-        for prefix, module in modules.items()
-        for name, param in module.named_parameters(prefix, remove_duplicate=False)
-    }
 
 
 def _frozen_modules(plan: Plan) -> dict[str, nn.Module]:

@@ -21,7 +21,7 @@ from torch.optim.swa_utils import AveragedModel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from prectrain.base.errors import is_user_frame
-from prectrain.base.modules import extent, storage_of
+from prectrain.base.modules import extent, named_parameters, storage_of
 from prectrain.base.torch_internals import no_subclass_torch_function
 from prectrain.precision import originals
 from prectrain.precision.calls import Call, Run, op_name
@@ -245,11 +245,7 @@ class Teachers(RuleSet):
         """Return `plan`, saying of each upcast parameter that it is stored in fp32."""
         if not self.upcast:
             return plan
-        named = {
-            name: param
-            for prefix, root in plan.roots.items()
-            for name, param in root.named_parameters(prefix, remove_duplicate=False)
-        }
+        named = named_parameters(plan.roots)
         upcast = {named[name] for name in self.upcast if name in named}
         changed = {
             name: replace(entry, stored=torch.float32, why="updated by hand")

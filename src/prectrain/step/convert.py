@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from prectrain.base import torch_internals
 from prectrain.base.device import held_dtype, pack_rnn_weights
 from prectrain.base.errors import PrectrainError, warn
-from prectrain.base.modules import extent, overlapping, storage_of
+from prectrain.base.modules import extent, named_parameters, overlapping, storage_of
 from prectrain.base.tensors import is_castable
-from prectrain.optim.weights import LOSS, Weights, named_parameters
+from prectrain.optim.weights import LOSS, Weights
 from prectrain.parallel.replicated import Replicated
 from prectrain.parallel.strategy import Strategy
 from prectrain.parallel.world import World

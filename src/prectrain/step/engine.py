@@ -15,13 +15,12 @@ from torch.optim import Optimizer
 
 from prectrain.audit import Auditor
 from prectrain.base.errors import PrectrainError, user_line
-from prectrain.base.modules import patched
+from prectrain.base.modules import named_parameters, patched
 from prectrain.base.tensors import map_tensors, upcast_half, whole
 from prectrain.base.torch_internals import function_mode_count
 from prectrain.graphs.selection import runner_for
 from prectrain.memory.measure import Meter
 from prectrain.memory.planner import Planner
-from prectrain.optim.weights import named_parameters
 from prectrain.parallel.world import World
 from prectrain.passes.context import NOTHING
 from prectrain.passes.outcome import Outcome, Step

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from prectrain.base.errors import PrectrainError
+from prectrain.base.modules import named_parameters
 from prectrain.graphs.selection import check_graphs
 from prectrain.memory.errors import placing
 from prectrain.optim.modes import OptimizerModes
 from prectrain.optim.scale import LossScaler
 from prectrain.optim.schedules import Schedules
-from prectrain.optim.weights import LOSS, Weights, named_parameters
+from prectrain.optim.weights import LOSS, Weights
 from prectrain.parallel.world import World
 from prectrain.passes.context import PrecisionContext
 from prectrain.passes.settings import Settings

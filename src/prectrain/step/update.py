@@ -126,9 +126,8 @@ class Updater:
             norm, factor = self._measure(update, grads, correction / self._carried, wait)
             self.is_stepping = True  # only now, as until the ranks have met, another may run out of memory
             if not wait:
-                self.finite = finite = (
-                    torch.as_tensor(norm) < math.inf
-                ) & self.finite  # one kernel, where isfinite takes four
+                assert isinstance(norm, Tensor)
+                self.finite = finite = (norm < math.inf) & self.finite  # one kernel, where isfinite takes four
                 schedule = self._save_schedule(name)
                 undo = update.step(grads, factor, finite)
                 applied = Applied(name, norm, partial(self._roll_back, name, undo, schedule))
