@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import logging
 import random
 import re
@@ -369,6 +370,21 @@ def test_an_allocation_that_the_cpu_refuses_is_explained_and_other_errors_are_no
             trainer_for(nn.Linear(7, 3), memory=memory).fit(classes())
 
 
+def test_parts_that_fit_once_and_then_no_longer_give_way_to_smaller_ones():
+    model, batches = stack(depth=1), classes((16,))
+    fits = io.StringIO("yy")  # two passes of four rows. A trial would put a counter back, but not a stream
+
+    def check(_, args):
+        if len(args[0]) > 4 or (len(args[0]) == 4 and not fits.read(1)):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    tight = copy.deepcopy(model)
+    tight.register_forward_pre_hook(check)
+    trainer = trained(tight, batches, "auto")
+    assert trainer.plan.savings.micro_batches == 8
+    assert_same(trainer.model, plain_loop(model, batches, SGD), **CLOSE)
+
+
 # What the process may use.
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="other systems swap rather than kill")
@@ -391,12 +407,13 @@ def test_the_room_under_a_cgroups_limit_counts_its_cache_as_free(line, folder, f
 
 
 @linux
+@pytest.mark.apart  # what earlier tests have left on the heap would count as room
 def test_a_step_stays_within_what_the_host_has_and_leaves_no_limit_behind(monkeypatch):
     import resource
 
-    monkeypatch.setattr(limits, "available_memory", lambda: 2**28)
+    monkeypatch.setattr(limits, "available_memory", lambda: 6 * 2**26)
     before = resource.getrlimit(resource.RLIMIT_DATA)
     model = Net(lambda m, x: m.body(x) + torch.empty(len(x), 2**26, dtype=torch.uint8)[:, :1] * 0, body=nn.Linear(6, 3))
     trainer = trained(model, classes((64,)), "auto")
-    assert trainer.plan.savings.micro_batches >= 16 and resource.getrlimit(resource.RLIMIT_DATA) == before
+    assert trainer.plan.savings.micro_batches == 16 and resource.getrlimit(resource.RLIMIT_DATA) == before
     assert_same(trainer.model, plain_loop(model, classes((64,)), SGD), **CLOSE)

@@ -122,8 +122,8 @@ class Search:
     def compare_parts(self, savings: Savings) -> Savings | str | None:
         """Compare the examples of one micro-batch, or two at least, with their two halves.
 
-        Return `savings`, made right for a step that draws random numbers; or why the halves differ; or None if not
-        even two examples fit.
+        Return `savings`, made right for a step that draws random numbers; or why the halves differ; or None if that
+        many examples do not fit.
         """
         size = -(-self._examples() // savings.micro_batches)
         try:
@@ -136,10 +136,12 @@ class Search:
     def _split(self, parts: int, examples: int) -> Fit | None:
         if not (fit := self._surveyed_parts(parts)):
             return None
-        verdict = self.compare_parts(fit.savings)
+        verdict, size = self.compare_parts(fit.savings), -(-examples // parts)
+        if verdict is None and size > 2:  # these parts fit with nothing to spare, and smaller ones can be compared
+            return None
         if not isinstance(verdict, Savings):
             unchecked = "two examples do not fit at once, so nothing shows that the parts would give the same step"
-            raise DoesNotFit(verdict or unchecked, -(-examples // parts))
+            raise DoesNotFit(verdict or unchecked, size)
         return fit if verdict == fit.savings else self._measure(verdict)
 
     def _surveyed_parts(self, parts: int) -> Fit | None:
