@@ -51,14 +51,24 @@ def map_tensors(fn: Callable[[Tensor], Any], value: Any, other: Callable[[Any], 
     return _rebuild(value, changed) if changed else value
 
 
-def leaves(value: object) -> Iterator[object]:
-    """Yield everything in `value` that is no container, in the order of `map_tensors`."""
+def in_builtin_containers(value: object) -> object:
+    """Return `value` in tuples and dicts alone, for a file that a process without the user's classes will read."""
     parts = None if isinstance(value, Tensor) else _parts(value)
     if parts is None:
-        yield value
-        return
+        return value
+    plain = {key: in_builtin_containers(part) for key, part in parts.items()}
+    return tuple(plain.values()) if isinstance(value, tuple | list | deque) else plain
+
+
+def leaves(value: object) -> list[object]:
+    """Return everything in `value` that is no container, in the order of `map_tensors`."""
+    parts = None if isinstance(value, Tensor) else _parts(value)
+    if parts is None:
+        return [value]
+    found: list[object] = []
     for part in parts.values():
-        yield from leaves(part)
+        found += [part] if type(part) is Tensor else leaves(part)
+    return found
 
 
 def tensors_in(value: object) -> list[Tensor]:
