@@ -49,6 +49,31 @@ def test_fp32_equals_a_plain_loop_bit_for_bit(built, clip):
     assert_same(model, expected)
 
 
+@pytest.mark.parametrize("kind", [optim.Adam, optim.AdamW])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"amsgrad": True, "maximize": True}, {"lr": torch.tensor(0.01)}, {"fused": True}, {"foreach": False}],
+    ids=str,
+)
+@pytest.mark.parametrize("shared", [False, True])
+def test_fp32_adam_keeps_its_bits_and_its_options_whichever_way_it_is_called(kind, options, shared):
+    def made():
+        torch.manual_seed(0)
+        model = mlp(3, nn.Linear(16, 16), nn.Linear(16, 16))
+        if shared:
+            model[2].bias = nn.Parameter(model[1].bias.data)
+        return model, kind(model.parameters(), weight_decay=0.3, **options)
+
+    (model, optimizer), (expected, by_hand) = made(), made()
+    for x, y in classes() * 3:
+        by_hand.zero_grad()
+        F.cross_entropy(expected(x), y).backward()
+        by_hand.step()
+    trainer_for(model, optimizer=optimizer).fit(classes(), epochs=3)
+    assert_same(model, expected)
+    assert optimizer.param_groups[0]["foreach"] is options.get("foreach")
+
+
 @pytest.mark.parametrize("policy", POLICIES)
 def test_each_policy_computes_in_its_dtype_and_learns(policy):
     model = mlp()

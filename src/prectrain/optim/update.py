@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import Adam, AdamW, Optimizer
 
 from prectrain.base.errors import warn
 from prectrain.base.modules import overlapping
@@ -59,6 +59,7 @@ class Update:
         self.evaluates_again = True if self.needs_closure else None if self.takes_closure else False
         self.modes = Modes(optimizer, weights, opaque.decoded) if opaque and has_modes(optimizer) else None
         self._is_plain = False  # whether a step that is known to be finite is just a call of the optimizer's own
+        self._is_small_adam = False  # on a CPU, where Python's own time then counts
         self._kernels: list[bool] = []  # for each kind of weight, whether the kernel steps it
         self._shared: set[Tensor] = set()  # the weights that overlap in memory, which must take turns
 
@@ -80,7 +81,10 @@ class Update:
             for group in self.optimizer.param_groups
             for dtype in dict.fromkeys(param.dtype for param in group["params"] if param.requires_grad)
         ]
-        self._shared = {param for alike in overlapping(self.params) for param in alike} if plan.halves else set()
+        shared = {param for alike in overlapping(self.params) for param in alike}
+        self._shared = shared if plan.halves else set()
+        is_ordinary = len({p for p in self.params if type(p) is nn.Parameter and p.is_cpu} - shared) == len(self.params)
+        self._is_small_adam = type(self.optimizer) in (Adam, AdamW) and is_ordinary and size < SMALLEST_FUSED
         self._is_plain = not (encoded or any(self._kernels) or self.modes)
 
     def describe(self) -> str | None:
@@ -132,7 +136,14 @@ class Update:
         """Apply `grads` times `factor`, unless `finite` turns out false. Return what `take_back` will then need."""
         multiply_plain(grads, factor)
         if self._is_plain and finite is None and self.evaluates_again is False:
-            self.optimizer.step()
+            listed = list(filter(_may_take_foreach, self.optimizer.param_groups)) if self._is_small_adam else ()
+            for group in listed:
+                group["foreach"] = True
+            try:
+                self.optimizer.step()
+            finally:
+                for group in listed:
+                    group["foreach"] = None
             return None
         if self.modes:
             self.modes.train()
@@ -256,6 +267,12 @@ class Update:
         self.steps, self.seed = saved["steps"], saved["seed"]
         if self.modes:
             self.modes.load_state_dict(saved)
+
+
+def _may_take_foreach(group: Mapping[str, Any]) -> bool:
+    """On a CPU, Adam's foreach path makes the same calls in C++ as its default does in Python, to the same bits."""
+    is_unchosen = group["foreach"] is None and group["fused"] is None and not group["differentiable"]
+    return is_unchosen and Tensor not in map(type, (group["lr"], *group["betas"]))
 
 
 def options_of(group: Mapping[str, Any]) -> dict[str, Any]:

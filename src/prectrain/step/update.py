@@ -144,7 +144,8 @@ class Updater:
         return applied
 
     def _grads(self, name: str) -> Grads:
-        return {param: grad for param in self.updates[name].params if (grad := param.grad) is not None}
+        groups = self.updates[name].optimizer.param_groups
+        return {param: grad for group in groups for param in group["params"] if (grad := param.grad) is not None}
 
     def _all_reduced(self, name: str) -> Grads:
         self.strategy.all_reduce(before_step_of=name)
@@ -202,8 +203,9 @@ class Updater:
         schedule.restore()
 
     def drop(self, name: str) -> None:
-        for param in self.updates[name].params:
-            param.grad = None
+        for group in self.updates[name].optimizer.param_groups:
+            for param in group["params"]:
+                param.grad = None
         self._losses.pop(name, None)
 
     def discard(self) -> None:
