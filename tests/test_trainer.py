@@ -307,6 +307,22 @@ def test_lazy_modules(policy):
     assert model[0].weight.dtype == COMPUTE[policy]
 
 
+@pytest.mark.parametrize("policy", ["bf16-amp", "fp16-pure"])
+def test_lazy_modules_that_a_checkpoint_has_shaped_go_on_exactly(policy, tmp_path):
+    def lazy():
+        torch.manual_seed(0)
+        return trainer_for(nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.Linear(8, 3)), policy)
+
+    whole = lazy()
+    whole.fit(classes(), max_steps=6)
+    first = lazy()
+    first.fit(classes(), max_steps=3)  # the next step is a checked one
+    first.save(tmp_path / "a.pt")
+    second = lazy()
+    second.fit(classes(), max_steps=6, resume=tmp_path / "a.pt")
+    assert_same(second.model, whole.model)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

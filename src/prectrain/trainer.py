@@ -144,7 +144,7 @@ class Trainer:
             if (loss := objective.own_loss(output)) is None:
                 raise objective.no_loss(output)
             return loss
-        if objective.is_stock_loss(loss_fn):
+        if not isinstance(output, Tensor) and objective.is_stock_loss(loss_fn):
             output = objective.prediction(output)
         with self._engine.context.computing_in(torch.float32):
             return call_checked(loss_fn, *self._engine.scored(output, batch, loss_fn))
@@ -277,7 +277,7 @@ class Trainer:
             return evaluation.evaluate(self, engine, self._run.metrics, loader)
 
     def predict(self, batches: Iterable[Any]) -> list[Any]:
-        """Return the output for each batch, on the CPU, with half precision widened."""
+        """Return the output for each batch, on the CPU, with half precision upcast."""
         _before_inference(self, batches)
         return evaluation.predict(self, self._engine, batches)
 

@@ -132,6 +132,21 @@ def test_a_gan_whose_second_update_overflows_applies_each_update_once():
     assert_same(run("fp16-amp"), run("fp32"), rtol=0.01, atol=0.01)
 
 
+def test_a_step_that_a_doubled_scale_spoils_changes_once_what_few_steps_change(monkeypatch):
+    class Sometimes(Trainer):
+        def train_step(self, batch):
+            if self.global_step in (2, 6):  # before the third step and the seventh
+                self.seen.append(self.global_step)
+            self.backward(self.model(batch).float().mean() * 0.75)
+            self.step()
+
+    monkeypatch.setattr(scale, "GROWTH_INTERVAL", 6)
+    trainer = Sometimes(nn.Linear(1, 1), None, SGD, PrecisionPolicy("fp16-amp", audit="off"), "cpu")
+    trainer.seen = []
+    (row,) = trainer.fit([torch.ones(1, 1)] * 8)
+    assert (trainer.seen, row["loss_scale"], row["skipped_steps"]) == ([2, 6], scale.START, 0)
+
+
 def test_the_scale_grows_after_a_run_of_finite_steps():
     scaler = scale.LossScaler(enabled=True)
     scaler.set(0.0)

@@ -1,7 +1,7 @@
 """Checking that a Trainer is set up as it seems: alike on all ranks, and with nothing changed behind its back."""
 
 import gc
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -60,10 +60,21 @@ def check_model(model: nn.Module, known: set[Tensor]) -> None:
         raise PrectrainError("trainer.model is not the model that this Trainer's optimizer holds. Make a new Trainer.")
 
 
+def trainable(roots: Iterable[object], trainer: Any) -> set[Tensor]:
+    """Return the parameters that `roots` and their code reach, but not those of a fixed network in eval mode."""
+    found = list(reachable(roots, trainer.callbacks, through_code=True))
+    fixed = (each.parameters(recurse=False) for each in found if isinstance(each, nn.Module) and not each.training)
+    return {each for each in found if isinstance(each, nn.Parameter) and each.requires_grad}.difference(*fixed)
+
+
 @contextmanager
 def refusing_gradients(strays: Collection[Tensor], trainer: Any) -> Iterator[None]:
-    """Raise if a trial in the block leaves a gradient in one of `strays`, and no optimizer at all would apply it."""
     yield
+    refuse_gradients(strays, trainer)
+
+
+def refuse_gradients(strays: Collection[Tensor], trainer: Any) -> None:
+    """Raise if one of `strays` has a gradient that no optimizer at all would apply."""
     if unused := [param for param in strays if param.grad is not None and param.grad.any()]:
         optimizers = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
         held = {param for each in optimizers for group in each.param_groups for param in group["params"]}
@@ -71,7 +82,7 @@ def refusing_gradients(strays: Collection[Tensor], trainer: Any) -> Iterator[Non
             raise PrectrainError(
                 f"A parameter in {_place_of(unheld[0], trainer)} gets a gradient, but no optimizer holds it, so it "
                 "would never train. Make it a part of the model, as with nn.ModuleDict or nn.ModuleList. If it is "
-                "not meant to train, pass its module in frozen=, or call requires_grad_(False) on it."
+                "not meant to train, pass its module in frozen=, or call eval() or requires_grad_(False) on it."
             )
 
 
@@ -81,7 +92,7 @@ def _place_of(param: Tensor, trainer: Any) -> str:
         for name, value in vars(owner).items():
             if any(each is param for each in reachable([value], without=owners.values())):
                 return f"{prefix}.{name}"
-    return "loss_fn"
+    return "the loss, a closure or a global variable"
 
 
 def explain_arrays(error: Exception, batch: object) -> None:

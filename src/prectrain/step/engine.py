@@ -94,6 +94,8 @@ class Engine(Setup):
         self.weights.swap_back()
         self.optimizer_modes.train()
         self.memory.prepare(step)
+        if self.scaler.is_untested:  # so this step may well be taken again
+            self._survey_at = 0
         if attempt.number >= self._survey_at or self.runner.unverified or self.auditor.is_due:
             self._check(attempt.number, step)
         self.supervisor.take(attempt)
@@ -164,8 +166,7 @@ class Engine(Setup):
             self._survey(number)
             roots, trainer = [*self._roots(), *self.plan.roots.values()], self.owner()
             places = Places.of(roots, self.device, without=trainer.callbacks)  # those hear of each try
-            trainable = {each for each in places.large if isinstance(each, nn.Parameter) and each.requires_grad}
-            if not is_lazy and (strays := trainable - self.known_parameters()):
+            if not is_lazy and (strays := self._strays()):
                 self.trial(step, self.plan, around=checks.refusing_gradients(strays, trainer))
             self.saver.look_again(places)
 
@@ -178,6 +179,9 @@ class Engine(Setup):
     def _note_addition(self, owner: nn.Module, name: str, value: object) -> None:
         if self._place is None and not self.strategy.shards:  # a pass may make a module only to call it
             self._survey_at = 0
+
+    def _strays(self) -> set[Tensor]:
+        return checks.trainable([*self._roots(), *self.plan.roots.values()], self.owner()) - self.known_parameters()
 
     def _roots(self) -> list[object]:
         """What holds the state of the user's code, besides the modules."""
@@ -278,6 +282,8 @@ class Engine(Setup):
             if own.steps + 1 >= self._survey_at or (own.sees_new_members() and not self.strategy.shards):
                 self._survey(own.steps + 1)
                 own.follow(self.weights.modules.values())
+                checks.refuse_gradients(own.strays - self.known_parameters(), self.owner())
+                own.strays = {each for each in self._strays() if each.grad is None}
             own.start = (Savepoint(own.buffers),) if self.plan.halves else ()
 
     def backward(self, loss: object, optimizer: Optimizer | str | None, retain: bool, weigh: Weigh) -> None:

@@ -20,6 +20,7 @@ class OwnLoop:
         self.batch: object = None  # the last one moved, whose weight the next backward has
         self.loss: Tensor | None = None  # of the last backward
         self.steps = 0
+        self.strays: set[Tensor] = set()  # parameters of no optimizer, which had no gradient at the last look
         self.buffers = Places()  # the small ones, into which a step that is skipped must not leave NaN
         self.start: Sequence[Savepoint] | None = None  # of those, once a step has begun
         self._tables: list[dict[str, object]] = []  # the parameters and the children of each module

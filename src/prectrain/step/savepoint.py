@@ -203,6 +203,8 @@ def reachable(roots: Iterable[object], without: Iterable[object] = (), through_c
         else:
             waiting.extend(attributes_of(value).values())
             waiting.extend(used_by_code_of(value) if through_code else ())
+            if isinstance(value, LazyModuleMixin):  # a checkpoint has shaped it, and its first call changes its class
+                waiting.append(Variables({"__class__": (value, "__class__")}))
 
 
 def _is_writable(tensor: Tensor) -> bool:
