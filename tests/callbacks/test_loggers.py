@@ -52,6 +52,16 @@ def test_resuming_into_another_runs_log_keeps_that(tmp_path):
     assert [json.loads(line)["step"] for line in path.read_text().splitlines()] == [4, 8]
 
 
+def test_another_runs_log_is_kept_however_little_it_is_ahead(tmp_path):
+    path = tmp_path / "b" / "metrics.jsonl"
+    make(JsonLines(path)).fit(BATCHES[::-1], epochs=2)
+    before = path.read_text()
+    make(Checkpoint(tmp_path / "a")).fit(BATCHES)
+    make(JsonLines(path)).fit(BATCHES, epochs=2, resume=tmp_path / "a" / "last.pt")
+    assert (tmp_path / "b" / "previous-1" / "metrics.jsonl").read_text() == before
+    assert [json.loads(line)["step"] for line in path.read_text().splitlines()] == [8]
+
+
 def test_a_fresh_run_keeps_what_the_file_held(tmp_path):
     path = tmp_path / "metrics.jsonl"
     path.write_text('{"step": 70}\n{"step": 8')

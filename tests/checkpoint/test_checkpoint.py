@@ -333,3 +333,21 @@ def test_a_base_with_the_same_values_in_another_order_is_another_base(tmp_path):
     trainer.model[0].weight.copy_(trainer.model[0].weight.flip(0))
     with pytest.raises(PrectrainError, match="not those that it was trained with"):
         trainer.load(tmp_path / "a.pt")
+
+
+@pytest.mark.parametrize("val_every", [None, 5])
+def test_a_stream_that_reshuffles_long_after_validation_drew_resumes_exactly(val_every, tmp_path):
+    class Shards:
+        def __iter__(self):
+            for seed in range(3):
+                shard = classes(seed=seed)
+                yield from (shard[index] for index in torch.randperm(4))
+
+    def run(**options):
+        torch.manual_seed(0)
+        trainer = trainer_for(mlp(), callbacks=[] if options else [Checkpoint(tmp_path, every=9)])
+        val = DataLoader(classes(), None)  # which draws a seed
+        trainer.fit(Shards(), val, val_every=val_every, epochs=1, **options)
+        return trainer.model
+
+    assert_same(run(), run(resume=tmp_path / "step-9.pt"))

@@ -6,6 +6,7 @@ import random
 import resource
 import signal
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from toys import assert_same, classes, mlp, plain_loop, trainer_for
 from prectrain import Callback, PrectrainError, Trainer
 from prectrain.callbacks import EMA, Checkpoint, JsonLines
 from prectrain.callbacks.checkpoint import Metadata
+from prectrain.checkpoint.file import Pickled
 
 COSINE, PLATEAU = lr_scheduler.CosineAnnealingLR, lr_scheduler.ReduceLROnPlateau
 FAST, SLOW = (partial(lr_scheduler.ExponentialLR, gamma=gamma) for gamma in (0.5, 0.9))
@@ -213,16 +215,23 @@ def test_metadata_is_read_without_a_model(tmp_path):
     assert facts.values == {"classes": ["cat", "dog"], "note": 2}
 
 
-def test_a_save_calls_no_python_for_each_row_of_the_history(tmp_path):
+def test_a_save_does_no_work_for_the_rows_of_the_history_that_it_has_seen(tmp_path):
     trainer, calls = make(), []
     trainer.fit(classes())
-    for rows in (1, 1, 1000):
+    trainer.save(tmp_path / "a.pt")
+    for rows in (1, 1000, 1000):
         trainer.history[:] = [dict(trainer.history[0], step=n) for n in range(rows)]
         with cProfile.Profile() as profile:
             trainer.save(tmp_path / "a.pt")
         calls.append(sum(entry.callcount for entry in profile.getstats()))
         assert torch.load(tmp_path / "a.pt")["history"] == trainer.history
-    assert calls[2] < calls[1] + 100
+    assert calls[2] < calls[0] + 100
+    trainer.history[3]["note"] = 1.0
+    with mock.patch.object(Pickled, "of", wraps=Pickled.of) as pickling:
+        trainer.save(tmp_path / "a.pt")
+    assert sum(len(call.args[0]) for call in pickling.call_args_list) < 300  # only the block that has changed
+    for weights_only in (True, False):
+        assert torch.load(tmp_path / "a.pt", weights_only=weights_only)["history"] == trainer.history
     trainer.history[-1]["mine"] = np.float32(0.5)
     trainer.save(tmp_path / "a.pt")
     assert torch.load(tmp_path / "a.pt")["history"][-1]["mine"] == 0.5

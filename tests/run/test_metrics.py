@@ -170,3 +170,15 @@ def test_a_function_need_only_have_a_value_on_the_whole_set():
     for batches in ([zeros], [zeros, zeros]):
         with pytest.raises(ZeroDivisionError):
             trainer.evaluate(batches)
+    trainer.metrics = {"first": lambda out, y: y[y > 0][0]}
+    assert trainer.evaluate([zeros, mixed])["first"] == 1
+
+
+@pytest.mark.parametrize("share", [lambda count: 1 / count.item(), lambda count: count.float().pow(-1)])
+def test_a_loss_may_multiply_by_the_reciprocal_of_its_count(share):
+    def loss(out, y):
+        return 0.3 * (out[:, 0] * y).sum() * share((y > 0).sum())
+
+    model, (x, _), y = mlp(), classes([8])[0], torch.tensor([0, 0, 0, 1, 1, 1, 1, 1])
+    scores = trainer_for(model, loss=loss).evaluate(list(zip(x.split(4), y.split(4), strict=True)))
+    assert scores["loss"] == pytest.approx(loss(model(x), y).item())

@@ -1,18 +1,21 @@
 """A resume restores what training has changed outside any state_dict."""
 
 import copy
+import enum
+import itertools
 import random
 import sys
-from collections import UserDict, defaultdict, deque
+from collections import UserDict, defaultdict, deque, namedtuple
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from toys import Net, assert_same, classes, mlp, precise_state, trainer_for
 
-from prectrain import PrectrainError, Trainer
+from prectrain import Callback, PrectrainError, Trainer
 from prectrain.callbacks import Checkpoint
 
 
@@ -139,3 +142,135 @@ def test_what_is_no_running_value_is_left_alone(tmp_path):
     trainer.graph = torch.sparse_coo_tensor([[0], [0]], [1.0], (10**6, 10**6), check_invariants=True)
     trainer.save(tmp_path / "a.pt")
     assert (tmp_path / "a.pt").stat().st_size < 100_000
+
+
+TEMPERATURE = 1.0
+Mean = namedtuple("Mean", "total count")
+Phase = enum.Enum("Phase", "WARM MAIN")
+
+
+class AtStep(Callback):
+    def __init__(self, action):
+        self.action = action
+
+    def on_step_end(self, trainer, logs):
+        if trainer.global_step == 2:
+            self.action(trainer)
+
+
+def a_global(model):
+    def loss(out, y):
+        global TEMPERATURE
+        TEMPERATURE *= 0.9
+        return F.cross_entropy(out / TEMPERATURE, y)
+
+    globals()["TEMPERATURE"] = 1.0
+    return {"loss": loss}
+
+
+def a_closure_and_a_default(model):
+    mean, phase = Mean(1.0, 1), Phase.WARM
+
+    def loss(out, y, calls=[0]):  # noqa: B006
+        nonlocal mean, phase
+        calls[0] += 1
+        value = F.cross_entropy(out, y)
+        mean, phase = Mean(mean.total + value.item(), mean.count + 1), Phase.MAIN if calls[0] == 2 else phase
+        return value * calls[0] * phase.value * mean.count / mean.total
+
+    return {"loss": loss}
+
+
+def a_teacher_and_a_class_attribute(model):
+    teacher = nn.Linear(6, 16).requires_grad_(False)
+
+    class Distilling(Trainer):
+        calls = 0
+
+        def compute_loss(self, batch):
+            Distilling.calls += 1
+            teacher.weight.lerp_(model[0].weight.detach().float(), 0.3)
+            return super().compute_loss(batch) + F.mse_loss(model[0](batch[0]), teacher(batch[0])) * self.calls
+
+    return {"kind": Distilling}
+
+
+def a_hook_and_a_schedule(model):
+    state = {"scale": 1.0}
+    model[0].register_forward_hook(lambda module, args, out: out * state["scale"])
+    return {"callbacks": [AtStep(lambda _: state.update(scale=0.5))]}
+
+
+def a_hidden_state(model):
+    def carrying(module, x):
+        x = x if module.hidden is None else x + module.hidden
+        module.hidden = x.detach() / 2
+        return x
+
+    model.insert(1, Net(carrying, hidden=None))
+    return {}
+
+
+def switches(model):
+    def switch(trainer):
+        trainer.clip_norm, trainer.accumulate = 0.01, 2
+        model[0].requires_grad_()
+        model[1].eval()
+
+    model[0].requires_grad_(False)
+    return {"callbacks": [AtStep(switch)]}
+
+
+SETUPS = [a_global, a_closure_and_a_default, a_teacher_and_a_class_attribute, a_hook_and_a_schedule, a_hidden_state]
+
+
+@pytest.mark.parametrize(
+    ("setup", "policy"), [*((each, "fp32") for each in SETUPS), (switches, "fp32"), (switches, "bf16-pure")]
+)
+def test_what_only_code_reaches_is_restored(setup, policy, tmp_path):
+    def run(steps, folder):
+        torch.manual_seed(0)
+        model = mlp(3, nn.BatchNorm1d(16))
+        trainer = trainer_for(model, policy, **setup(model))
+        trainer.callbacks.append(Checkpoint(tmp_path / folder))
+        trainer.fit(classes(), max_steps=steps, resume="auto")
+        return precise_state(trainer)
+
+    run(3, "stopped"), run(4, "stopped")
+    assert_same(run(6, "stopped"), run(6, "whole"))
+
+
+def test_a_log_in_a_closure_is_neither_saved_nor_replaced(tmp_path):
+    def run(epochs):
+        labels, latest = [], {}
+
+        def loss(out, y):
+            labels.append(y)
+            latest["out"] = out.detach()
+            return F.cross_entropy(out, y)
+
+        trainer_for(mlp(), loss=loss, callbacks=[Checkpoint(tmp_path)]).fit(classes(), epochs=epochs, resume="auto")
+        return len(labels)
+
+    assert (run(1), run(2)) == (4, 4)
+    assert torch.load(tmp_path / "last.pt")["running_values"]["ranks"] == [{}]
+
+
+def test_a_loop_of_ones_own_saves_only_what_it_changed(tmp_path):
+    trainer = make()
+    trainer.token = "a secret"
+    for batch in classes():
+        with trainer.autocast():
+            trainer.train_step(batch)
+    trainer.save(tmp_path / "a.pt")
+    resumed = make()
+    resumed.load(tmp_path / "a.pt")
+    assert resumed.calls == 4 and b"a secret" not in (tmp_path / "a.pt").read_bytes()
+
+
+def test_an_iterator_is_named_as_not_restored(tmp_path, caplog):
+    trainer = make()
+    trainer.unlabelled = itertools.cycle(classes())
+    trainer.save(tmp_path / "a.pt")
+    trainer.load(tmp_path / "a.pt")
+    assert "trainer.unlabelled is an iterator" in caplog.text

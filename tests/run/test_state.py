@@ -262,3 +262,23 @@ def test_a_callback_that_is_added_in_mid_run_is_called(tmp_path):
 
     trainer_for(mlp(), callbacks=[Add()]).fit(classes())
     assert [json.loads(line)["step"] for line in (tmp_path / "log").read_text().splitlines()] == [2, 3, 4, 4]
+
+
+@pytest.mark.parametrize("way", ["closure", "hook", "own loop"])
+def test_a_head_that_only_code_reaches_is_refused_unless_it_is_in_eval_mode(way):
+    def train(head):
+        model = mlp()
+        if way == "hook":
+            model.register_forward_hook(lambda module, args, out: head(out))
+        loss = None if way == "hook" else lambda out, y: nn.functional.cross_entropy(head(out), y)
+        trainer = trainer_for(model, loss=loss)
+        if way != "own loop":
+            return trainer.fit(classes())[-1]["step"]
+        for batch in classes():
+            with trainer.autocast():
+                trainer.train_step(batch)
+        return trainer.global_step
+
+    with pytest.raises(PrectrainError, match="no optimizer holds it"):
+        train(nn.Linear(3, 3))
+    assert train(nn.Linear(3, 3).eval()) == 4

@@ -116,8 +116,11 @@ class JsonLines(Logger):
         lines, ahead = self.path.read_bytes().splitlines(keepends=True) if self.path.is_file() else [], []
         while lines and resumed and _is_ahead(lines[-1], trainer):
             ahead.append(lines.pop())
-        if sum(b'"history"' in line for line in ahead) > 1:  # a crash or a stop leaves one, which is written again
+        is_own = not trainer.history or any(_holds(line, trainer.history[0]) for line in lines)
+        # A crash or a stop leaves at most one row ahead, which is written again.
+        if ahead and not (is_own and sum(b'"history"' in line for line in ahead) < 2):
             move_aside([self.path], f"the run goes on from step {trainer.global_step}, and there was a longer log")
+            lines = lines if is_own else []
             self.path.write_bytes(b"".join(lines))
         with self.path.open("ab") as file:
             file.truncate(sum(map(len, lines)))
@@ -131,6 +134,15 @@ class JsonLines(Logger):
             if (written := file.write(line.encode()) or 0) < len(line):
                 file.truncate(file.tell() - written)
                 raise OSError("there is no room for a whole line")
+
+
+def _holds(line: bytes, row: Mapping[str, float]) -> bool:
+    """Whether `line` logs this row of the history, which a callback may have added to since."""
+    try:
+        logged = json.loads(line)
+        return logged.pop("event") == "history" and all(row[key] == logged[key] for key in logged if logged[key])
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return False
 
 
 def _is_ahead(line: bytes, trainer: Trainer) -> bool:

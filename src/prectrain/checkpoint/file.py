@@ -3,12 +3,13 @@
 import io
 import pickle
 import shutil
+import sys
 import uuid
 import zipfile
 from collections.abc import Callable, Mapping
 from glob import escape
 from pathlib import Path
-from typing import Any, BinaryIO, NoReturn
+from typing import Any, BinaryIO, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from prectrain.checkpoint.migrations import VERSION, migrated
 
 FORMAT = "prectrain"
 INSIDE = "checkpoint.pt"  # the file of a checkpoint that is a folder of its own
+_BLOCK = 256  # rows
 
 
 class UnreadableFile(PrectrainError):
@@ -32,18 +34,16 @@ class UnreadableFile(PrectrainError):
 # Writing.
 
 
-class Pickled:
-    """A top-level value of a checkpoint that is already pickled, and that no Python code has to walk.
+class Pickled(NamedTuple):
+    """A top-level value of a checkpoint that is already pickled, and that no Python code has to walk."""
 
-    The history grows with the run. torch's pickler and its safety check would call Python for each of its numbers.
-    """
+    opcodes: bytes
 
-    def __init__(self, value: object) -> None:
+    @classmethod
+    def of(cls, value: object) -> "Pickled":
         buffer = io.BytesIO()
-        pickler = _BuiltinPickler(buffer, DEFAULT_PROTOCOL)
-        pickler.fast = True  # no memo, whose indices would clash with those of the pickle around this one
-        pickler.dump(value)
-        self.opcodes = buffer.getvalue()[2:-1]  # without PROTO and STOP
+        _BuiltinPickler(buffer, DEFAULT_PROTOCOL).dump(value)
+        return cls(buffer.getvalue()[2:-1])  # without PROTO and STOP
 
 
 class _BuiltinPickler(pickle.Pickler):
@@ -51,11 +51,26 @@ class _BuiltinPickler(pickle.Pickler):
         raise pickle.PicklingError(type(value).__name__)
 
 
-def pickled_if_builtin(value: object) -> object:
-    try:
-        return Pickled(value)
-    except pickle.PicklingError:
-        return value
+class RowPickler:
+    """Pickles the history, which grows with the run, in blocks. One that is as it was is not pickled again."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[int, tuple[list[dict[str, float]], bytes]] = {}  # by first row: a copy, and its opcodes
+
+    def pickled(self, rows: list[dict[str, float]]) -> object:
+        """Return `rows` as they are if they hold anything but Python's own types."""
+        try:
+            blocks = [self._block(start, rows[start : start + _BLOCK]) for start in range(0, len(rows), _BLOCK)]
+        except (pickle.PicklingError, TypeError):
+            return rows
+        return Pickled(b"".join([pickle.EMPTY_LIST, *blocks]))
+
+    def _block(self, start: int, rows: list[dict[str, float]]) -> bytes:
+        if start not in self._blocks or self._blocks[start][0] != rows:
+            copies = [{sys.intern(key): value for key, value in row.items()} for row in rows]  # each key stands once
+            items = Pickled.of(copies).opcodes.removeprefix(pickle.EMPTY_LIST)  # which append to the list before them
+            self._blocks[start] = copies, items
+        return self._blocks[start][1]
 
 
 def write(state: Mapping[str, Any], path: Path) -> None:
@@ -100,7 +115,8 @@ def _stream(state: Mapping[str, Any], file: BinaryIO) -> None:
         def write_record(self, name: str, data: Any, size: int) -> None:
             if name == "data.pkl":
                 _check_safe(data)
-                items = [Pickled(key).opcodes + value.opcodes + pickle.SETITEM for key, value in ready.items()]
+                # They come last, so that their memo indices may be any that the rest has used.
+                items = [Pickled.of(key).opcodes + value.opcodes + pickle.SETITEM for key, value in ready.items()]
                 data = b"".join([data.removesuffix(pickle.STOP), *items, pickle.STOP])
                 size = len(data)
             elif isinstance(data, torch.UntypedStorage) and size and data.data_ptr() in makers:

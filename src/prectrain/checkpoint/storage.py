@@ -11,7 +11,6 @@ from prectrain.parallel.world import World
 def write(state: dict[str, Any], path: Path, strategy: Strategy, in_shards: bool | None) -> None:
     """Without `in_shards`, the name decides: one with a suffix is a single file, and one without a folder."""
     world = strategy.world
-    state = state | {"history": file.pickled_if_builtin(state["history"])}
     if not strategy.shards:
         world.on_main(lambda: file.write(state, path))
         return

@@ -102,6 +102,8 @@ class LossWeights:
 
 def own_loop_watch(steps: Steps, engine: Engine, batch: object) -> AbstractContextManager[object]:
     """Return a context for a forward pass in the user's loop. No trial can repeat that, so it is watched itself."""
+    if not steps._run.global_step:
+        steps._run.running_values.begin_own_loop(engine)
     weighting = engine.weighting
     if weighting.watch is None and engine.settings.accumulate > 1 and LossWeights(steps, engine).measures:
         is_plain = not weighting.learned.has_begun and has_one_label_per_example(batch)

@@ -136,7 +136,8 @@ class ResumableLoader:
         self.in_place = False  # whether the source stands at that position already
         # A stream may reshuffle at any point, from a generator that dropout draws on too.
         self._may_reshuffle = not (is_indexed(source) or self.stateful or isinstance(source, list | tuple))
-        self._after_fetch: torch.Tensor | None = None
+        self._after_draws = b""  # torch's generator as the stream last left it, if that is known
+        self._has_drawn = False  # whether anything has in this epoch. Until then, one look at the generator will do.
         self._mark: tuple[dict[str, Any], dict[str, Any] | None] | None = None
         self.split = Split(source, world, self.generators, rank_data, name, self._start) if world.size > 1 else None
         self.sharded = self.split.loader if self.split else source  # what this rank reads
@@ -192,7 +193,7 @@ class ResumableLoader:
         resumed, has_state = position.generators is not None, self.stateful and position.loader is not None
         if position.taken and self._on_any_rank(position.data.has_other_size(self.source)):
             return False
-        self.number = epoch
+        self.number, self._after_draws, self._has_drawn = epoch, b"", False
         if resumed and (position.exhausted or not position.taken):
             self._restore_between_epochs(position, has_state, device)
         if not position.taken:
@@ -200,6 +201,7 @@ class ResumableLoader:
             position.starts = [start]
             self._set_epoch(epoch)
             self._iterator, self._begun = self._begun or iter(self), None
+            self._after_draws = torch.get_rng_state().numpy().tobytes()
         elif not position.exhausted:
             with preserved_randomness(device):
                 own = self.generator_states()
@@ -326,12 +328,15 @@ class ResumableLoader:
         self._before_peek = None
         if not self._may_reshuffle or len(position.draws) == _MOST_DRAWS:
             return list(islice(self._iterator, count))
-        before, previous = torch.get_rng_state(), self._after_fetch
+        before = torch.get_rng_state()
         batches = list(islice(self._iterator, count))
-        self._after_fetch = torch.get_rng_state()
-        # A replay comes to the same numbers by itself, unless something else has drawn since the last fetch.
-        if not before.equal(self._after_fetch) and (previous is None or not before.equal(previous)):
-            position.draws[position.taken] = before
+        # Fast-forwarding comes to the same numbers by itself, unless something else has drawn since the stream did.
+        is_in_sync = (state := before.numpy().tobytes()) == self._after_draws
+        self._has_drawn |= not is_in_sync
+        if self._has_drawn and (after := torch.get_rng_state().numpy().tobytes()) != state:
+            self._after_draws = after
+            if not is_in_sync:
+                position.draws[position.taken] = before
         return batches
 
     def close(self) -> None:

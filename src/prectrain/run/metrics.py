@@ -162,7 +162,7 @@ class _Function:
     def call(self, batch: _Batch) -> dict[str, Any]:
         try:
             return self._numbers(call_checked(self.function, *batch.arguments), batch.examples)
-        except (ValueError, ZeroDivisionError):  # an AUC has no value on a batch of one class, but has on the whole set
+        except (ValueError, ZeroDivisionError, IndexError):  # an AUC has no value on a batch of one class
             if self._pooling is not None:
                 raise
             return {}

@@ -58,6 +58,7 @@ def save(
             raise PrectrainError(
                 f"{name!r} is not finite, so nothing was written to {path}, and any checkpoint there is intact."
             )
+        state["history"] = run.row_pickler.pickled(run.history)
         storage.write(state, path, engine.strategy, sharded)
     for saver in _savers(callbacks):
         saver.saved_to(path)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from prectrain.base.randomness import random_state, set_random_state
 from prectrain.base.tensors import copied
+from prectrain.checkpoint.file import RowPickler
 from prectrain.parallel.world import World
 from prectrain.run.averages import Averages
 from prectrain.run.callback import Callback
@@ -19,11 +20,12 @@ from prectrain.run.running_values import RunningValues
 
 
 class Steps(Protocol):
-    """The Trainer, as a run sees it: the public names that subclasses override."""
+    """The Trainer, as a run sees it: above all the methods that subclasses override."""
 
     model: nn.Module
     callbacks: list[Callback]
     metrics: dict[str, Any]
+    _run: "RunState"
 
     def to_device(self, batch: object) -> Any: ...
     def batch_weight(self, batch: object) -> float: ...
@@ -58,6 +60,7 @@ class RunState:
 
     # These are not saved.
     total_steps: int | None = None
+    row_pickler: RowPickler = field(default_factory=RowPickler)
     should_stop: bool = False
     metrics: Metrics = field(default_factory=Metrics)  # of the evaluation in progress
     loads: int = 0  # checkpoints loaded, by which the loop sees a rollback

@@ -21,6 +21,7 @@ IGNORED = -100  # torch's and Hugging Face's default
 
 _DIVISIONS = ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__")
 _RECIPROCALS = ("reciprocal", "__rdiv__", "__rtruediv__")
+_PRODUCTS = ("mul", "mul_", "__mul__", "__rmul__")
 _COUNTS = ("sum", "mean", "count_nonzero")
 _GUARDS = ("clamp", "clamp_", "clamp_min", "clamp_min_", "clip", "max", "maximum", "to", "float", "double", "type_as")
 _LINEAR = ("mul", "mul_", "neg", "where", "sum", "view", "reshape", "flatten", "nan_to_num")
@@ -49,6 +50,7 @@ class Denominators(TorchFunctionMode):
         self._origins = WeakIdKeyDictionary()
         self._terms = WeakIdKeyDictionary()  # of a scalar: a `_Count` for each mean in it
         self._counts = WeakIdKeyDictionary()  # of a scalar that counts: its value before any guard against 0
+        self._read: set[float] = set()  # the counts that the block has turned into Python numbers
         self._divisors = WeakIdKeyDictionary()  # of a tensor that is still to be summed: the count it was divided by
 
     def of(self, value: object) -> Tensor | float | None:
@@ -75,7 +77,12 @@ class Denominators(TorchFunctionMode):
                 self._origins[tensor] = origin
             if isinstance(result, Tensor) and inputs and not result.is_nested:
                 self._note(result, name, inputs, args, kwargs or {})
+        elif not torch.compiler.is_compiling() and isinstance(result, int | float) and self._is_count(args):
+            self._read.add(result)
         return result
+
+    def _is_count(self, args: Sequence[object]) -> bool:
+        return bool(args) and isinstance(args[0], Tensor) and args[0] in self._counts
 
     def _origin(self, name: str, inputs: Sequence[Tensor]) -> _Origin:
         origin = _Origin(0)
@@ -100,10 +107,13 @@ class Denominators(TorchFunctionMode):
                 self._divisors[result] = divisor
             return
         is_selected = _Origin.SELECTION in origin
+        number = args[-1] if args and isinstance(args[-1], int | float) else 0
         if name in _DIVISIONS and len(args) > 1:
             terms = self._divided(self._terms.get(first, []) if args[0] is first else [], args[1])
-        elif name in _RECIPROCALS:
+        elif name in _RECIPROCALS or (name in ("pow", "__pow__") and number == -1):
             terms = self._divided([], first)
+        elif name in _PRODUCTS and 0 < number <= 1 and round(1 / number, 3) in self._read:
+            terms = self._divided(terms, round(1 / number))
         elif name == "mean" and first.ndim:
             terms = self._divided(terms, first.numel(), is_selected)
         elif name == "nanmean":
