@@ -1,11 +1,14 @@
 """Run each fine-tuning recipe beside a baseline on the same rows: finetuning.py [text] [image] [chat]
 
+The neural baselines start from the recipe's weights, and get its batches and learning rates.
+
 Prints the figures of docs/finetuning.md. Needs scikit-learn and trl, and downloads the three pretrained models.
 """
 
 import importlib
 import inspect
 import json
+import math
 import random
 import subprocess
 import sys
@@ -31,6 +34,16 @@ def recipe(folder, arguments):
     return {key: round(value, 3) for key, value in last.items() if key.startswith("val/")}
 
 
+def schedule(optimizer, steps):
+    """The recipes' warm-up and cosine decay. Transformers' own differs in that its first step has a rate of 0."""
+    rise = round(0.05 * steps)
+
+    def factor(step):
+        return (step + 1) / rise if step < rise else (1 + math.cos(math.pi * (step - rise) / (steps - rise))) / 2
+
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+
+
 def text(folder):
     """The sample of `text_classifier`, against TF-IDF on the same first 32 tokens."""
     from sklearn.feature_extraction.text import TfidfVectorizer
@@ -50,17 +63,17 @@ def text(folder):
 def image(folder):
     """The sample of `image_classifier`, against a plain fp32 loop with the same batches and settings."""
     import timm
-    from transformers import get_cosine_schedule_with_warmup
 
-    options = {"size": 64, "flip": False, "min_crop": 0.8, "workers": 0}
+    options = {"size": 64, "flip": False, "min_crop": 0.8, "workers": 0, "seed": 0}
     arguments = " ".join(f"data.{key}={value}" for key, value in options.items())
-    yield "image_classifier", recipe(folder, f"recipe=image_classifier {arguments}")
+    for precision in ("bf16-amp", "fp32"):
+        yield precision, recipe(folder / precision, f"recipe=image_classifier {arguments} precision={precision}")
 
-    torch.manual_seed(0)
-    data, model = augmented_images(backbone=BACKBONE, **options), timm.create_model(BACKBONE, True, num_classes=10)
+    data = augmented_images(backbone=BACKBONE, **options)
+    torch.manual_seed(0)  # for the head, and then the crops
+    model = timm.create_model(BACKBONE, True, num_classes=10)
     optimizer, epochs = torch.optim.AdamW(model.parameters(), 1e-3), 5
-    steps = epochs * len(data["train"])
-    scheduler = get_cosine_schedule_with_warmup(optimizer, round(0.05 * steps), steps)
+    scheduler = schedule(optimizer, epochs * len(data["train"]))
     for _ in range(epochs):
         for images, labels in data["train"]:
             F.cross_entropy(model(images), labels).backward()
@@ -94,7 +107,7 @@ def questions():
 
 
 def chat(folder):
-    """`lora_lm` on conversations, against TRL's SFTTrainer in fp32 with the same rows and settings."""
+    """`lora_lm` on conversations, against TRL's SFTTrainer in fp32 with the same rows, settings and seed."""
     from datasets import Dataset
     from peft import LoraConfig
     from trl import SFTConfig, SFTTrainer
@@ -102,8 +115,9 @@ def chat(folder):
     records, path = questions(), folder / "chat.jsonl"
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     arguments = f"model.name={CHAT_MODEL} data.path={path} data.val_fraction=0.2 data.batch_size=4 optimizer.lr=1e-3"
-    for variant in ("seed=0", "precision=fp32", "seed=1"):
-        yield f"lora_lm {variant}", recipe(folder / variant.replace("=", "-"), f"recipe=lora_lm {arguments} {variant}")
+    arguments += " model.dropout=0"  # the two would draw other masks
+    for precision in ("bf16-pure", "fp32"):
+        yield precision, recipe(folder / precision, f"recipe=lora_lm {arguments} precision={precision}")
 
     val = token_text(CHAT_MODEL, path, val_fraction=0.2)["val"]
     texts = val.tokenizer.batch_decode(val.fetch(torch.arange(val.count))["input_ids"])
@@ -115,8 +129,6 @@ def chat(folder):
         num_train_epochs=1,
         per_device_train_batch_size=4,
         learning_rate=1e-3,
-        lr_scheduler_type="cosine",
-        warmup_steps=0.05,
         bf16=False,
         gradient_checkpointing=False,
         model_init_kwargs={"dtype": torch.float32},
@@ -128,9 +140,7 @@ def chat(folder):
         CHAT_MODEL,
         settings,
         train_dataset=Dataset.from_list([each for each in records if each not in held_out]),
-        peft_config=LoraConfig(
-            task_type="CAUSAL_LM", r=16, lora_alpha=32, lora_dropout=0.05, target_modules="all-linear"
-        ),
+        peft_config=LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear"),
     )
 
     def held_out_loss():
@@ -143,6 +153,7 @@ def chat(folder):
             )
 
     yield "before training", held_out_loss()
+    trainer.lr_scheduler = schedule(trainer.create_optimizer(), len(trainer.get_train_dataloader()))
     trainer.train()
     yield "TRL's SFTTrainer", held_out_loss()
 

@@ -130,7 +130,7 @@ def epoch(device, root):
     start = now()
     ours = data.fashion_mnist(root=folder, batch_size=64)["train"]
     preparation = now() - start if root else 0  # a download is no part of an epoch
-    from prectrain.data.idx import read_split
+    from prectrain.data.small_images import read_split
 
     class Tutorial(torchvision.datasets.FashionMNIST):
         def _check_exists(self):

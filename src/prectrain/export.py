@@ -5,7 +5,7 @@ import inspect
 import os
 import re
 import tempfile
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,7 +20,14 @@ from prectrain.base.errors import PrectrainError, one_of
 from prectrain.base.extras import import_extra
 from prectrain.base.files import move_aside
 from prectrain.base.modules import patched
-from prectrain.base.tensors import count_examples, map_tensors, named_tensors, upcast_half
+from prectrain.base.tensors import (
+    count_examples,
+    in_builtin_containers,
+    map_tensors,
+    named_tensors,
+    tensors_in,
+    upcast_half,
+)
 from prectrain.precision.policy import PrecisionPolicy
 from prectrain.trainer import Trainer, engine_of
 
@@ -187,14 +194,10 @@ class _UnderPolicy(nn.Module):
     def _call(self, *args: object, **kwargs: object) -> object:
         with self.context.forward(checked=True):
             output = self.model(*args, **kwargs)
-        return _plain(map_tensors(upcast_half, output))
-
-
-def _plain(value: object) -> object:
-    """Only built-in containers: a process that loads the program may not know the user's classes."""
-    if isinstance(value, Mapping):
-        return {key: _plain(part) for key, part in value.items() if isinstance(part, Tensor | Mapping | tuple | list)}
-    return tuple(map(_plain, value)) if isinstance(value, tuple | list) else value
+        output = in_builtin_containers(map_tensors(upcast_half, output))
+        if isinstance(output, dict):  # without a key-value cache, for example, which is an object of its own class
+            return {key: part for key, part in output.items() if tensors_in(part)}
+        return output
 
 
 def _model_arguments(trainer: Trainer, batch: object) -> tuple[tuple[object, ...], dict[str, object]]:

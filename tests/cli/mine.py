@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+from dataclasses import dataclass
 
 import torch
 from hydra.experimental.callback import Callback as HydraCallback
@@ -58,6 +59,22 @@ def private(login, urls, fails=False):
 def tokens():
     ids = torch.randint(32, (2, 6))
     return {"train": [{"input_ids": ids, "labels": ids}]}
+
+
+def shuffled():
+    splits = datasets()
+    return {name: DataLoader(split, 10, shuffle=True, drop_last=True) for name, split in splits.items()}
+
+
+@dataclass
+class Output:
+    features: torch.Tensor
+    logits: torch.Tensor
+
+
+class WithFeatures(Net):
+    def forward(self, inputs):
+        return Output(self.features(inputs), super().forward(inputs))
 
 
 def lazy():

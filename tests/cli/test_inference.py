@@ -98,6 +98,7 @@ def test_no_record_holds_a_value_from_the_environment(cli, project, monkeypatch)
     sweep = cli("-m recipe=private data.fails=false,true")
     assert "no access with ${oc.env:TOKEN}" in (sweep.folder / "report.html").read_text()
     results = [sweep, cli(f"task=predict resume={sweep.folder}/0")]
+    results.append(cli("recipe=tiny 'seed=${oc.env:TOKEN}' 'precision.name=${oc.env:TOKEN}'"))
     assert results[1].config["data"]["login"] == "${login}" and len(table(results[1])) == 32
     files = [path for path in (project / "out").rglob("*") if path.is_file()]
     assert not [path for path in files if SECRET.encode() in path.read_bytes()]
@@ -211,6 +212,7 @@ def test_a_chat_model_generates_and_exports_as_its_libraries_do(cli, project, ll
             assert tokenizer.decode(new, skip_special_tokens=True) == text != ""
 
     typed = cli(f'{command} precision=bf16-pure "generate.prompt={prompts[1]}" generate.temperature=0.5')
+    assert cli(f"{command} generate.prompt=x generate.stop_strings=[e]").status == 0
     assert table(typed, "generations")[0]["prompt"] == prompts[1]
     assert "max_tokens" in cli(f"{command} generate.prompt=x generate.max_tokens=1").output
     assert "generate.prompt=TEXT" in cli(command).output
@@ -241,3 +243,29 @@ def test_a_lazy_model_trains_and_predicts(cli):
     trained = cli("recipe=tiny model._target_=mine.lazy")
     assert trained.summary["state_memory"] > 0 and "lazy modules" in trained.output
     assert outputs(cli(f"task=predict resume={trained.folder}")).shape == (32, 3)
+
+
+def test_a_shuffled_loaders_rows_come_out_whole_and_in_order_as_logits(cli, weights):
+    import mine
+
+    run = cli("recipe=tiny model._target_=mine.WithFeatures data._target_=mine.shuffled").folder
+    model = mine.Net().eval()
+    model.load_state_dict(weights(run))
+    torch.manual_seed(2**31)
+    inputs = mine.datasets()["val"].tensors[0]
+    rows = [list(row.values())[1:] for row in lines(cli(f"task=predict resume={run}"))]
+    torch.testing.assert_close(torch.tensor(rows), model(inputs))
+    program = torch.export.load(cli(f"task=export resume={run}").folder / "model.pt2").module()
+    torch.testing.assert_close(program(inputs)["logits"], model(inputs))
+
+
+def test_the_tokenizer_is_read_from_where_the_model_is(cli, project, llama):
+    shutil.copytree(llama, project / "models" / "v2")
+    (project / "a.csv").write_text("text,label\nyay,1\nboo,0\n")
+    source = f"model.name={project}/models model.subfolder=v2 data.path=a.csv callbacks.tensorboard=null"
+    assert cli(f"recipe=text_classifier {source} epochs=1").status == 0
+    run = cli(f"recipe=lora_lm {source} model.layers=q_proj").folder
+    assert table(cli(f"resume={run} task=generate generate.prompt=a generate.max_new_tokens=2"), "generations")
+    assert (cli(f"resume={run} task=export export.format=merged").folder / "merged" / "tokenizer.json").is_file()
+    assert cli(f"recipe=lora_lm {source} data.tokenizer={llama}").status == 0  # which has no such subfolder
+    assert "Set data.problem" in cli(f"recipe=text_classifier {source} model.problem=regression").output

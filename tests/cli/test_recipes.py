@@ -73,6 +73,40 @@ def test_lora_lm_saves_adapters_that_peft_loads(cli, project, llama):
     assert tokens[0].equal(expected.logits[0].argmax(-1))
 
 
+def test_lora_lm_follows_trl_on_one_file_and_seed(cli, project, llama):
+    """So the two start from the same adapters, and shuffle, clip and step alike."""
+    from datasets import Dataset
+    from peft import LoraConfig
+    from trl import SFTConfig, SFTTrainer
+
+    records = [{"prompt": f"{number}*7=", "completion": str(7 * number)} for number in range(10)]
+    (project / "sums.jsonl").write_text("\n".join(map(json.dumps, records)))
+    settings = SFTConfig(
+        "trl",
+        num_train_epochs=2,
+        per_device_train_batch_size=4,
+        learning_rate=0.01,
+        lr_scheduler_type="constant",
+        seed=42,
+        logging_steps=1,
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        save_strategy="no",
+        report_to="none",
+    )
+    lora = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
+    theirs = SFTTrainer(str(llama), settings, train_dataset=Dataset.from_list(records), peft_config=lora)
+    theirs.train()
+    data = "data.path=sums.jsonl data.batch_size=4 data.val_fraction=0 data.val=sums.jsonl"
+    training = "optimizer.lr=0.01 scheduler=none epochs=2 seed=42 precision=fp32 callbacks.jsonl.every=1"
+    ours = cli(f"recipe=lora_lm model.name={llama} model.dropout=0 {data} {training}")
+    rows = map(json.loads, (ours.folder / "metrics.jsonl").read_text().splitlines())
+    expected = [row["loss"] for row in theirs.state.log_history if "loss" in row]
+    assert [row["train/loss"] for row in rows if "val/loss" not in row] == pytest.approx(expected, abs=1e-3)
+    assert len(expected) == 6
+
+
 def test_text_classifier_learns_a_table_and_labels_another(cli, project, llama):
     rows = "".join(f"{number} {word},{mood}\n" for number in range(20) for word, mood in MOODS.items())
     (project / "moods.csv").write_text("review,mood\n" + rows)
@@ -116,10 +150,17 @@ def test_image_classifier_learns_a_folder_and_labels_another(cli, project):
         (project / path).parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (40, 30), path.split("/")[1]).save(project / path)
     command = "recipe=image_classifier model.name=test_convnext model.pretrained=false data.root=photos data.size=32"
-    trained = cli(f"{command} data.workers=1 data.batch_size=4 epochs=2 data.mixup=0.2 data.cutmix=0.2")
+    trained = cli(f"{command} data.workers=1 data.batch_size=4 epochs=2 data.mixup=0.2 data.cutmix=1")
     assert (trained.summary["metrics"]["val/accuracy"], trained.summary["classes"]) == (1, ["blue", "red"])
     command += f" data.workers=0 task=predict data.predict=new resume={trained.folder}/checkpoints/last.pt"
     assert predictions(cli(command)) == [("new/red/a.png", "red")]
+
+
+def test_images_follow_the_backbones_own_size_and_channels(cli):
+    model = "model.name=test_vit model.pretrained=false model.img_size=16 model.in_chans=1"
+    summary = cli(f"recipe=image_classifier {model} data.workers=0 max_steps=1 precision=fp32").summary
+    assert summary["batch"] == ["float32 32 1 16 16", "int64 32"]
+    assert "each of data.augment must be a transform" in cli("recipe=image_classifier data.augment=[Flip]").output
 
 
 @pytest.mark.parametrize(

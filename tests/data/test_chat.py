@@ -1,3 +1,4 @@
+import csv
 import json
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 from pretrained import save_tiny_llama, tiny_tokenizer
 
 from prectrain import PrectrainError, Trainer
+from prectrain.base.extras import load_tokenizer
 from prectrain.data import token_text
 from prectrain.data.chat import read_prompts
 
@@ -65,6 +67,13 @@ def learnt(batches):
 def test_every_answer_is_learnt_and_nothing_else(model, write, answer, expected):
     train = token_text(model(answer), write([{"messages": turns(*"abcd")}], "chat.txt"))["train"]
     assert (learnt(train), train.fitted) == (expected, {"chat": True})
+
+
+@pytest.mark.parametrize("spell", [json.dumps, str])
+def test_messages_in_a_csv_file_are_not_learnt_as_text(model, tmp_path, spell):
+    with (tmp_path / "chat.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["prompt", "completion"], [spell(turns("a")), spell(turns("a", "b")[1:])]])
+    assert learnt(token_text(model(), tmp_path / "chat.csv")["train"]) == [("[u]a[a]b", "b$")]
 
 
 def test_cut_rows_are_counted_and_a_repeated_row_stays_on_one_side(model, write, caplog):
@@ -139,8 +148,8 @@ def test_prompts_are_tokenized_as_in_training(model, write, tmp_path):
     folder = model()
 
     def read(**options):
-        prompts = read_prompts(folder, **options)
-        return prompts.tokenizer.batch_decode(prompts.input_ids), prompts.rows
+        prompts = read_prompts(load_tokenizer(folder), batch_size=1, **options)
+        return [tiny_tokenizer().decode(batch["input_ids"][0]) for batch in prompts], prompts.rows
 
     assert read(prompt="a") == (["a"], [{"prompt": "a"}])
     (tmp_path / "prompts.txt").write_text("a\n\nb, c\n")

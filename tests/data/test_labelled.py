@@ -73,6 +73,7 @@ def test_numbers_as_labels_keep_their_order(read):
         ("a.csv", "text,label,label\na,0,1\n", "several columns named 'label'"),
         ("a.csv", "text,label\na,news\nb,news;sport\nc,sport\n", "data.problem=multi_label"),
         ("a.csv", "text,label\na,0.5\nb,1.25\nc,3.5\nd,4 kg\n", "row 5 has '4 kg' .* needs a number"),
+        ("a.csv", "text;label\na;0,5\nb;1,25\nc;1.003,5\n", "row 2 has '0,5' .* with a decimal point"),
         ("a.xlsx", CSV, "no readable Excel workbook"),
         ("a.parquet", CSV, "no readable Parquet file"),
         ("a.jsonl", "", "is empty"),
@@ -224,3 +225,14 @@ def test_token_windows_cover_the_text_and_its_end_is_held_out(tokenizer, tmp_pat
 def test_the_share_of_texts_that_are_cut_is_stated(read, caplog):
     read("a.csv", CSV, max_length=8)
     assert "50.0% of the texts are cut" in caplog.text
+
+
+def test_a_trained_models_targets_keep_their_order_and_kind(read):
+    table = "text,a,b\nx,0.5,100\ny,1.5,300\n"
+    trained = read("a.csv", table, label=["a", "b"])["train"]
+    again = read("a.csv", table, label=["b", "a"], fitted=trained.fitted)["train"]
+    assert again.fetch(torch.arange(2))["labels"].tolist() == [[0.5, 100], [1.5, 300]]
+    with pytest.raises(PrectrainError, match="learnt a, b"):
+        read("a.csv", table, label="a", fitted=trained.fitted)
+    with pytest.raises(PrectrainError, match="learnt regression"):
+        read("a.csv", table, label=["a", "b"], fitted=trained.fitted, problem="multi_label")

@@ -37,7 +37,7 @@ def write_report(folders: Sequence[Path], metric: str | None = None, mode: str |
     heading, trials = _ranking(comparisons, mode) if len(comparisons) > 1 or asked else ("", [])
     ranking = _ranking_table(trials, comparisons[0].metric, root) if trials else []
     if len(comparisons) > _MOST_DRAWN and trials:
-        comparisons = list({id(trial.comparison): trial.comparison for trial in trials}.values())
+        comparisons = list({each.title: each for each, _ in trials}.values())
     sections: list[dict[str, Any]] = [
         {"title": each.title, "table": _table(each), "curves": _curves(each) if at < _MOST_DRAWN else ""}
         for at, each in enumerate(comparisons)
@@ -84,20 +84,11 @@ def _ranking(comparisons: Sequence[Comparison], mode: str | None) -> tuple[str, 
 
 
 def _ranking_table(trials: Sequence[Trial], metric: str, root: Path) -> list[list[str]]:
-    return [
-        ["rank", metric, "seeds", "policy", "settings", "folder"],
-        *(
-            [
-                str(place),
-                _score(trial.row, metric),
-                str(len(trial.row.runs)),
-                trial.row.policy,
-                trial.comparison.title,
-                " ".join(_place(run, root) for run in trial.row.runs[:3]),
-            ]
-            for place, trial in enumerate(trials, 1)
-        ),
-    ]
+    table = [["rank", metric, "seeds", "policy", "settings", "folder"]]
+    for place, (comparison, row) in enumerate(trials, 1):
+        folders = " ".join(_place(run, root) for run in row.runs[:3])
+        table.append([str(place), _score(row, metric), str(len(row.runs)), row.policy, comparison.title, folders])
+    return table
 
 
 def _describe(run: Run, varying: set[str], root: Path) -> str:

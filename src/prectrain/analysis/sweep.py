@@ -96,12 +96,7 @@ class Comparison:
         return gap, f"{'exceeds' if abs(gap) > noise else 'within'} seed noise (±{noise:.2g})"
 
 
-@dataclass(frozen=True)
-class Trial:
-    """One row of one comparison: all the settings but the seed."""
-
-    comparison: Comparison
-    row: Row
+Trial = tuple[Comparison, Row]  # all the settings but the seed
 
 
 def read_runs(folders: Iterable[Path]) -> list[Run]:
@@ -145,10 +140,11 @@ def rank(comparisons: Sequence[Comparison], metric: str, mode: str) -> list[Tria
     """Return the trials, best first by their mean over seeds. Those without a finite one come last."""
 
     def badness(trial: Trial) -> float:
-        mean = sum(trial.row.scores(metric)) / len(trial.row.runs)
+        _, row = trial
+        mean = sum(row.scores(metric)) / len(row.runs)
         return (mean if mode == "min" else -mean) if math.isfinite(mean) else math.inf
 
-    return sorted((Trial(each, row) for each in comparisons for row in each.rows), key=badness)
+    return sorted(((each, row) for each in comparisons for row in each.rows), key=badness)
 
 
 def varying_keys(runs: Sequence[Run]) -> set[str]:

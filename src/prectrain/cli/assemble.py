@@ -83,6 +83,7 @@ def make_data(settings: Settings, saved: Fitted) -> Data:
 
     A target that names `fitted` among its parameters is given what the checkpoint `saved`, so that it numbers the
     classes as training did. With `predict_only` too, it reads `val` or `predict` without the training data.
+    One that names `model_options` is given the model's settings.
     """
     # Not the model's seed, or random data would repeat the numbers of the initial weights.
     seed_everything(settings["seed"] ^ 2**31)
@@ -93,7 +94,7 @@ def make_data(settings: Settings, saved: Fitted) -> Data:
     is_passed = takes(target, "batch_size")
     if not is_passed:
         node.pop("batch_size", None)
-    offered: dict[str, object] = {"fitted": saved} if saved else {}
+    offered: dict[str, object] = {"model_options": model_options(settings)} | ({"fitted": saved} if saved else {})
     used = {"predict": "predict", "evaluate": "val"}.get(settings["task"])
     if saved and used and node.get(used) and "predict_only" in parameters(target):
         offered |= {"predict_only": True} | {key: None for key in ("val", "predict") if key != used and key in node}
@@ -120,6 +121,13 @@ def make_data(settings: Settings, saved: Fitted) -> Data:
     if settings["task"] not in ("predict", "export", "generate"):  # which use no labels
         check_classes(data, saved)
     return data
+
+
+def model_options(settings: Settings) -> Settings:
+    """Return the settings that the model's tokenizer or preprocessing follows, unless the data names another model."""
+    data, model = settings["data"], settings["model"]
+    name = data.get("tokenizer") or data.get("backbone")
+    return data.get("model_options") or (model if name is None or name in model.values() else {})
 
 
 def check_classes(data: Data, saved: Fitted) -> None:
@@ -161,6 +169,8 @@ def _filled(model: Settings, fitted: Fitted) -> Settings:
     filled = {key: known.get(key, value) if value == "auto" else value for key, value in model.items()}
     if unknown := [key for key in ("classes", "num_classes") if filled.get(key) == "auto"]:
         raise PrectrainError(f"model.{unknown[0]} is auto, but the data does not name its classes. Set it.")
+    if "problem" in known and filled.get("problem", known["problem"]) != known["problem"]:
+        raise PrectrainError(f"The labels are read for {known['problem']}. Set data.problem, and not model.problem.")
     return filled
 
 

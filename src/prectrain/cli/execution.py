@@ -84,8 +84,8 @@ def _begin(config: DictConfig, hydra: DictConfig) -> Job:
         "started": datetime.now(UTC).isoformat(),
         "launched_from": job.secrets.hide(hydra.runtime.cwd),
         "recipe": (hydra.runtime.choices.get("recipe") or "").partition(RESUMED)[0] or None,
-        "seed": _peek(config, "seed"),
-        "precision": _peek(config, "precision.name"),
+        "seed": job.secrets.hide(seed) if isinstance(seed := _peek(config, "seed"), str) else seed,
+        "precision": job.secrets.hide(_peek(config, "precision.name") or "?"),
     }
     if job.queue_id and job.queue_id == job.earlier.summary.get("queue_id"):  # a requeued job keeps its id
         job.summary["queue_id"] = job.queue_id

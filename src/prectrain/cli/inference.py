@@ -3,7 +3,7 @@
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,26 +15,24 @@ from torch import Tensor, nn
 from prectrain import PrecisionPolicy, Trainer
 from prectrain import export as exporting
 from prectrain.base.errors import PrectrainError, one_of, warn, whole_number
+from prectrain.base.extras import load_tokenizer
 from prectrain.base.files import atomic_write
 from prectrain.base.modules import patched
-from prectrain.base.tensors import count_examples, named_tensors
+from prectrain.base.tensors import count_examples, in_builtin_containers, leaves, map_tensors, named_tensors
 from prectrain.callbacks.progress import format_row
-from prectrain.cli.assemble import Data, fitted_of, named_sets, split
+from prectrain.cli.assemble import Data, fitted_of, model_options, named_sets, split
 from prectrain.cli.config import section_options
 from prectrain.cli.job import Job, as_json
 from prectrain.cli.meter import precision_record
-from prectrain.cli.predictions import Row, input_rows, predicted_rows, write_table
-from prectrain.data.batches import attribute
-from prectrain.data.chat import Prompts, read_prompts
-from prectrain.data.text import load_tokenizer
+from prectrain.cli.predictions import in_order, input_rows, predicted_rows, write_table
+from prectrain.data.batches import Keywords, attribute
+from prectrain.data.chat import ensure_chat_template, read_prompts
 from prectrain.models.metrics import decisions
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-Tokens = Mapping[str, Tensor]
-
-_MOST_PARTS = 32  # a longer list in a batch is one of examples
+_MOST_LEAVES = 256  # of a batch whose shapes the summary records
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")  # transformers ignores these without do_sample
 
 
@@ -79,11 +77,11 @@ def _in_fp32(job: Job) -> Trainer:
 def _compare(
     trainer: Trainer, reference: Trainer, batches: Iterable[object], problem: str
 ) -> tuple[int, dict[str, float]]:
-    """Count the examples, and compare the first floating-point output with fp32's, a batch at a time."""
+    """Count the examples, and compare the main output with fp32's, a batch at a time."""
     examples, same, decided, error, norm = 0, 0, 0, 0.0, 0.0
     for batch in batches:
         examples += count_examples(batch)
-        ours, exact = (_first_output(each.predict([batch])) for each in (trainer, reference))
+        ours, exact = (_main_output(each.predict([batch])) for each in (trainer, reference))
         if ours is not None and exact is not None and ours.shape == exact.shape:
             agrees = _decided(ours, problem) == _decided(exact, problem)
             same, decided = same + int(agrees.sum()), decided + agrees.numel()
@@ -110,8 +108,11 @@ def _decided(outputs: Tensor, problem: str) -> Tensor:
     return decisions(outputs) if threshold is None else (outputs > threshold).long()
 
 
-def _first_output(outputs: object) -> Tensor | None:
-    return next((each for _, each in named_tensors(outputs) if each.is_floating_point() and each.ndim), None)
+def _main_output(outputs: object) -> Tensor | None:
+    """Return the output that is named logits, or else the first of floating-point numbers."""
+    found = {name: each for name, each in named_tensors(outputs) if each.is_floating_point() and each.ndim}
+    logits = [each for name, each in found.items() if name.endswith((".logits", "['logits']"))]
+    return next(iter(logits or found.values()), None)
 
 
 def predict(job: Job) -> None:
@@ -122,7 +123,8 @@ def predict(job: Job) -> None:
     split(job.data, "predict", "val")
     classes, problem = job.fitted.get("classes"), _problem(job, trainer)
     decide = partial(_decided, problem=problem) if keep == "decisions" else None
-    sets = {name: (each, *_outputs(trainer, each, decide)) for name, each in named_sets(job.data[source]).items()}
+    ordered = {name: in_order(batches) for name, batches in named_sets(job.data[source]).items()}
+    sets = {name: (batches, *_outputs(trainer, batches, decide)) for name, batches in ordered.items()}
     job.summary["predicted"] = source
     job.show("predicted", f"the {source} batches")
     if not job.is_main:
@@ -143,16 +145,16 @@ def predict(job: Job) -> None:
 def _outputs(
     trainer: Trainer, batches: Iterable[object], decide: Callable[[Tensor], Tensor] | None
 ) -> tuple[object, object]:
-    """Return the outputs to save, and the first one if it is a row of numbers for each example."""
+    """Return the outputs to save, and the main one if it is a row of numbers for each example."""
     parts: dict[str, list[Tensor]] = defaultdict(list)
     rows = []
     for batch in batches:  # one at a time, since a language model's logits would soon fill the memory
         [output] = trainer.predict([batch])
-        first = _first_output(output)
-        if first is not None and first.ndim <= 2:
-            rows.append(first.reshape(len(first), -1))
-        if decide and first is not None:
-            output = decide(first)
+        main = _main_output(output)
+        if main is not None and main.ndim <= 2:
+            rows.append(main.reshape(len(main), -1))
+        if decide and main is not None:
+            output = decide(main)
         for name, tensor in named_tensors(output, ""):
             if tensor.ndim:  # not the loss that a model computes itself
                 parts[".".join(re.findall(r"[^][.']+", name))].append(tensor)
@@ -179,59 +181,53 @@ def generate(job: Job) -> None:
             f"task=generate calls a Hugging Face model's generate, which {type(model).__name__} does not have. "
             "For its outputs, use task=predict."
         )
-    chat = job.saved.get("chat", False)
-    prompts = read_prompts(_tokenizer_name(job, model), prompt, path, chat, encoding or "utf-8-sig")
-    tokenizer = prompts.tokenizer
-    defaults = {"use_cache": True, "pad_token_id": tokenizer.pad_token_id}
+    tokenizer = _load_tokenizer(job, model)
+    prompts = read_prompts(tokenizer, prompt, path, job.saved.get("chat", False), size, encoding or "utf-8-sig")
+    defaults = {"use_cache": True, "pad_token_id": tokenizer.pad_token_id, "tokenizer": tokenizer}  # for stop_strings
     defaults |= {"do_sample": True} if any(options.get(key) for key in _SAMPLING) else {}
-    rows: list[Row] = []
+    # The audit checks the first pass, and whole generations would part ways on any rounding.
+    _under_policy(trainer, partial(_one_pass, model), next(iter(prompts)))
     texts: list[str] = []
-    for batch, given in _prompt_batches(prompts, size):
-        if not rows:  # the audit checks the first pass, and whole generations would part ways on any rounding
-            _under_policy(trainer, partial(_one_pass, model), batch)
+    for batch in prompts:
         tokens = _under_policy(trainer, partial(_continued, model, defaults | options), batch)
         texts += tokenizer.batch_decode(tokens, skip_special_tokens=True)
-        rows += [row for row in given for _ in range(len(tokens) // len(given))]  # for num_return_sequences
     if prompt is not None and job.is_main:
         print("", *texts, "", sep="\n")
+    rows = [row for row in prompts.rows or () for _ in range(len(texts) // prompts.count)]  # num_return_sequences
     job.make_room("generations.csv", "generations.jsonl")
     job.note_files(*write_table(job, "generations", rows, [{"generation": text} for text in texts]))
 
 
-def _prompt_batches(prompts: Prompts, size: int) -> Iterator[tuple[Tokens, Sequence[Row]]]:
-    for at in range(0, len(prompts.rows), size):
-        ids = {"input_ids": prompts.input_ids[at : at + size]}
-        batch = prompts.tokenizer.pad(ids, padding_side="left", return_attention_mask=True, return_tensors="pt")
-        yield dict(batch), prompts.rows[at : at + size]
-
-
-def _under_policy(trainer: Trainer, forward: Callable[[Tokens], Tensor], batch: Tokens) -> Tensor:
+def _under_policy(trainer: Trainer, forward: Callable[[Keywords], Tensor], batch: Keywords) -> Tensor:
     """Run `forward` as a prediction: on the device, in evaluation mode, and with the policy's casts and repairs."""
     with patched([(trainer, "forward", forward)]):
         return trainer.predict([batch])[0]
 
 
-def _one_pass(model: Any, batch: Tokens) -> Tensor:
+def _one_pass(model: "PreTrainedModel", batch: Keywords) -> Tensor:
     ids = batch["input_ids"][:1, batch["attention_mask"][0].bool()]
     return model(input_ids=ids, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})).logits
 
 
-def _continued(model: Any, options: Mapping[str, object], batch: Tokens) -> Tensor:
+def _continued(model: Any, options: Mapping[str, object], batch: Keywords) -> Tensor:
     """Return the new tokens alone."""
     try:
         tokens = model.generate(**batch, **{**options, "return_dict_in_generate": False})
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         raise PrectrainError(f"transformers refused the settings under generate: {error}") from error
     return tokens if model.config.is_encoder_decoder else tokens[:, batch["input_ids"].shape[1] :]
 
 
-def _tokenizer_name(job: Job, model: nn.Module) -> str:
+def _load_tokenizer(job: Job, model: nn.Module) -> "PreTrainedTokenizerBase":
     name = job.settings["data"].get("tokenizer")
     if not isinstance(name, str):
         name = getattr(getattr(model, "config", None), "name_or_path", None)
     if not name:
         raise PrectrainError("The model names no tokenizer. Add data.tokenizer=NAME, a model's name or folder.")
-    return name
+    tokenizer = load_tokenizer(name, model_options(job.settings))
+    if job.saved.get("chat"):
+        ensure_chat_template(tokenizer)
+    return tokenizer
 
 
 def export(job: Job) -> None:
@@ -277,7 +273,7 @@ def _tokenizer(job: Job, model: nn.Module, data: Data) -> "PreTrainedTokenizerBa
     if getattr(model, "main_input_name", "input_ids") != "input_ids":
         return None
     try:
-        return load_tokenizer(_tokenizer_name(job, model), chat=job.saved.get("chat", False))
+        return _load_tokenizer(job, model)
     except (PrectrainError, ValueError) as error:
         warn(f"the export has no tokenizer. {error}")
         return None
@@ -289,7 +285,7 @@ def _example(job: Job, data: Data, problem: Exception | None) -> object:
         batch = next(iter(split(data, "val", "train", "predict")), None)
     elif shapes := job.training_summary.get("batch"):
         warn(f"the model is traced on a made-up batch, as the data could not be read: {problem}")
-        batch = _made_up(shapes)
+        batch = map_tensors(Tensor.detach, shapes, _made_up)
     else:
         raise problem
     if batch is None:
@@ -301,27 +297,22 @@ def _example(job: Job, data: Data, problem: Exception | None) -> object:
 
 def batch_shapes(data: Data) -> object:
     """Return a batch with each tensor as text, such as "float32 64 3 32 32", or None if that cannot describe it."""
-
-    def described(value: object) -> object:
-        if isinstance(value, Tensor | np.ndarray):
-            return " ".join(map(str, [value.dtype, *value.shape])).removeprefix("torch.")
-        if isinstance(value, Mapping):
-            return {str(key): described(part) for key, part in value.items()}
-        if isinstance(value, list | tuple) and len(value) <= _MOST_PARTS:
-            return [described(part) for part in value]
-        return None
-
     batches = split(data, "val", "train")
-    return None if isinstance(batches, Iterator) else described(next(iter(batches), None))
-
-
-def _made_up(shapes: object) -> object:
-    if isinstance(shapes, dict):
-        return {key: _made_up(part) for key, part in shapes.items()}
-    if isinstance(shapes, list):
-        return [_made_up(part) for part in shapes]
-    if not isinstance(shapes, str):
+    batch = None if isinstance(batches, Iterator) else next(iter(batches), None)
+    if len(list(leaves(batch))) > _MOST_LEAVES:
         return None
-    dtype, *sizes = shapes.split()
+    return map_tensors(_shape_text, in_builtin_containers(batch), _shape_text)
+
+
+def _shape_text(leaf: object) -> str | None:
+    if not isinstance(leaf, Tensor | np.ndarray):
+        return None
+    return " ".join(map(str, [leaf.dtype, *leaf.shape])).removeprefix("torch.")
+
+
+def _made_up(shape_text: str | None) -> Tensor | None:
+    if shape_text is None:
+        return None
+    dtype, *sizes = shape_text.split()
     made = torch.ones(list(map(int, sizes)), dtype=getattr(torch, dtype))
     return made.uniform_() if made.is_floating_point() else made

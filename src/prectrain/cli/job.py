@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
-from torch import nn
+from torch import Tensor, nn
 
 from prectrain import Callback, Trainer
 from prectrain.base.errors import PrectrainError, did_you_mean, one_of
 from prectrain.base.files import atomic_write, move_aside
+from prectrain.base.tensors import map_tensors
 from prectrain.callbacks.checkpoint import Metadata
 from prectrain.callbacks.monitor import Monitor, direction
 from prectrain.callbacks.trackers import Tracker
@@ -237,13 +238,9 @@ def _monitored(trainer: Trainer, has_val: bool) -> dict[str, list[str]]:
 
 
 def as_json(value: object, indent: int | None = None) -> str:
-    return json.dumps(_finite(value), indent=indent, default=str)
-
-
-def _finite(value: object) -> object:
     """JSON has no NaN or infinity, so they become null."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    def finite(leaf: object) -> object:
+        return None if isinstance(leaf, float) and not math.isfinite(leaf) else leaf
+
+    return json.dumps(map_tensors(Tensor.tolist, value, finite), indent=indent, default=str)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import DataLoader, SequentialSampler
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
 from prectrain.cli.job import Job, as_json
 from prectrain.data.batches import attribute
@@ -19,6 +19,16 @@ Row = Mapping[str, object]
 _MOST_CLASSES, _TOP = 20, 5  # past so many classes, a row holds only its likeliest
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # the last four are the full-width forms
 _NUMBER = re.compile(r"\s*[+-]?(\d+[.,]?\d*|\.\d+)(e[+-]?\d+)?\s*", re.IGNORECASE)
+
+
+def in_order(batches: Iterable[object]) -> Iterable[object]:
+    """Return a loader over a whole dataset without its `shuffle` and `drop_last`, and anything else as it is."""
+    if type(batches) is not DataLoader or not batches.batch_size:
+        return batches
+    if not isinstance(batches.sampler, RandomSampler | SequentialSampler):
+        return batches
+    options = {name: getattr(batches, name) for name in ("num_workers", "collate_fn", "pin_memory", "worker_init_fn")}
+    return DataLoader(batches.dataset, batches.batch_size, **options)
 
 
 def input_rows(job: Job, batches: Iterable[object], count: int) -> list[Row]:

@@ -52,13 +52,18 @@ def check_fraction(value: float) -> float:
     return value
 
 
+def order_seed(seed: int | None) -> int:
+    """Return `seed`, or without one that of the last `torch.manual_seed`."""
+    return torch.initial_seed() if seed is None else whole_number("data.seed", seed, least=0)
+
+
 class Batches(Generic[T]):
     """Yields `fetch(indices)` for batches of indices below `count`.
 
     The order never draws on torch's random stream, so it is the same whatever the model and the policy.
-    Without a `seed` it follows the last `torch.manual_seed`.
 
     Attributes:
+        first_seed: shuffles the first epoch. Each later epoch takes the next number.
         classes: the name of each label, where the data has names.
         fitted: what the training data decided.
         items: what each example was read from, such as its file.
@@ -82,7 +87,7 @@ class Batches(Generic[T]):
     ) -> None:
         self.fetch, self.count, self.shuffle = fetch, count, shuffle
         self.batch_size = whole_number("data.batch_size", batch_size)
-        self.seed = torch.initial_seed() if seed is None else whole_number("data.seed", seed, least=0)
+        self.first_seed = order_seed(seed) * 2654435761  # the odd factor keeps near seeds' epochs apart
         self.epoch = 0
 
     @classmethod
@@ -106,8 +111,7 @@ class Batches(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         order = torch.arange(self.count)
         if self.shuffle:
-            # The generator keeps 32 bits of its seed. The odd factor keeps near seeds' epochs apart.
-            generator = torch.Generator().manual_seed((self.seed * 2654435761 + self.epoch) % 2**32)
+            generator = torch.Generator().manual_seed((self.first_seed + self.epoch) % 2**32)  # it keeps 32 bits
             order = torch.randperm(self.count, generator=generator)
         self.epoch += 1
         return map(self.fetch, order.split(self.batch_size) if self.count else ())

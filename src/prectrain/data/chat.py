@@ -5,17 +5,21 @@ The shapes and their tokens are those of TRL's `SFTTrainer`.
 
 from __future__ import annotations
 
+import ast
 import json
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from jinja2 import TemplateError
 
 from prectrain.base.errors import PrectrainError, did_you_mean, warn
+from prectrain.data.batches import Batches, Keywords
 from prectrain.data.files import File, as_path, read_text
 from prectrain.data.table import TABLE_SUFFIXES, Row, aligned_cells, is_empty, looks_like_json, read_table
-from prectrain.data.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -23,6 +27,13 @@ if TYPE_CHECKING:
 IGNORED = -100  # the label of a token that the loss leaves out
 _KEYS = ("messages", "prompt", "completion", "text")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+# It needs no new token, whose embedding LoRA could not train. An answer ends with the model's own end of text.
+_PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}{% for message in messages %}"
+    "{{ message.role | capitalize }}:{{ '\\n' + message.content }}"
+    "{{ eos_token if message.role == 'assistant' else '\\n\\n' }}{% endfor %}"
+    "{{ 'Assistant:\\n' if add_generation_prompt else '' }}"
+)
 
 Message = dict[str, Any]  # a role, a content, and whatever else the model's template reads
 
@@ -36,12 +47,6 @@ class Tokens(NamedTuple):
         return sum(label != IGNORED for label in self.labels[1:])  # nothing predicts the first token
 
 
-class Prompts(NamedTuple):
-    tokenizer: PreTrainedTokenizerBase
-    rows: list[dict[str, object]]  # the input's own columns
-    input_ids: list[list[int]]
-
-
 def read_records(path: Path, encoding: str) -> list[Row] | str:
     """Return the records of a table or of JSON under any name, or else the file's text."""
     if path.suffix.lower() in TABLE_SUFFIXES or looks_like_json(text := read_text(path, encoding)):
@@ -49,12 +54,32 @@ def read_records(path: Path, encoding: str) -> list[Row] | str:
     return text
 
 
-def is_chat(row: Row) -> bool:
-    return not is_empty(row.get("messages")) or isinstance(row.get("prompt"), list)
+def has_conversations(rows: Sequence[Row]) -> bool:
+    return any(isinstance(_cell(row, key), list) for row in rows for key in ("messages", "prompt"))
+
+
+def ensure_chat_template(tokenizer: PreTrainedTokenizerBase) -> None:
+    if not tokenizer.chat_template:
+        warn(f"{tokenizer.name_or_path} has no chat template, so its turns start with 'User:' and 'Assistant:'.")
+        tokenizer.chat_template = _PLAIN_TEMPLATE
+
+
+def _cell(row: Row, key: str) -> object:
+    """Return a cell, or None for an empty one. A CSV file holds messages as JSON, or as pandas prints them."""
+    cell = row.get(key)
+    if key != "text" and isinstance(cell, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content)["']""", cell):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError):
+                return parse(cell.strip())
+        raise PrectrainError(f"{row.place} has messages as its {key}, but they are no valid JSON: {cell:.80}")
+    return None if is_empty(cell) else cell
 
 
 def tokenize_records(rows: Sequence[Row], tokenizer: PreTrainedTokenizerBase, context: int) -> list[list[Tokens]]:
     """Return the sequences of each record, cut to `context`, and say how much of them the model learns from."""
+    rows = [row for row in rows if not row.is_blank] or rows
+    if has_conversations(rows):
+        ensure_chat_template(tokenizer)
     records, cut, unanswered = [], [], []
     for row in rows:
         whole = _tokenize(row, tokenizer)
@@ -80,7 +105,7 @@ def tokenize_records(rows: Sequence[Row], tokenizer: PreTrainedTokenizerBase, co
 
 
 def _tokenize(row: Row, tokenizer: PreTrainedTokenizerBase) -> list[Tokens]:
-    messages, prompt, completion, text = (None if is_empty(cell := row.get(key)) else cell for key in _KEYS)
+    messages, prompt, completion, text = (_cell(row, key) for key in _KEYS)
     if messages is not None:
         return _tokenize_chat(row, tokenizer, _messages(row, messages), first_answer=0)
     if isinstance(prompt, list) and completion is not None:
@@ -187,21 +212,19 @@ def _wrong_shape(row: Row, wanted: str) -> PrectrainError:
 
 
 def read_prompts(
-    tokenizer: str,
+    tokenizer: PreTrainedTokenizerBase,
     prompt: str | None = None,
     path: File | None = None,
     chat: bool = False,
+    batch_size: int = 8,
     encoding: str = "utf-8-sig",
-) -> Prompts:
-    """Tokenize one `prompt`, or those of a file, for a model to continue.
+) -> Batches[Keywords]:
+    """Return one `prompt`, or those of a file, padded on the left for a model to continue.
 
     Args:
-        tokenizer: a Hugging Face model's name or folder.
         path: a text file with a prompt on each line, or records with "messages", "prompt" or "text".
         chat: take each text for a user's message, as a model that was trained on conversations expects.
     """
-    if (prompt is None) == (path is None):
-        raise PrectrainError("Give either one prompt, or a file of prompts.")
     if path is None:
         rows = [Row("The prompt", {"prompt": str(prompt)})]
     elif isinstance(found := read_records(as_path(path), encoding), str):
@@ -211,20 +234,30 @@ def read_prompts(
         rows = found
     if not rows:
         raise PrectrainError(f"{path} has no prompts.")
-    encode = load_tokenizer(tokenizer, chat or any(map(is_chat, rows)))
-    return Prompts(encode, aligned_cells(rows), [_prompt_ids(row, encode, chat) for row in rows])
+    if chat or has_conversations(rows):
+        ensure_chat_template(tokenizer)
+    ids = [_prompt_ids(row, tokenizer, chat) for row in rows]
+
+    def fetch(indices: torch.Tensor) -> Keywords:
+        chosen = {"input_ids": [ids[index] for index in indices.tolist()]}
+        return dict(tokenizer.pad(chosen, padding_side="left", return_attention_mask=True, return_tensors="pt"))
+
+    batches = Batches(fetch, len(rows), batch_size)
+    batches.rows = aligned_cells(rows)
+    return batches
 
 
 def _prompt_ids(row: Row, tokenizer: PreTrainedTokenizerBase, chat: bool) -> list[int]:
-    cells = [cell for key in ("messages", "prompt", "text") if (cell := row.get(key)) is not None]
-    if not cells or isinstance(cells[0], dict):
+    keys = [key for key in ("messages", "prompt", "text") if row.get(key) is not None]
+    cell = next((found for key in keys if (found := _cell(row, key)) is not None), "")
+    if not keys or isinstance(cell, dict):
         raise _wrong_shape(row, '"messages", "prompt" or "text"')
-    if isinstance(cells[0], list):
-        messages = _messages(row, cells[0])
+    if isinstance(cell, list):
+        messages = _messages(row, cell)
         if len(messages) > 1 and messages[-1]["role"] == "assistant":  # a training record, whose answer is asked for
             messages.pop()
     elif chat:
-        messages = [{"role": "user", "content": str(cells[0])}]
+        messages = [{"role": "user", "content": str(cell)}]
     else:  # an empty prompt asks for the start of a text
-        return tokenizer(str(cells[0]), verbose=False)["input_ids"] or [tokenizer.eos_token_id]
+        return tokenizer(str(cell), verbose=False)["input_ids"] or [tokenizer.eos_token_id]
     return _render(row, tokenizer, messages, as_prompt=True)[0]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +15,10 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from prectrain.base.errors import PrectrainError, require, warn, whole_number
 from prectrain.base.extras import from_hub, import_extra
-from prectrain.data.batches import Batches, Fitted, Pair, check_fraction, check_predict_only
+from prectrain.data.batches import Batches, Fitted, Pair, check_fraction, check_predict_only, order_seed
 from prectrain.data.files import File, as_path
 from prectrain.data.folder import Labelled, find_images, read_folder
-from prectrain.data.pixels import Decoder, value_ranges
+from prectrain.data.pixels import read_image, value_ranges
 from prectrain.data.small_images import bundled_digits
 
 IN_MEMORY_BYTES = 1 << 30
@@ -27,10 +28,10 @@ Example = tuple[torch.Tensor, int]
 
 
 class _Preprocessing(NamedTuple):
-    """What a backbone expects, under timm's names. The defaults are ImageNet's usual ones."""
+    """What a backbone expects. The defaults are ImageNet's usual ones."""
 
-    input_size: Sequence[int] = (3, 224, 224)
-    mean: Sequence[float] = (0.485, 0.456, 0.406)
+    size: object = 224
+    mean: Sequence[float] = (0.485, 0.456, 0.406)  # one for each channel
     std: Sequence[float] = (0.229, 0.224, 0.225)
     crop_pct: float = 0.875
 
@@ -61,10 +62,9 @@ def image_folder(
     size = whole_number("data.size", size)
     require(channels in (1, 3), "data.channels", channels, "1 (grey) or 3 (colour)")
     found, fitted = _find_splits(root, predict, val_fraction, value_range, fitted, predict_only)
-    decoder = Decoder(fitted["value_ranges"])
 
     def load(path: Path) -> torch.Tensor:
-        image = decoder(path, "RGB" if channels == 3 else "L")
+        image = read_image(path, "RGB" if channels == 3 else "L", fitted["value_ranges"])
         pixels = np.array(ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR))
         return torch.from_numpy(pixels).reshape(size, size, channels).permute(2, 0, 1)
 
@@ -141,6 +141,7 @@ def augmented_images(
     cutmix: float = 0.0,
     fitted: Fitted | None = None,
     predict_only: bool = False,
+    model_options: Mapping[str, object] | None = None,
 ) -> dict[str, DataLoader[Example]]:
     """The folders that `image_folder` reads, prepared for a pretrained backbone by `transforms.v2`.
 
@@ -152,24 +153,27 @@ def augmented_images(
         augment: more transforms for training images, applied after those two.
         workers: processes that decode and transform. By default one for each core, up to 8.
         mixup, cutmix: the alpha of each, or 0 for none. With both, each training batch gets one at random.
+        model_options: what the backbone's `timm.create_model` is given, such as `in_chans` or `img_size`.
     """
     from torchvision.transforms import v2  # slow, so not on `import prectrain.data`
 
     require(0 < min_crop <= 1, "data.min_crop", min_crop, "above 0 and at most 1")
-    for transform in augment or ():
+    augment = augment or []
+    require(isinstance(augment, list | tuple), "data.augment", augment, "a list of transforms")
+    for transform in augment:
+        require(callable(transform), "each of data.augment", transform, "a transform, such as {_target_:MODULE.CLASS}")
         if isinstance(transform, v2.MixUp | v2.CutMix):
             kind = type(transform).__name__
             raise PrectrainError(
                 f"{kind} mixes a batch, and data.augment is for single images. "
                 f"Set data.{kind.lower()}={transform.alpha:g} instead."
             )
-    usual = _Preprocessing() if backbone is None else _preprocessing(backbone)
-    size = whole_number("data.size", usual.input_size[-1] if size is None else size)
+    usual = _Preprocessing() if backbone is None else _preprocessing(backbone, model_options or {})
+    size = whole_number("data.size", usual.size if size is None else size)
     workers = min(os.cpu_count() or 1, 8) if workers is None else whole_number("data.workers", workers, 0)
-    seed = torch.initial_seed() if seed is None else whole_number("data.seed", seed, least=0)
     normalise = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(usual.mean, usual.std)]
     flips = [v2.RandomHorizontalFlip()] if flip else []
-    random = v2.Compose([v2.RandomResizedCrop(size, (min_crop, 1)), *flips, *(augment or ()), *normalise])
+    random = v2.Compose([v2.RandomResizedCrop(size, (min_crop, 1)), *flips, *augment, *normalise])
     central = v2.Compose([v2.Resize(int(size / usual.crop_pct)), v2.CenterCrop(size), *normalise])
 
     splits: Mapping[str, Samples]
@@ -178,17 +182,17 @@ def augmented_images(
         fitted = Fitted(classes=list("0123456789"), value_ranges=value_ranges((), value_range))
     else:
         splits, fitted = _find_splits(root, predict, val_fraction, value_range, fitted, predict_only)
-    decode = partial(Decoder(fitted["value_ranges"]), mode="L" if usual.input_size[0] == 1 else "RGB")
+    mode = "L" if len(usual.mean) == 1 else "RGB"
     mixing = _mixing_collate(mixup, cutmix, len(fitted["classes"]))
     return {
         name: DataLoader(
-            _Images(samples, fitted, decode, random if name == "train" else central),
+            _Images(samples, fitted, mode, random if name == "train" else central),
             whole_number("data.batch_size", batch_size),
             shuffle=name == "train",
             num_workers=workers,
             collate_fn=mixing if name == "train" else None,
             pin_memory=torch.cuda.is_available(),
-            generator=torch.Generator().manual_seed(seed),  # or dropout would decide the order
+            generator=torch.Generator().manual_seed(order_seed(seed)),  # or dropout would decide the order
         )
         for name, samples in splits.items()
     }
@@ -201,7 +205,7 @@ def _mixing_collate(mixup: float, cutmix: float, num_classes: int) -> Callable[[
     for key, alpha, kind in (("mixup", mixup, v2.MixUp), ("cutmix", cutmix, v2.CutMix)):
         require(alpha >= 0, f"data.{key}", alpha, "0 for none, or an alpha above 0")
         if alpha:
-            mixers.append(kind(alpha=alpha, num_classes=num_classes))
+            mixers.append(kind(alpha=float(alpha), num_classes=num_classes))
     return partial(_collate_and_mix, v2.RandomChoice(mixers)) if mixers else None  # a partial, so that it pickles
 
 
@@ -209,33 +213,30 @@ def _collate_and_mix(mix: Callable[[torch.Tensor, torch.Tensor], Pair], examples
     return mix(*default_collate(examples))
 
 
-def _preprocessing(backbone: str) -> _Preprocessing:
+def _preprocessing(backbone: str, options: Mapping[str, object]) -> _Preprocessing:
     timm = import_extra("timm", "vision")
+    source = {key: options[key] for key in ("cache_dir", "pretrained_cfg", "pretrained_cfg_overlay") if key in options}
     with from_hub("data.backbone", backbone), torch.random.fork_rng([]):
-        config = timm.data.resolve_model_data_config(timm.create_model(backbone))
-    return _Preprocessing(*(config[name] for name in _Preprocessing._fields))
+        config = timm.data.resolve_model_data_config(timm.create_model(backbone, **source))
+    mean, std = config["mean"], config["std"]
+    if options.get("in_chans") == 1:
+        mean, std = [fmean(mean)], [fmean(std)]
+    return _Preprocessing(options.get("img_size") or config["input_size"][-1], mean, std, config["crop_pct"])
 
 
 def _sample() -> dict[str, Samples]:
     warn("data.root is not set, so the images are a sample: 1,250 of the bundled MNIST digits.")
     return {
-        name: [
-            (Image.fromarray(image.numpy()).convert("RGB"), int(label))
-            for image, label in zip(pixels[::4], labels[::4], strict=True)
-        ]
+        name: list(zip(map(Image.fromarray, pixels[::4].numpy()), labels[::4].tolist(), strict=True))
         for name, (pixels, labels) in zip(("train", "val"), bundled_digits(), strict=True)
     }
 
 
 class _Images(Dataset[Example]):
     def __init__(
-        self,
-        samples: Samples,
-        fitted: Fitted,
-        decode: Callable[[Path], Image.Image],
-        transform: Callable[[Image.Image], torch.Tensor],
+        self, samples: Samples, fitted: Fitted, mode: str, transform: Callable[[Image.Image], torch.Tensor]
     ) -> None:
-        self.samples, self.decode, self.transform = samples, decode, transform
+        self.samples, self.mode, self.transform = samples, mode, transform
         self.fitted, self.classes = fitted, fitted["classes"]
         self.items = [str(path) for path, _ in samples] if isinstance(samples[0][0], Path) else None
 
@@ -244,5 +245,6 @@ class _Images(Dataset[Example]):
 
     def __getitem__(self, index: int) -> Example:
         source, label = self.samples[index]
-        image = self.decode(source) if isinstance(source, Path) else source
+        ranges = self.fitted["value_ranges"]
+        image = read_image(source, self.mode, ranges) if isinstance(source, Path) else source.convert(self.mode)
         return self.transform(image).as_subclass(torch.Tensor), label

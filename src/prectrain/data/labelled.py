@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import torch
 
 from prectrain.base.errors import PrectrainError, one_of, require, warn, whole_number
+from prectrain.base.extras import load_tokenizer
 from prectrain.data.batches import Batches, Fitted, Keywords, check_fraction, check_predict_only, hold_out
 from prectrain.data.files import File, as_path
 from prectrain.data.labels import PROBLEMS, encode_labels, fit_labels
 from prectrain.data.table import Row, aligned_cells, is_empty, read_table, require_columns
-from prectrain.data.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -35,6 +35,7 @@ def labelled_text(
     problem: str = "auto",
     fitted: Fitted | None = None,
     predict_only: bool = False,
+    model_options: Mapping[str, object] | None = None,
 ) -> dict[str, Batches[Keywords] | dict[str, Batches[Keywords]]]:
     """Rows of a CSV, TSV, JSON, Parquet or Excel file, as a Hugging Face classifier's keyword arguments.
 
@@ -51,6 +52,7 @@ def labelled_text(
         problem: classification, multi_label or regression. By default the labels decide.
         fitted: the `fitted` of the batches that a model was trained on, to number labels as they did.
         predict_only: leave `path` unread, and return only the splits that `val` and `predict` name.
+        model_options: what the model's `from_pretrained` is given, such as `revision`.
     """
     text_columns, label_columns = _as_list(text), _as_list(label)
     require(len(text_columns) in (1, 2), "data.text", text, "one column or two")
@@ -67,7 +69,9 @@ def labelled_text(
         train = _sample(text_columns[0], label_columns[0]) if path is None else read(path)
     # The first checkpoints to name classes name no problem.
     known: Fitted = {"problem": "classification", **fitted} if fitted else fit_labels(train, label_columns, problem)
-    encode = load_tokenizer(tokenizer)
+    if problem not in ("auto", known["problem"]):
+        raise PrectrainError(f"data.problem is {problem}, but the model learnt {known['problem']}. Start a new run.")
+    encode = load_tokenizer(tokenizer, model_options)
     max_length = min(max_length, encode.model_max_length)
     _note_long_texts([_texts(row, text_columns) for row in train], encode, max_length)
 

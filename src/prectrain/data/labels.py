@@ -16,6 +16,7 @@ from prectrain.data.table import Row, is_empty
 PROBLEMS = ("classification", "multi_label", "regression")
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(E[-+]?\d+)?", re.IGNORECASE)
+_WITH_COMMA = re.compile(r"[-+]?\d[\d. ]*(,\d+)+(\.\d+)?")  # 1,5 or 1,500.25: `_number` refuses to guess which
 _NO_NUMBER = re.compile(r"nan|-?inf(inity)?|n/?a|null|none|[-?]|#.+", re.IGNORECASE)  # "#DIV/0!" too
 _FLAGS = {"1": 1.0, "true": 1.0, "yes": 1.0, "0": 0.0, "false": 0.0, "no": 0.0}
 _MOST_RATINGS = 20
@@ -41,6 +42,9 @@ def encode_labels(rows: Sequence[Row], columns: Sequence[str], fitted: Fitted) -
     """Return class indices (N,), or else floats (N, outputs): the numbers, or 1 for each class that a row has."""
     classes, problem = fitted["classes"], fitted["problem"]
     if problem == "regression" or len(columns) > 1:
+        if len(columns) != len(classes):
+            raise PrectrainError(f"data.label names {len(columns)} columns, but the model learnt {', '.join(classes)}.")
+        columns = classes if set(columns) == set(classes) else columns  # in the order of the model's outputs
         read = _number if problem == "regression" else _flag
         return torch.tensor([[read(row, column) for column in columns] for row in rows])
     numbers = {_key(name): number for number, name in enumerate(classes)}
@@ -64,11 +68,11 @@ def encode_labels(rows: Sequence[Row], columns: Sequence[str], fitted: Fitted) -
 def _detect_problem(rows: Sequence[Row], columns: Sequence[str]) -> str:
     cells = [row.get(column) for row in rows for column in columns]
     names = {_spell(cell) for cell in cells if not is_empty(cell)}
-    numbers = [float(name) for name in names if _NUMBER.fullmatch(name)]
+    numbers = [name for name in names if _NUMBER.fullmatch(name) or _WITH_COMMA.fullmatch(name)]
     signs_of_measurements = (
         len(numbers) > _MOST_RATINGS,
         len(numbers) > len(rows) / 2,
-        not all(number.is_integer() for number in numbers),
+        any("," in number or not float(number).is_integer() for number in numbers),
     )
     if len(columns) > 1:
         problem = "multi_label" if {name.lower() for name in names} <= _FLAGS.keys() else "regression"
@@ -131,7 +135,7 @@ def _number(row: Row, column: str) -> float:
     if not _NUMBER.fullmatch(text) or not math.isfinite(float(text)):
         raise PrectrainError(
             f"{row.place} has {text!r} as its {column}, but needs a number such as -1234.5, with a decimal point "
-            "and no unit or thousands separator."
+            "and no unit or thousands separator. If the labels are classes, set data.problem."
         )
     return float(text)
 

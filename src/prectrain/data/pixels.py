@@ -21,27 +21,18 @@ def image_suffixes() -> set[str]:
     return {suffix for suffix, name in formats.items() if name in Image.OPEN and name not in _NOT_DECODED}
 
 
-class Decoder:
-    """Opens images. Those of 16 or 32 bits share one scale, so that a darker one stays darker.
-
-    Args:
-        ranges: the values of black and white in such images, by depth, as `value_ranges` returns them.
-    """
-
-    def __init__(self, ranges: dict[str, list[float]]) -> None:
-        self.ranges = ranges
-
-    def __call__(self, path: Path, mode: str) -> Image.Image:
-        with _opened(path) as image:
-            ImageOps.exif_transpose(image, in_place=True)
-            if depth := _depth(image):  # Pillow would clip the values to 0..255, and not scale them
-                if not (ends := self.ranges.get(depth)):
-                    raise PrectrainError(f"{path} is {depth}, unlike the others. Set data.value_range.")
-                shares = (_values(image) - ends[0]) / (ends[1] - ends[0])
-                image = Image.fromarray((shares * 256).clip(0, 255).astype(np.uint8))
-            elif image.has_transparency_data:
-                image = _on_background(image.convert("RGBA"))
-            return image.convert(mode)
+def read_image(path: Path, mode: str, ranges: dict[str, list[float]]) -> Image.Image:
+    """Images of 16 or 32 bits share the scale that `value_ranges` found, so that a darker one stays darker."""
+    with _opened(path) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        if depth := _depth(image):  # Pillow would clip the values to 0..255, and not scale them
+            if not (ends := ranges.get(depth)):
+                raise PrectrainError(f"{path} is {depth}, unlike the others. Set data.value_range.")
+            shares = (_values(image) - ends[0]) / (ends[1] - ends[0])
+            image = Image.fromarray((shares * 256).clip(0, 255).astype(np.uint8))
+        elif image.has_transparency_data:
+            image = _on_background(image.convert("RGBA"))
+        return image.convert(mode)
 
 
 @contextmanager

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import torch
 
 from prectrain.base.errors import PrectrainError, warn, whole_number
-from prectrain.data.batches import Batches, Fitted, Keywords, Pair, check_fraction, hold_out
-from prectrain.data.chat import IGNORED, Tokens, is_chat, read_records, tokenize_records
+from prectrain.base.extras import load_tokenizer
+from prectrain.data.batches import Batches, Fitted, Keywords, Pair, check_fraction, hold_out, order_seed
+from prectrain.data.chat import IGNORED, Tokens, has_conversations, read_records, tokenize_records
 from prectrain.data.files import File, as_path, read_bytes
-from prectrain.data.tokenizer import load_tokenizer
+from prectrain.data.table import Row
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -57,6 +59,8 @@ def token_text(
     val_fraction: float = 0.05,
     encoding: str = "utf-8-sig",
     seed: int | None = None,
+    val: File | None = None,
+    model_options: Mapping[str, object] | None = None,
 ) -> dict[str, Batches[Keywords]]:
     """The tokens of the file at `path`, as `input_ids` and `labels`.
 
@@ -66,28 +70,34 @@ def token_text(
     Args:
         tokenizer: a Hugging Face model's name or folder.
         path: by default, the language reference that ships with Python.
+        val: a file to validate on, in place of a share of `path`.
+        model_options: what the model's `from_pretrained` is given, such as `revision`.
     """
     context, val_fraction = whole_number("data.context", context, least=2), check_fraction(val_fraction)
     if path is None:
         warn("data.path is not set, so the text is a sample: Python's language reference.")
     content = _python_reference() if path is None else read_records(as_path(path), encoding)
-    chat = not isinstance(content, str) and any(map(is_chat, content))
-    encode = load_tokenizer(tokenizer, chat)
+    chat = not isinstance(content, str) and has_conversations(content)
+    encode = load_tokenizer(tokenizer, model_options)
     if context > encode.model_max_length:
         raise PrectrainError(
             f"data.context is {context}, but {tokenizer} takes at most {encode.model_max_length} tokens."
         )
-    if isinstance(content, str):
-        windows = _windows(content, str(path or "The text"), encode, context, val_fraction)
-        train, val = (_window_batches(each, batch_size, seed) for each in windows)
-    else:
-        records = tokenize_records([row for row in content if not row.is_blank] or content, encode, context)
-        sides = _split_records(records, val_fraction)
-        train, val = (_padded_batches(each, encode.pad_token_id or 0, context, batch_size, seed) for each in sides)
+
+    def divided(content: list[Row] | str, source: File | None, fraction: float) -> list[Batches[Keywords]]:
+        if isinstance(content, str):
+            windows = _windows(content, str(source or "The text"), encode, context, fraction)
+            return [_window_batches(each, batch_size, seed) for each in windows]
+        sides = _split_records(tokenize_records(content, encode, context), fraction)
+        return [_padded_batches(each, encode.pad_token_id or 0, context, batch_size, seed) for each in sides]
+
+    train, held_out = divided(content, path, val_fraction if val is None else 0)
+    if val is not None:
+        held_out, _ = divided(read_records(as_path(val), encoding), val, 0)
     train.shuffle = True
-    for batches in (train, val):
+    for batches in (train, held_out):
         batches.tokenizer, batches.fitted = encode, Fitted(chat=chat)
-    return {"train": train, "val": val} if val.count else {"train": train}
+    return {"train": train, "val": held_out} if held_out.count else {"train": train}
 
 
 def _windows(
@@ -141,7 +151,10 @@ def _padded_batches(
             "labels": torch.tensor([labels + [IGNORED] * (length - len(labels)) for _, labels in chosen]),
         }
 
-    return Batches(fetch, len(sequences), batch_size, seed=seed)
+    batches = Batches(fetch, len(sequences), batch_size)
+    # The order that TRL has for this seed. The command line sets bit 31, to keep the data's seed from the model's.
+    batches.first_seed = order_seed(seed) % 2**31
+    return batches
 
 
 def _python_reference() -> str:

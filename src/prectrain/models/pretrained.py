@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from prectrain.base.errors import one_of, require, whole_number
-from prectrain.base.extras import from_hub, import_extra
+from prectrain.base.extras import from_hub, import_extra, load_tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -58,7 +58,7 @@ def lora_language_model(
         r=whole_number("model.rank", rank),
         lora_alpha=alpha,
         lora_dropout=dropout,
-        target_modules=layers,
+        target_modules=[layers] if str(layers).isidentifier() else layers,  # peft takes a string for a regex
         revision=options.get("revision"),
     )
     return peft.get_peft_model(model, config).train()
@@ -128,11 +128,8 @@ def text_classifier(
             output_loading_info=True,
             **{"ignore_mismatched_sizes": True, **options},  # it may have a head for other classes
         )
-        if model.config.pad_token_id is None:  # a decoder classifies its last token that is no padding
-            tokenizer = transformers.AutoTokenizer.from_pretrained(os.path.expanduser(name))
-            model.config.pad_token_id = (
-                tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-            )
+    if model.config.pad_token_id is None:  # a decoder classifies its last token that is no padding
+        model.config.pad_token_id = load_tokenizer(name, options).pad_token_id
     new_weights = {*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])}
     new_layers = [layer for key, layer in model.named_modules() if f"{key}.weight" in new_weights]
     if problem != "regression":
