@@ -181,6 +181,12 @@ def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], set[
     return module._parameters, module._buffers, module._non_persistent_buffers_set
 
 
+@_uses("_parameters", "_modules", on=nn.Module)
+def member_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the very dicts of a module's parameters and children."""
+    return module._parameters, module._modules
+
+
 @_uses("_flat_weights", on=lambda: nn.RNN(1, 1))
 def rnn_weights(rnn: nn.RNNBase) -> list[Any]:
     """Return the weights in the order in which cuDNN takes them."""

@@ -6,6 +6,7 @@ from itertools import chain
 
 from torch import Tensor, nn
 
+from prectrain.base.torch_internals import member_tables
 from prectrain.step.savepoint import Places, Savepoint
 
 
@@ -23,13 +24,13 @@ class OwnLoop:
         self.strays: set[Tensor] = set()  # parameters of no optimizer, which had no gradient at the last look
         self.buffers = Places()  # the small ones, into which a step that is skipped must not leave NaN
         self.start: Sequence[Savepoint] | None = None  # of those, once a step has begun
-        self._tables: list[dict[str, object]] = []  # the parameters and the children of each module
+        self._tables: list[dict[str, object]] = []
         self._members: list[int] = []
 
     def follow(self, roots: Iterable[nn.Module]) -> None:
         modules = [module for root in roots for module in root.modules()]
         self.buffers = Places(tensors=Places.of(modules).small_buffers)
-        self._tables = [vars(module)[key] for module in modules for key in ("_parameters", "_modules")]
+        self._tables = [table for module in modules for table in member_tables(module)]
         self.sees_new_members()
 
     def sees_new_members(self) -> bool:
