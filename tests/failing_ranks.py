@@ -8,26 +8,17 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from rank_jobs import cases, checks_of, run_checks
+from rank_jobs import AtStep, cases, checks_of, run_checks
 from torch import nn
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 from toys import Net, assert_same, classes, mlp, precise_state, trainer_for
 
-from prectrain import Callback, PrectrainError, Trainer
+from prectrain import PrectrainError, Trainer
 from prectrain.callbacks import Checkpoint
 from prectrain.parallel import link
 
 BATCHES = classes([4] * 12)
-
-
-class AtStep(Callback):
-    def __init__(self, step, action):
-        self.step, self.action = step, action
-
-    def on_step_end(self, trainer, logs):
-        if trainer.global_step == self.step:
-            self.action(trainer)
 
 
 def check_the_tasks_are_one_job(world, folder):

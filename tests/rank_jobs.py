@@ -13,9 +13,19 @@ from pathlib import Path
 import torch
 from toys import environment
 
+from prectrain import Callback
 from prectrain.parallel.world import join_job
 
 SGD = partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.01)
+
+
+class AtStep(Callback):
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def on_step_end(self, trainer, logs):
+        if trainer.global_step == self.step:
+            self.action(trainer)
 
 
 def checks_of(namespace):

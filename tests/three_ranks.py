@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from rank_jobs import SGD, cases, checks_of, notices, run_checks
+from rank_jobs import SGD, AtStep, cases, checks_of, notices, run_checks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, TensorDataset, random_split
@@ -42,7 +42,7 @@ def check_buckets_are_sent_during_backward_and_no_object_in_a_step(world, folder
     trainer = trainer_for(model, callbacks=[Steps()])
     with (
         mock.patch.object(replicated.Bucket, "start", noting("bucket", replicated.Bucket.start)),
-        mock.patch.object(Link, "meet", noting("header", Link.meet)),
+        mock.patch.object(Link, "all_gather", noting("header", Link.all_gather)),
         mock.patch("pickle.dumps", noting("object", __import__("pickle").dumps)),
     ):
         trainer.fit(classes([4] * 12))
@@ -362,7 +362,7 @@ def check_resuming_inside_an_epoch_is_exact(name, world, folder):
     ends = []
     for resume in (None, folder / "step-2.pt"):
         seed_apart(world.rank + 9 * bool(resume))
-        trainer = watching(callbacks=[] if resume else [Checkpoint(folder, every=2)])
+        trainer = watching(callbacks=[] if resume else [AtStep(2, lambda t: t.save(folder / "step-2.pt"))])
         trainer.fit(make(world.rank), epochs=2, resume=resume)
         ends.append(precise_state(trainer))
     assert_same(*ends)
@@ -439,10 +439,10 @@ def everything(trainer):
 
 @cases(("bf16-pure", False), ("fp16-pure", True), ("bf16-amp", False))
 def check_shards_resume_exactly(policy, trainable_only, world, folder):
-    whole = with_empty_shards(policy, "fsdp", Checkpoint(folder, every=2, keep=2, trainable_only=trainable_only))
+    whole = with_empty_shards(policy, "fsdp", Checkpoint(folder, every=3, keep=1, trainable_only=trainable_only))
     whole.fit(DATA, DATA, epochs=2)
     names = sorted(path.name.partition("-")[0] if path.is_dir() else path.name for path in folder.iterdir())
-    assert names == ["best.pt", "last.pt", "last.pt.shards", "step", "step", "step-6.pt", "step-8.pt"]
+    assert names == ["best.pt", "last.pt", "last.pt.shards", "step", "step-6.pt"]
     assert len(list(folder.glob("last.pt.shards-*/*.distcp"))) == 3
     assert ("0.weight" in torch.load(folder / "last.pt")["model"]) != trainable_only
     resumed = with_empty_shards(policy, "fsdp", seed=5)

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from rank_jobs import AtStep
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from toys import POLICIES, classes, mlp, precise_state, trainer_for
 
 from prectrain import PrecisionPolicy, Trainer
-from prectrain.callbacks import EMA, Checkpoint
+from prectrain.callbacks import EMA
 
 STRATEGIES = ["ddp", "fsdp"]
 SGD = partial(torch.optim.SGD, lr=0.1)
@@ -51,9 +52,11 @@ def resumable(policy, strategy, seed, *callbacks):
 
 
 def resume(policy, strategy, rank, folder):
-    whole, resumed = (resumable(policy, strategy, rank, Checkpoint(folder, every=4)), resumable(policy, strategy, 7))
+    saving = AtStep(4, lambda trainer: trainer.save(folder / "step-4.pt", sharded=True))
+    whole, resumed = resumable(policy, strategy, rank, saving), resumable(policy, strategy, 7)
     torch.manual_seed(rank)
     whole.fit(DataLoader(DATA, 7, shuffle=True), epochs=2)
+    whole.save(folder / "last.pt", sharded=True)
     resumed.fit(DataLoader(DATA, 7, shuffle=True), epochs=2, resume=folder / "step-4.pt")
     return [weights(each) | {f"ema/{k}": v for k, v in each.callbacks[-1].weights.items()} for each in (whole, resumed)]
 

@@ -11,31 +11,22 @@ import torch
 CPU = torch.device("cpu")
 
 
-def torch_random_state(device: torch.device = CPU) -> dict[str, Any]:
-    """Torch's generators alone, which are cheap enough to read at every step."""
-    state = {"torch": torch.get_rng_state()}
+def random_state(device: torch.device = CPU) -> dict[str, Any]:
+    _, keys, *rest = np.random.get_state()
+    state = {
+        "torch": torch.get_rng_state(),
+        "python": random.getstate(),
+        "numpy": (torch.from_numpy(np.asarray(keys, dtype=np.int64)), *rest),
+    }
     if device.type in ("cuda", "mps"):
         state[device.type] = getattr(torch, device.type).get_rng_state(device)
     return state
 
 
-def set_torch_random_state(state: dict[str, Any], device: torch.device = CPU) -> None:
+def set_random_state(state: dict[str, Any], device: torch.device = CPU) -> None:
     torch.set_rng_state(state["torch"].clone())
     if device.type in state:
         getattr(torch, device.type).set_rng_state(state[device.type].clone(), device)
-
-
-def random_state(device: torch.device = CPU) -> dict[str, Any]:
-    _, keys, *rest = np.random.get_state()
-    return {
-        **torch_random_state(device),
-        "python": random.getstate(),
-        "numpy": (torch.from_numpy(np.asarray(keys, dtype=np.int64)), *rest),
-    }
-
-
-def set_random_state(state: dict[str, Any], device: torch.device = CPU) -> None:
-    set_torch_random_state(state, device)
     random.setstate(state["python"])
     keys, position, has_gauss, gauss = state["numpy"]
     np.random.set_state(("MT19937", keys.numpy().astype(np.uint32), position, has_gauss, gauss))

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch._ops import OpOverload as OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils.hooks import RemovableHandle
 
 T = TypeVar("T")
 
@@ -308,15 +309,64 @@ def abort_process_groups() -> None:
     torch.distributed.distributed_c10d._abort_process_group()
 
 
-# FSDP2 is slow to import, and `parallel/units.py` is all about its private state, so that file uses these itself.
-NAMES += [
-    "torch.distributed._composable_state:_module_state_mapping",
+# FSDP2, which is slow to import. A group is the private object that gathers and reduces a module's parameters.
+
+_FSDP = "torch.distributed.fsdp._fully_shard"
+
+
+@_uses(
     "torch.distributed.fsdp:FSDPModule._get_fsdp_state",
-    "torch.distributed.fsdp._fully_shard._fsdp_common:TrainingState.IDLE",
-    "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState._lazy_init",
-    "torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam.to_accumulated_grad_if_needed",
+    f"{_FSDP}._fsdp_param:FSDPParam.to_accumulated_grad_if_needed",
     *(
-        f"torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.{name}"
+        f"{_FSDP}._fsdp_param_group:FSDPParamGroup.{name}"
         for name in ("unshard", "reshard", "is_unsharded", "post_backward", "finalize_backward")
     ),
-]
+)
+def fsdp_group(module: Any) -> Any:
+    """Return None if all of a sharded module's parameters are ignored, or in the groups of its children."""
+    return module._get_fsdp_state()._fsdp_param_group
+
+
+def fsdp_hooks(module: Any) -> list[RemovableHandle]:
+    state = module._get_fsdp_state()
+    return [state._pre_forward_hook_handle, state._post_forward_hook_handle]
+
+
+@_uses(f"{_FSDP}._fsdp_state:FSDPState._lazy_init")
+def make_fsdp_root(module: Any) -> None:
+    """FSDP would take whichever module is called first for the root."""
+    module._get_fsdp_state()._lazy_init()
+
+
+@_uses("torch.distributed._composable_state:_module_state_mapping")
+def forget_fsdp_state(module: nn.Module) -> None:
+    torch.distributed._composable_state._module_state_mapping.pop(module, None)
+
+
+def fsdp_is_gathering(group: Any) -> bool:
+    return group._all_gather_result is not None
+
+
+def fsdp_has_gathered(param: Any) -> bool:
+    """Whether one of a group's `fsdp_params` has ever been gathered."""
+    return hasattr(param, "_unsharded_param")
+
+
+@_uses(f"{_FSDP}._fsdp_common:TrainingState.IDLE")
+def fsdp_is_idle(group: Any) -> bool:
+    return group._training_state.name == "IDLE"
+
+
+def set_fsdp_idle(module: Any) -> None:
+    state = module._get_fsdp_state()
+    state._fsdp_param_group._training_state = state._training_state = type(state._training_state).IDLE
+    state._state_ctx.iter_forward_root = None
+
+
+def forget_fsdp_passes(module: Any) -> None:
+    """Drop a gather that is under way, and the order in which to prefetch."""
+    group = fsdp_group(module)
+    group._all_gather_result = None
+    group._post_forward_indices.clear()
+    group.comm_ctx.post_forward_order.clear()
+    module._get_fsdp_state()._state_ctx.post_backward_final_callback_queued = False

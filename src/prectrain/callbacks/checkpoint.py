@@ -11,7 +11,6 @@ from prectrain.base.errors import PrectrainError, require, warn, whole_number
 from prectrain.base.files import move_aside
 from prectrain.callbacks.monitor import Monitor
 from prectrain.checkpoint import file
-from prectrain.parallel.world import join_job
 from prectrain.run.callback import Callback, Change, Stage
 from prectrain.trainer import Trainer, engine_of
 
@@ -93,7 +92,7 @@ class Checkpoint(Monitor):
                 f"The Checkpoint callbacks for {' and '.join(sorted(monitors))} would replace each other's "
                 f"{self._best_file}. Give each a folder of its own."
             )
-        world = join_job(trainer.device)
+        world = engine_of(trainer).world
         self.folder = world.broadcast(self.folder)
         world.on_main(lambda: self._claim_folder(trainer.global_step))
         self.best, self._ended = world.broadcast(self.best), False
@@ -140,7 +139,7 @@ class Checkpoint(Monitor):
         return True
 
     def on_run_changed(self, trainer: Trainer, change: Change) -> None:
-        had_best, world = self.best is not None, join_job(trainer.device)
+        had_best, world = self.best is not None, engine_of(trainer).world
         super().on_run_changed(trainer, change)
         if change == "rollback":
             if trainer.is_main and self._best_file.exists():

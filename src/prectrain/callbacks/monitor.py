@@ -94,15 +94,15 @@ class Monitor(Remembering):
 
     def on_fit_start(self, trainer: Trainer) -> None:
         super().on_fit_start(trainer)
-        if not self.monitor.startswith(("val/", "train/", *_COUNTERS)):  # said now, and not after an epoch
-            self._refuse(["val/loss", "train/loss", *(f"val/{name}" for name in trainer.metrics)])
+        if not self.monitor.startswith(("val/", "train/", *_COUNTERS)):  # now, and not after an epoch
+            self._raise_unlogged(["val/loss", "train/loss", *(f"val/{name}" for name in trainer.metrics)])
         self.mode = self.direction(trainer)
 
     def on_run_changed(self, trainer: Trainer, change: Change) -> None:
         if change == "weights" or (change == "validation" and not self.monitor.startswith("train/")):
             self.forget()
 
-    def _refuse(self, logged: Collection[str]) -> NoReturn:
+    def _raise_unlogged(self, logged: Collection[str]) -> NoReturn:
         hint = did_you_mean(self.monitor, logged)
         raise PrectrainError(
             f"{type(self).__name__} monitors {self.monitor!r}, which is not logged.{hint} "
@@ -111,7 +111,7 @@ class Monitor(Remembering):
 
     def improved(self, logs: Mapping[str, float]) -> bool:
         if self.monitor not in logs:
-            self._refuse(logs)
+            self._raise_unlogged(logs)
         value, sign = logs[self.monitor], 1 if self.mode == "min" else -1
         best = float("inf") if self.best is None else sign * self.best - self.min_delta
         if not sign * value < best:  # NaN never improves

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import NoReturn
 
 from tqdm import tqdm
 
@@ -26,7 +26,7 @@ class Progress(Callback):
     """
 
     def __init__(self) -> None:
-        self._bar: Any = None
+        self._bar: tqdm[NoReturn] | None = None
         self._shown_at = 0.0
         self._row: dict[str, float] = {}
 
@@ -36,7 +36,7 @@ class Progress(Callback):
     def on_step_end(self, trainer: Trainer, logs: Mapping[str, float]) -> None:
         if not trainer.is_main:
             return
-        if self._bar is None:  # opened after the first step, so that its notices do not cut through the bar
+        if self._bar is None:  # opened after the first step, so that its warnings do not cut through the bar
             watched = sys.stderr.isatty()
             step, total = trainer.global_step, trainer.total_steps
             self._bar = tqdm(initial=step, total=total, unit="step", leave=False, disable=not watched)

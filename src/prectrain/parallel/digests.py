@@ -61,7 +61,7 @@ def _digest(leaf: Any) -> int:
 
 
 class Repeats:
-    """Compares the ranks' first examples. If the split was only `guessed`, many repeats are refused."""
+    """Compares the ranks' first examples. If the split was only `guessed`, many repeats are an error."""
 
     def __init__(self, world: World, guessed: bool) -> None:
         self.world, self.guessed = world, guessed

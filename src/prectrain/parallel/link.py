@@ -4,6 +4,8 @@ Whatever the hosts exchange begins with a header of one size, which says where i
 two exchanges match, and ranks that are at different places raise, where they would have waited for each other.
 """
 
+from __future__ import annotations  # a build of torch may lack torch.distributed's classes
+
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,12 +22,12 @@ from prectrain.base.torch_internals import collectives_begun, timeout_of
 
 ROOM = 14  # for numbers in a header
 _FAILED = -1.0  # in place of a place's code
-_GRACE, _PATIENCE = 5.0, 30.0  # seconds that a failed rank waits before it cuts the others loose, and after
+_GRACE, _PATIENCE = 5.0, 30.0  # seconds that a failed rank waits before it aborts their collectives, and after
 _SAME_CALLS = "Every rank must make the same calls of fit, evaluate, step, save and load, in the same order."
 
 
 class Place(NamedTuple):
-    """A point at which the ranks meet, and what to tell the user if one is there and another is not."""
+    """A point at which the ranks wait for each other, and what to tell the user if one is there and another is not."""
 
     name: str
     advice: str = _SAME_CALLS
@@ -36,24 +38,25 @@ class _Report(NamedTuple):
 
     place: Place | None  # None for a rank that has failed
     text: str
-    kind: type[PrectrainError]
+    kind: type[Exception]
     collectives: int  # begun on the device group
-    severed: bool
+    aborted: bool
 
 
 class Link:
-    """Attributes:
-    host: the gloo group for small values, which should not wait for a GPU's queue.
-    device: the group for weights and gradients. Under gloo it is replaced after a failure.
-    broken: whether the ranks have lost each other for good.
+    """This rank's process groups.
+
+    Attributes:
+        host: the gloo group for small values, which should not wait for a GPU's queue.
+        device: the group for weights and gradients. Under gloo it is replaced after a failure.
+        broken: whether the ranks have lost each other for good.
     """
 
     def __init__(self) -> None:
         self._on_gloo = dist.get_backend() == "gloo"
-        world: Any = dist.group.WORLD
-        self._timeout = timeout_of(world)
+        self._timeout = timeout_of(dist.group.WORLD)
         self.host = self._gloo_group()
-        self.device = self._gloo_group() if self._on_gloo else world
+        self.device: Any = self._gloo_group() if self._on_gloo else dist.group.WORLD
         self.broken = False
         with torch.inference_mode(False):
             self._own = torch.zeros(ROOM + 1, dtype=torch.float64, device="cpu")
@@ -61,9 +64,13 @@ class Link:
         self._rows, self._own_array, self._array = list(everyone), self._own.numpy(), everyone.numpy()
 
     def _gloo_group(self) -> Any:
-        return dist.new_group(backend="gloo", timeout=self._timeout)
+        try:
+            return dist.new_group(backend="gloo", timeout=self._timeout)
+        except RuntimeError as error:
+            error.add_note("Between machines, set GLOO_SOCKET_IFNAME to the network interface that joins them.")
+            raise
 
-    def meet(self, place: Place, numbers: Sequence[float] = ()) -> list[list[float]]:
+    def all_gather(self, place: Place, numbers: Sequence[float] = ()) -> list[list[float]]:
         """Return each rank's `numbers` once all are at `place`. If any is elsewhere or has failed, all raise."""
         code = _code(place.name)
         try:
@@ -73,10 +80,10 @@ class Link:
             raise _lost(error) from error
         rows = self._array[:, : len(numbers) + 1].tolist()
         if any(row[0] != code for row in rows):
-            raise _verdict(self._compare(place, user_line(), PrectrainError, severed=False))
+            raise _shared_error(self._compare(place, user_line(), PrectrainError, aborted=False))
         return [row[1:] for row in rows]
 
-    def _send_header(self, code: float, numbers: Sequence[float]) -> Any:
+    def _send_header(self, code: float, numbers: Sequence[float]) -> dist.Work:
         if self.broken:
             raise RuntimeError("an earlier failure has ended this job")
         self._own_array[: len(numbers) + 1] = (code, *numbers)
@@ -87,30 +94,30 @@ class Link:
         try:
             header = self._send_header(_FAILED, ())
             # Ranks that wait for this one's weights or gradients cannot hear of it until that wait fails.
-            severed = not _completes(header, _GRACE) and self._on_gloo
-            if severed:
-                _sever(self.device)
+            aborted = not _completes(header, _GRACE) and self._on_gloo
+            if aborted:
+                _abort(self.device)
             if not _completes(header, _PATIENCE):
                 raise RuntimeError("the other ranks do not answer")
             header.wait()
-            refusal = isinstance(error, PrectrainError)
-            text = str(error) if refusal else f"{type(error).__name__} at {user_line(error)}: {error}"
-            own_class = refusal and type(error).__module__.startswith("prectrain.")
-            reports = self._compare(None, text, type(error) if own_class else PrectrainError, severed)
+            is_ours = isinstance(error, PrectrainError)
+            text = str(error) if is_ours else f"{type(error).__name__} at {user_line(error)}: {error}"
+            own_class = is_ours and type(error).__module__.startswith("prectrain.")
+            reports = self._compare(None, text, type(error) if own_class else PrectrainError, aborted)
         except RuntimeError:
             self.give_up()
             return error
-        follows = isinstance(error, RuntimeError) and not severed and any(each.severed for each in reports)
-        return _verdict(reports) if follows else known_to_all(error)
+        follows = isinstance(error, RuntimeError) and not aborted and any(each.aborted for each in reports)
+        return _shared_error(reports) if follows else known_to_all(error)
 
-    def _compare(self, place: Place | None, text: str, kind: Any, severed: bool) -> list[_Report]:
+    def _compare(self, place: Place | None, text: str, kind: type[Exception], aborted: bool) -> list[_Report]:
         """Gather the ranks' reports, and leave the device group fit for use or the link broken."""
         begun = collectives_begun(self.device)
         reports: list[Any] = [None] * len(self._rows)
-        dist.all_gather_object(reports, _Report(place, text, kind, begun, severed), group=self.host)
-        if any(each.severed or each.collectives != begun for each in reports):
+        dist.all_gather_object(reports, _Report(place, text, kind, begun, aborted), group=self.host)
+        if any(each.aborted or each.collectives != begun for each in reports):
             if self._on_gloo:
-                _sever(self.device)
+                _abort(self.device)
                 dist.destroy_process_group(self.device)
                 self.device = self._gloo_group()
             else:
@@ -121,9 +128,9 @@ class Link:
         """Close the connections, so that no rank goes on waiting for this one."""
         if not self.broken:
             self.broken = True
-            _sever(self.host)
+            _abort(self.host)
             if self._on_gloo:
-                _sever(self.device)
+                _abort(self.device)
 
 
 def known_to_all(error: Exception) -> Exception:
@@ -141,12 +148,12 @@ def is_known_to_all(error: BaseException | None, handled_before: BaseException |
     return False
 
 
-def _verdict(reports: list[_Report]) -> Exception:
+def _shared_error(reports: list[_Report]) -> Exception:
     failed = [(rank, report) for rank, report in enumerate(reports) if report.place is None]
     if failed:
-        rank, report = max(failed, key=lambda pair: pair[1].severed)
+        rank, report = max(failed, key=lambda pair: pair[1].aborted)
         return known_to_all(report.kind(f"Rank {rank} failed: {report.text}"))
-    places: dict[Any, str] = {}
+    places: dict[Place, str] = {}
     for rank, report in enumerate(reports):
         if report.place:
             places.setdefault(report.place, f"rank {rank} is at {report.place.name}, from {report.text}")
@@ -164,14 +171,14 @@ def _code(name: str) -> float:
     return float(crc32(name.encode()))
 
 
-def _completes(work: Any, seconds: float) -> bool:
+def _completes(work: dist.Work, seconds: float) -> bool:
     end = time.monotonic() + seconds
     while not work.is_completed() and time.monotonic() < end:
         time.sleep(0.002)
     return bool(work.is_completed())
 
 
-def _sever(group: Any) -> None:
+def _abort(group: dist.ProcessGroup) -> None:
     """gloo has no abort, but closes all of a group's connections when a receive times out."""
     for peer in set(range(group.size())) - {group.rank()}:  # the connection to some may be closed already
         with suppress(RuntimeError):

@@ -6,7 +6,7 @@ branch that one rank skipped, a second backward pass or an edited gradient costs
 `DistributedDataParallel` would have to wrap the model and see its forward pass, and allows none of those.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial, reduce
 from operator import or_
@@ -21,10 +21,9 @@ from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.torch_internals import foreach_copy_, is_unwritten, mark_unwritten, no_torch_function, version_of
 from prectrain.parallel.link import Place, known_to_all
 from prectrain.parallel.strategy import Backward, Strategy
-from prectrain.parallel.world import World
+from prectrain.parallel.world import World, buckets_of
 
-# As in DDP. The first parameters' gradients come last, when nothing is left to overlap with.
-_FIRST_BYTES, _BYTES = 2**20, 25 * 2**20
+_FIRST_BYTES = 2**20  # as in DDP. The first parameters' gradients come last, when nothing is left to overlap with.
 _NEW, _UPCAST, _SPARSE, _STALE = 1, 2, 4, 8  # what a rank has for a parameter, as bits
 _ALL_REDUCE = Place("the all-reduce of the gradients")
 
@@ -96,18 +95,15 @@ class Replicated(Strategy):
         while True:
             params = [param for param in self.params() if param not in self.global_of]
             kinds = bytes(map(self._kind, params))
-            own = [
-                crc32(before_step_of.encode()) if before_step_of else -1,
-                len(self._started),
-                crc32(kinds),
-                len(kinds),
-            ]
+            step = crc32(before_step_of.encode()) if before_step_of else -1
+            own = [step, len(self._started), crc32(kinds), len(kinds)]
             steps, started, digests, counts = zip(*self.world.exchange(own, _ALL_REDUCE), strict=True)
             if len(set(steps) - {-1}) > 1 or len(set(counts)) > 1:
                 found = f"The ranks are out of step at {user_line()}: they step different optimizers or parameters."
                 raise known_to_all(PrectrainError(f"{found} {_ALL_REDUCE.advice}"))
             if len(set(digests)) > 1:
-                kinds = _combined(self.world.exchange(list(kinds)))
+                ranks = self.world.exchange(list(kinds))
+                kinds = bytes(reduce(or_, map(int, each)) for each in zip(*ranks, strict=True))
             self._finish(dict(zip(params, kinds, strict=True)), int(max(started)))
             if not before_step_of or -1 not in steps:  # or else a rank has another backward pass behind it
                 return
@@ -124,7 +120,9 @@ class Replicated(Strategy):
         means = dict(zip(self._buckets, self._catch_up(started), strict=False))
         known = {param: bucket for bucket in self._buckets for param in bucket.params}
         if any(kind & _NEW and (p not in known or known[p].dtype != p.dtype) for p, kind in kinds.items()):
-            self._buckets = _buckets_of([param for param, kind in kinds.items() if kind & _NEW or param in known])
+            params = [param for param, kind in kinds.items() if kind & _NEW or param in known]
+            # Gradients come in about the reverse of the order in which the model defines its parameters.
+            self._buckets = [Bucket(each) for each in reversed(buckets_of(params, _FIRST_BYTES))]
         was_upcast, needed = self._upcast, {}
         if any(kind & _NEW for kind in kinds.values()):
             self._upcast = any(kind & _UPCAST for kind in kinds.values())
@@ -173,22 +171,3 @@ def _is_still(param: Tensor, stamp: Stamp) -> bool:
     if stamp is None or param.grad is None:
         return stamp is None and param.grad is None
     return stamp[0]() is param.grad and stamp[1] == version_of(param.grad)
-
-
-def _buckets_of(params: Iterable[Tensor]) -> list[Bucket]:
-    """Gradients come in about the reverse of the order in which the model defines its parameters."""
-    groups: list[list[Tensor]] = []
-    filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}  # with the bytes that each has room for
-    for param in params:
-        group, room = filling.get(param.dtype, ([], _FIRST_BYTES))
-        if room <= 0:
-            group, room = [], _BYTES
-        if not group:
-            groups.append(group)
-        group.append(param)
-        filling[param.dtype] = group, room - param.nbytes
-    return [Bucket(group) for group in reversed(groups)]
-
-
-def _combined(ranks: Sequence[Sequence[float]]) -> bytes:
-    return bytes(reduce(or_, map(int, kinds)) for kinds in zip(*ranks, strict=True))

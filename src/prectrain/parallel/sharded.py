@@ -19,9 +19,10 @@ from torch.distributed.tensor import DTensor
 from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.modules import entry_modules
 from prectrain.base.tensors import whole
+from prectrain.base.torch_internals import fsdp_group, fsdp_hooks, make_fsdp_root
 from prectrain.parallel.replicated import Replicated
 from prectrain.parallel.strategy import Backward
-from prectrain.parallel.units import Traces, Unit, fsdp_hooks, owns_parameters, silenced, start_as_root
+from prectrain.parallel.units import Traces, Unit, silenced
 from prectrain.parallel.world import World
 from prectrain.precision.plan import Plan
 
@@ -66,9 +67,9 @@ class Sharded(Replicated):
                     parts = [m for m in module.modules() if m not in taken and m is not module and _is_sharded(m)]
                     taken.update(module.modules())
                     self._sharded.append(module)
-                    if owns_parameters(module):
+                    if fsdp_group(module) is not None:
                         self.units.append(Unit(module, names[module], parts, world))
-            start_as_root(top)
+            make_fsdp_root(top)
         self._traces.collect()
         self._roots = [unit for unit in self.units if unit.module in tops]
         named = model.named_parameters(remove_duplicate=False)
@@ -167,7 +168,7 @@ class Sharded(Replicated):
             return tensor.to_local() if param in self.global_of else tensor.full_tensor()
         if param not in self.global_of or not tensor.dim():
             return tensor
-        rows = -(-len(tensor) // self.world.size)  # as FSDP deals them
+        rows = -(-len(tensor) // self.world.size)  # as FSDP shards them
         return tensor[self.world.rank * rows : (self.world.rank + 1) * rows]
 
     def spread(self, tensor: Tensor, param: Tensor) -> Tensor:
@@ -208,7 +209,7 @@ def _formats(model: nn.Module, plan: Plan) -> dict[nn.Parameter, tuple[torch.dty
         entry = plan.entries.get(name)
         if entry is None or name in plan.weight_dtypes or not param.dim() or not param.is_contiguous():
             continue
-        # Gathering in half precision changes nothing where autocast would narrow the weight anyway.
-        narrowed = isinstance(model.get_submodule(entry.layer), _PRODUCTS)
-        formats.setdefault(param, set()).add((entry.stored, entry.compute if narrowed else entry.stored))
+        # Gathering in half precision changes nothing where autocast would downcast the weight anyway.
+        is_downcast = isinstance(model.get_submodule(entry.layer), _PRODUCTS)
+        formats.setdefault(param, set()).add((entry.stored, entry.compute if is_downcast else entry.stored))
     return {param: forms.pop() for param, forms in formats.items() if len(forms) == 1}

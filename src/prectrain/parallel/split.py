@@ -105,13 +105,11 @@ class Split:
         if is_split:
             self.repeats = Repeats(self.world, guessed)
         if self.world.is_main and self.stated == "auto" and (self.name != "evaluation" or (is_split and guessed)):
-            taken = "as already split between them" if is_split else "as the same on all, and dealt out in turn"
+            taken = "as already split between them" if is_split else "as the same on all, and sharded round-robin"
             other = f" If it is not, pass rank_data={'same' if is_split else 'split'!r}." if guessed else ""
             warn(f"the {self.name} data of the {self.world.size} ranks {evidence}, so it is taken {taken}.{other}")
 
-    def _refuse(
-        self, found: str, fix: str = "Give every rank the same data, or parts that do not overlap."
-    ) -> NoReturn:
+    def _raise(self, found: str, fix: str = "Give every rank the same data, or parts that do not overlap.") -> NoReturn:
         raise known_to_all(PrectrainError(f"The ranks' {self.name} data at {user_line()} {found}. {fix}"))
 
     @contextmanager
@@ -138,10 +136,10 @@ class Split:
             world.broadcast(indices[:: max(len(indices) // _PROBES, 1)][:_PROBES])
         )
         if is_same and len(set(sizes)) > 1 and min(sizes) >= _PROBES:
-            self._refuse(f"has the same examples, but {_listed(sizes)} of them")
+            self._raise(f"has the same examples, but {_listed(sizes)} of them")
         if not is_same or len(set(sizes)) > 1:
             if self._is_certain:
-                self._refuse("differs, though rank_data says that it is the same")
+                self._raise("differs, though rank_data says that it is the same")
             self._decide(True, "differs")
             return
         options = {key: getattr(source.batch_sampler, key, None) for key in ("batch_size", "drop_last")}
@@ -176,7 +174,7 @@ class Split:
         if not same and not self._is_certain:
             shared = max((each & counts[0]).total() for each in counts[1:])
             if self.is_split is False or 2 * shared > min(map(len, ranks)):
-                self._refuse(
+                self._raise(
                     f"is alike only in part: of {_listed(list(map(len, ranks)))} batches, {shared} are the same"
                 )
         if self.is_split is None:
@@ -244,7 +242,7 @@ class Split:
                 rest = self._start(self.loader)
                 first = first or list(islice(rest, 1))
             except Exception as caught:  # kept for the first fetch, where a signal may explain it
-                rest, error = _raising(caught), caught
+                rest, error = _failing(caught), caught
             if self.is_split is None:
                 self._compare_first(first, failed=error is not None)
             batches = chain(first, rest)
@@ -268,7 +266,7 @@ class Split:
                 return
             if len(set(digests)) > 1:
                 if not self._is_certain:
-                    self._refuse(
+                    self._raise(
                         "began with the same batch, but differs later",
                         "If each rank has its own part, pass rank_data='split'. If all have the same data, with "
                         "random numbers of their own, pass rank_data='same', and rank 0's batches are used.",
@@ -345,6 +343,6 @@ def _listed(numbers: Sequence[int]) -> str:
     return " and ".join(map(str, dict.fromkeys(numbers)))
 
 
-def _raising(error: Exception) -> Iterator[Any]:
+def _failing(error: Exception) -> Iterator[Any]:
     raise error
     yield

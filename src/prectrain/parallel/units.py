@@ -2,8 +2,7 @@
 
 FSDP's collectives carry no names. Ranks that call different units would gather each other's weights, and ranks with
 gradients for different parameters would add those up, with no error if the sizes happen to match. Nor does it gather
-for a call that bypasses the unit's `forward`. Its public interface reaches none of this, so all use of its private
-state is here.
+for a call that bypasses the unit's `forward`.
 """
 
 from collections.abc import Iterable, Iterator
@@ -13,15 +12,13 @@ from zlib import crc32
 
 import torch
 from torch import nn
-from torch.distributed._composable_state import _module_state_mapping
-from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.utils.hooks import RemovableHandle
 
-from prectrain.base.torch_internals import no_torch_function
+from prectrain.base import torch_internals as internals
 from prectrain.parallel.link import Place
 from prectrain.parallel.world import World
 
-_POLICY_OFF = no_torch_function  # FSDP's own casts are not the model's, and no rule may change them
+_POLICY_OFF = internals.no_torch_function  # FSDP's own casts are not the model's, and no rule may change them
 _SAME_UNITS = (
     "Under fsdp, all ranks must run the same children of a ModuleList or Sequential, in the same order, and take "
     "the same ones into the loss, since each is gathered from all of them. Choose alike on every rank, or use ddp."
@@ -29,15 +26,16 @@ _SAME_UNITS = (
 
 
 class Unit:
-    """Attributes:
-    is_open: whether this step has used the weights outside the unit's `forward`, where FSDP cannot see it.
+    """A module that has been through `fully_shard`.
+
+    Attributes:
+        is_open: whether this step has used the weights outside the unit's `forward`, where FSDP cannot see it.
     """
 
     def __init__(self, module: Any, name: str, parts: Iterable[nn.Module], world: World) -> None:
-        """`module` has been through `fully_shard`. `parts` are those of its modules that are in no other unit."""
+        """`parts` are those of its modules that are in no other unit."""
         self.module, self.world = module, world
-        self._state = module._get_fsdp_state()
-        group = self._group = self._state._fsdp_param_group
+        group = self._group = internals.fsdp_group(module)
         self._gathering = Place(f"the gathering of {name}", _SAME_UNITS)
         self._reducing = Place(f"the gradients of {name}", _SAME_UNITS)
         self._fsdp_unshard, self._fsdp_post_backward = group.unshard, group.post_backward
@@ -46,15 +44,15 @@ class Unit:
         hookable = (part for part in parts if not isinstance(part, torch.jit.ScriptModule))
         self.hooks = [part.register_forward_pre_hook(self._before_part, prepend=True) for part in hookable]
 
-    def _unshard(self, *args: Any, **kwargs: Any) -> None:
-        if not self._group.is_unsharded and self._group._all_gather_result is None:
+    def _unshard(self, *args: object, **kwargs: object) -> None:
+        if not self._group.is_unsharded and not internals.fsdp_is_gathering(self._group):
             self.world.exchange((), self._gathering)
         with _POLICY_OFF():
             self._fsdp_unshard(*args, **kwargs)
 
-    def _post_backward(self, *unused: Any) -> None:
+    def _post_backward(self, *unused: object) -> None:
         self._reduced = True
-        if hasattr(self._group.fsdp_params[0], "_unsharded_param"):  # or else it has never been called
+        if internals.fsdp_has_gathered(self._group.fsdp_params[0]):  # or else it has never been called
             with _POLICY_OFF():
                 if self._group.reduce_grads:
                     self._match_gradients()
@@ -75,8 +73,8 @@ class Unit:
                 if not has:
                     each.to_accumulated_grad_if_needed()
 
-    def _before_part(self, part: nn.Module, args: Any) -> None:
-        if not torch.compiler.is_compiling() and self._group._training_state == TrainingState.IDLE:
+    def _before_part(self, part: nn.Module, args: object) -> None:
+        if not torch.compiler.is_compiling() and internals.fsdp_is_idle(self._group):
             self.open()
 
     def open(self) -> None:
@@ -102,22 +100,17 @@ class Unit:
         self.reshard()
 
     def forget_passes(self) -> None:
-        """Drop what passes that were cut short have left: gradients, a gather under way, and the order to prefetch."""
-        group = self._group
-        group._all_gather_result = None
-        group._post_forward_indices.clear()
-        group.comm_ctx.post_forward_order.clear()
-        self._state._state_ctx.post_backward_final_callback_queued = False
-        for each in group.fsdp_params:
+        """Drop what passes that were cut short have left."""
+        internals.forget_fsdp_passes(self.module)
+        for each in self._group.fsdp_params:
             each.sharded_param.grad = each.unsharded_accumulated_grad = None
-            if hasattr(each, "_unsharded_param"):
+            if internals.fsdp_has_gathered(each):
                 each.unsharded_param.grad = None
 
     def reshard(self) -> None:
         """Drop the gathered weights, even where an exception has cut a pass short."""
         group = self._group
-        group._training_state = self._state._training_state = TrainingState.IDLE
-        self._state._state_ctx.iter_forward_root = None
+        internals.set_fsdp_idle(self.module)
         if group.is_unsharded:
             for each in group.fsdp_params:  # the user's code may have frozen what it found in the model
                 each.sharded_param.requires_grad_(each.unsharded_param.requires_grad)
@@ -142,12 +135,7 @@ class Traces:
                 owner.pop(key, None)
         for module, kind in self._classes.items():
             module.__class__ = kind
-            _module_state_mapping.pop(module, None)
-
-
-def fsdp_hooks(module: Any) -> list[RemovableHandle]:
-    state = module._get_fsdp_state()
-    return [state._pre_forward_hook_handle, state._post_forward_hook_handle]
+            internals.forget_fsdp_state(module)
 
 
 @contextmanager
@@ -162,12 +150,3 @@ def silenced(hooks: Iterable[RemovableHandle]) -> Iterator[None]:
     finally:
         for (owner, key), function in zip(places, functions, strict=True):
             owner[key] = function
-
-
-def start_as_root(module: Any) -> None:
-    """FSDP takes whichever unit is called first for the root."""
-    module._get_fsdp_state()._lazy_init()
-
-
-def owns_parameters(module: Any) -> bool:
-    return module._get_fsdp_state()._fsdp_param_group is not None

@@ -3,11 +3,12 @@
 import atexit
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from types import CodeType
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,11 +19,12 @@ from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.randomness import random_state, set_random_state
 from prectrain.base.tensors import upcast_half
 from prectrain.base.torch_internals import abort_process_groups
-from prectrain.parallel.launch import gloo_interface, launch, rendezvous_variables
+from prectrain.parallel.launch import launch, rendezvous_variables
 from prectrain.parallel.link import ROOM, Link, Place, is_known_to_all, known_to_all
 
-_BUCKET = 2**24  # elements in one collective
-_LINKS: dict[Any, Link] = {}  # by default group, which the user may end and start again
+_BUCKET_BYTES = 25 * 2**20  # in one collective, as in DDP
+T = TypeVar("T")
+_LINKS: dict[object, Link] = {}  # by default group, which the user may end and start again
 
 
 @dataclass(frozen=True)
@@ -46,32 +48,39 @@ class World:
             return [numbers]
         link = self.link
         if len(numbers) <= ROOM:
-            return link.meet(place or _caller(), numbers)
-        link.meet(place or _caller())
+            return link.all_gather(place or _caller(), numbers)
+        link.all_gather(place or _caller())
         own = torch.tensor(numbers, dtype=torch.float64, device="cpu")
         everyone = own.new_empty(self.size, len(numbers))
         dist.all_gather(list(everyone), own, group=link.host)
         return everyone.tolist()
 
-    def gather(self, value: Any) -> list[Any]:
+    def any(self, flag: object) -> bool:
+        """Return whether `flag` is true on any rank."""
+        return bool(self.max(bool(flag)))
+
+    def max(self, number: int) -> int:
+        return int(max(each for (each,) in self.exchange([number])))
+
+    def gather(self, value: T) -> list[T]:
         """Return every rank's `value`, in rank order."""
         if self.size == 1:
             return [value]
-        self.link.meet(_caller())
+        self.link.all_gather(_caller())
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self.link.host)
         return values
 
-    def broadcast(self, value: Any, source: int = 0) -> Any:
+    def broadcast(self, value: T, source: int = 0) -> T:
         """Return the `value` of rank `source`."""
         if self.size == 1:
             return value
-        self.link.meet(_caller())
+        self.link.all_gather(_caller())
         values = [value]
         dist.broadcast_object_list(values, source, group=self.link.host)
         return values[0]
 
-    def agree(self, what: str, values: Mapping[str, Any]) -> None:
+    def agree(self, what: str, values: Mapping[str, object]) -> None:
         """Raise on every rank unless all have the same `values`."""
         first, *others = self.gather(dict(values))
         for rank, other in enumerate(others, start=1):
@@ -98,7 +107,7 @@ class World:
             if not hasattr(error, "resumable"):  # an exit that the loop has not agreed with the other ranks
                 self.link.give_up()
             raise
-        self.link.meet(Place(f"the end of {name}"))
+        self.link.all_gather(Place(f"the end of {name}"))
 
     def on_main(self, action: Callable[[], object]) -> None:
         """Have rank 0 do `action` while the others wait. If it fails, all ranks raise."""
@@ -108,21 +117,25 @@ class World:
 
     @torch.no_grad()
     def copy_from_main(self, tensors: Sequence[Tensor]) -> None:
-        for bucket in _buckets(tensors) if self.size > 1 else ():
+        if self.size == 1:
+            return
+        for bucket in buckets_of(tensor for tensor in tensors if tensor.numel() and not tensor.is_sparse):
             flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
             # As bytes, which every backend can send.
             dist.broadcast(flat.view(torch.uint8), src=0, group=self.link.device)
             if not self.is_main:
-                _scatter(flat, bucket)
+                for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+                    tensor.copy_(part.view(tensor.shape))
 
     @torch.no_grad()
     def average(self, tensors: Sequence[Tensor]) -> None:
-        """Replace each tensor with its mean over the ranks, summed in fp32 at least."""
-        reals = [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in tensors]
-        for bucket in _buckets(reals) if self.size > 1 else ():
-            flat = upcast_half(torch.cat([tensor.reshape(-1) for tensor in bucket]))
-            dist.all_reduce(flat, group=self.link.device)
-            _scatter(flat.div_(self.size), bucket)
+        """Replace each of a few small tensors with its mean over the ranks, summed in fp32 at least."""
+        if self.size == 1:
+            return
+        for tensor in tensors:
+            total = upcast_half(tensor).contiguous()
+            dist.all_reduce(total, group=self.link.device)
+            tensor.copy_(total / self.size)
 
     @contextmanager
     def shared_randomness(self, generators: Sequence[torch.Generator] = ()) -> Iterator[None]:
@@ -157,8 +170,6 @@ def join_job(device: str | torch.device = "auto") -> World:
     if not dist.is_available() or (dist.get_world_size() if dist.is_initialized() else job.size) < 2:
         return World()
     if not dist.is_initialized() or dist.group.WORLD not in _LINKS:
-        if "GLOO_SOCKET_IFNAME" not in os.environ and (interface := gloo_interface(job)):
-            os.environ["GLOO_SOCKET_IFNAME"] = interface
         starts = not dist.is_initialized()
         if starts:
             chosen = local_device(device)
@@ -197,25 +208,20 @@ def _caller() -> Place:
 
 
 @cache
-def _place_of(code: Any, module: str) -> Place:
+def _place_of(code: CodeType, module: str) -> Place:
     return Place(f"{module.rpartition('.')[2]}.{code.co_name}")
 
 
-def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
-        bucket: list[Tensor] = []
-        size = 0
-        for tensor in tensors:
-            if tensor.dtype == dtype and not tensor.is_sparse:
-                bucket.append(tensor)
-                size += tensor.numel()
-            if size >= _BUCKET:
-                yield bucket
-                bucket, size = [], 0
-        if size:
-            yield bucket
-
-
-def _scatter(flat: Tensor, bucket: list[Tensor]) -> None:
-    for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
-        tensor.copy_(part.view(tensor.shape))
+def buckets_of(tensors: Iterable[Tensor], first_bytes: int = _BUCKET_BYTES) -> list[list[Tensor]]:
+    """Group tensors by dtype, in their order, into as many as one collective should take."""
+    buckets: list[list[Tensor]] = []
+    filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}  # with the bytes that each has room for
+    for tensor in tensors:
+        bucket, room = filling.get(tensor.dtype, ([], first_bytes))
+        if room <= 0:
+            bucket, room = [], _BUCKET_BYTES
+        if not bucket:
+            buckets.append(bucket)
+        bucket.append(tensor)
+        filling[tensor.dtype] = bucket, room - tensor.nbytes
+    return buckets

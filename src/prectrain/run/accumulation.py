@@ -141,7 +141,7 @@ class Accumulation:
         self._filler: object = None
 
     def open(self, device: torch.device) -> bool:
-        """Open the loader. If a signal kills the workers while they start or replay, stop as if it had not begun."""
+        """Open the loader. If a signal kills its workers meanwhile, stop as if the epoch had not begun."""
         loader, state, opened, stopped_by = self.loader, self.state, False, 0
         position = replace(state.position, starts=list(state.position.starts))
         randomness, generators = random_state(), loader.generator_states()
@@ -150,7 +150,7 @@ class Accumulation:
         except BaseException as error:
             self.interrupts.put_off(error)
             stopped_by = self.interrupts.number
-        if stopped_by := int(max(number for (number,) in self.world.exchange([stopped_by]))):
+        if stopped_by := self.world.max(stopped_by):
             state.position = position
             set_random_state(randomness)
             loader.set_generator_states(generators)

@@ -107,12 +107,12 @@ class Averages:
 class LazyLogs(Mapping[str, float]):
     """Logs whose values come from the device only when they are looked up."""
 
-    def __init__(self, values: dict[str, Any]) -> None:
+    def __init__(self, values: Mapping[str, Number]) -> None:
         self._values = values
 
     def __getitem__(self, name: str) -> float:
         value = self._values[name]
-        return value.item() if isinstance(value, Tensor) else value() if callable(value) else value
+        return value.item() if isinstance(value, Tensor) else value
 
     def __contains__(self, name: object) -> bool:
         return name in self._values

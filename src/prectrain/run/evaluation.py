@@ -1,20 +1,21 @@
 """Passes over data without training, in which each example counts once however many ranks there are."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
 from itertools import chain, islice, repeat
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.randomness import preserved_randomness, random_state, set_random_state
-from prectrain.base.tensors import count_examples, map_tensors, upcast_half
+from prectrain.base.tensors import count_examples, map_tensors, named_tensors, upcast_half
 from prectrain.parallel.world import World
 from prectrain.passes.outcome import MicroBatch, Step
 from prectrain.run.accumulation import LossWeights
 from prectrain.run.averages import Averages, WeightedBatch, as_numbers
-from prectrain.run.finite import LossWatch, finite_prediction
 from prectrain.run.hooks import Hooks, RolledBack
 from prectrain.run.loader import Fingerprint, ResumableLoader, check_batches
 from prectrain.run.metrics import Metrics
@@ -23,6 +24,7 @@ from prectrain.step.denominators import CountRules, Watched
 from prectrain.step.engine import Engine
 
 NO_BATCH = object()  # stands in on a rank whose data has ended
+_UNREAD = 16  # losses that may wait on the device, each with its batch, before the host reads them all at once
 
 
 def evaluate(
@@ -50,7 +52,7 @@ class _Evaluation:
 
     def __init__(self, steps: Steps, engine: Engine, metrics: Metrics, is_real: bool) -> None:
         self.steps, self.engine, self.metrics, self.is_real = steps, engine, metrics, is_real
-        self.averages, self.losses = Averages(), LossWatch(engine)
+        self.averages, self.losses = Averages(), _LossWatch(engine)
         self._loss_weights, self._rules = LossWeights(steps, engine, training=False), CountRules()
         self._has_own_step = not is_default(steps, "eval_step")
         metrics.reset(steps.metrics, engine)
@@ -121,13 +123,87 @@ def predict(steps: Steps, engine: Engine, batches: Iterable[object]) -> list[Any
     with engine.evaluating():
         # Under fsdp, a forward pass takes every rank.
         for batch, is_own in _in_step(batches, engine.world if engine.strategy.shards else World()):
-            output = finite_prediction(engine, Step(steps.forward, [MicroBatch(batch)], training=False), on_host)
+            output = _finite_prediction(engine, Step(steps.forward, [MicroBatch(batch)], training=False), on_host)
             if is_own:
                 outputs.append(output)
     return outputs
 
 
-def named_sets(val: Any) -> dict[str, Any]:
+# Curing or explaining a NaN, on any device.
+
+
+class _LossWatch:
+    """Finds the first batch of an evaluation whose loss is not finite, without waiting for each."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._unread: list[tuple[Tensor | float, Step]] = []
+        self._bad: Step | None = None
+        self._last: Step | None = None
+
+    def see(self, step: Step, loss: Tensor | float | None) -> bool:
+        """Take in a batch's loss. Return whether to evaluate the batch again, as its NaN has been cured."""
+        self._last = step
+        if loss is None or self._bad:
+            return False
+        if isinstance(loss, float) and self.engine.world.size == 1 and not math.isfinite(loss):
+            if self.engine.auditor.cure(step):
+                return True
+            self._bad = step
+        self._unread.append((loss, step))
+        if len(self._unread) == _UNREAD or isinstance(loss, float):
+            self._read()
+        return False
+
+    def _read(self) -> None:
+        unread, self._unread = self._unread, []
+        tensors = [loss.float() for loss, _ in unread if isinstance(loss, Tensor)]
+        read = iter(torch.stack(tensors).tolist() if tensors else ())
+        bad = [step for loss, step in unread if not math.isfinite(next(read) if isinstance(loss, Tensor) else loss)]
+        self._bad = self._bad or next(iter(bad), None)
+
+    def finish(self, can_repeat: bool) -> bool:
+        """Return whether to evaluate all batches again, as a NaN has been cured. Call this on every rank."""
+        self._read()
+        engine, step = self.engine, self._bad or self._last
+        if step is None or not engine.world.any(self._bad is not None):
+            return False
+        if can_repeat and engine.auditor.cure(step):
+            return True
+        _explain(engine, step, engine.world, "the loss on the data to evaluate is not finite")
+        return False
+
+
+def _finite_prediction(engine: Engine, step: Step, predict: Callable[[Step], object]) -> object:
+    """Return `predict(step)`, whose tensors are on the CPU, after curing what fp16 has made non-finite in it."""
+    output = predict(step)
+    world = engine.world if engine.strategy.shards else World()  # only under fsdp do all ranks predict
+    while torch.float16 in engine.plan.halves and world.any(_has_nan(output)):
+        if not engine.auditor.cure(step, world):
+            _explain(engine, step, world, "the prediction is not finite")
+            break
+        output = predict(step)
+    return output
+
+
+def _has_nan(output: object) -> bool:
+    """-inf is how scores say "never"."""
+    tensors = [tensor for _, tensor in named_tensors(output) if tensor.is_floating_point()]
+    return any(tensor.isnan().any() or tensor.isposinf().any() for tensor in tensors)
+
+
+def _explain(engine: Engine, step: Step, world: World, what: str) -> None:
+    """What fp16 has made non-finite is an error. Any other NaN is the model's own, and gets a warning."""
+    found = engine.auditor.cause(step, world)
+    if found and found.is_precision and torch.float16 in engine.plan.halves:
+        raise PrectrainError(f"The model's output is not finite. {found.text}")
+    engine.auditor.say_once(what, found)
+
+
+# Validation inside `fit`.
+
+
+def named_sets(val: object) -> dict[str, object]:
     """Return the validation sets by the prefix of their values in a row."""
     sets = {f"val/{name}/": each for name, each in val.items()} if isinstance(val, Mapping) else {"val/": val}
     for prefix, batches in sets.items():
@@ -140,7 +216,9 @@ def named_sets(val: Any) -> dict[str, Any]:
 class Validation:
     """Evaluation inside `fit`, which a signal or an error can cut short without a trace."""
 
-    def __init__(self, sets: Mapping[str, Any], engine: Engine, metrics: Metrics, hooks: Hooks, resumed: bool) -> None:
+    def __init__(
+        self, sets: Mapping[str, object], engine: Engine, metrics: Metrics, hooks: Hooks, resumed: bool
+    ) -> None:
         self.engine, self.metrics, self.hooks = engine, metrics, hooks
         self.state, self.interrupts = hooks.state, hooks.interrupts
         stated = engine.settings.rank_data["val"]
@@ -173,16 +251,16 @@ class Validation:
         self._set_generators(generators)
         engine.runner.check_next()
 
-    def generators(self) -> list[Any]:
+    def generators(self) -> list[Tensor]:
         return list(chain(*(loader.generator_states() for loader in self.loaders.values())))
 
-    def _set_generators(self, states: list[Any]) -> None:
+    def _set_generators(self, states: list[Tensor]) -> None:
         for loader in self.loaders.values():
             loader.set_generator_states(states)
             states = states[len(loader.generators) :]
 
     def measure(self) -> dict[str, float]:
-        """Return the values for a row. Whatever weights were validated stay in the model until `announce`."""
+        """Return the values for a row. Whatever weights were validated stay in the model after it."""
         device = self.engine.device
         before = random_state(device), self.generators()
         row: dict[str, float] = {}
@@ -194,24 +272,24 @@ class Validation:
         except RolledBack:
             raise
         except BaseException as error:
-            # What prectrain refuses, such as an output that is not finite, is no reason to replace last.pt.
+            # An error of prectrain's, such as an output that is not finite, is no reason to replace last.pt.
             self.hooks.failed_between_steps |= not isinstance(error, PrectrainError)
             set_random_state(before[0], device)
             self._set_generators(before[1])
             raise
-        if any(self.engine.world.gather(self._other_data)):
-            self.hooks.tell("on_run_changed", "validation")
+        if self.engine.world.any(self._other_data):
+            self.hooks.notify("on_run_changed", "validation")
         self._other_data = False
         losses = [row[prefix + "loss"] for prefix in self.loaders if prefix + "loss" in row]
         return row if "val/" in self.loaders or not losses else {"val/loss": sum(losses) / len(losses)} | row
 
-    def _read(self, prefix: str, loader: ResumableLoader) -> Iterator[Any]:
+    def _read(self, prefix: str, loader: ResumableLoader) -> Iterator[object]:
         for index, batch in enumerate(self._until_stopped(loader)):
             if index == 0:
                 self._recognise(prefix, loader, None if batch is NO_BATCH else batch)
             yield batch
 
-    def _until_stopped(self, loader: ResumableLoader) -> Iterator[Any]:
+    def _until_stopped(self, loader: ResumableLoader) -> Iterator[object]:
         batches, failed = _lazily(loader, self.state.validated_at), False
         while True:
             try:
@@ -230,7 +308,7 @@ class Validation:
                 return
             yield ahead[0] if ahead else NO_BATCH
 
-    def _recognise(self, prefix: str, loader: ResumableLoader, batch: Any) -> None:
+    def _recognise(self, prefix: str, loader: ResumableLoader, batch: object) -> None:
         if loader.continues and prefix in self.state.val_data:
             return
         was, now = self.state.val_data.get(prefix), Fingerprint.of(loader.source, batch)
@@ -238,6 +316,6 @@ class Validation:
         self.state.val_data[prefix], loader.continues = now, True
 
 
-def _lazily(loader: ResumableLoader, number: int) -> Iterator[Any]:
+def _lazily(loader: ResumableLoader, number: int) -> Iterator[object]:
     loader.number = number
     yield from loader

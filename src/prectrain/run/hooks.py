@@ -46,7 +46,7 @@ class Hooks:
                 if id(callback) not in known:
                     callback.on_fit_start(self.trainer)
 
-    def tell(self, hook: str, *args: object) -> None:
+    def notify(self, hook: str, *args: object) -> None:
         """Call a hook outside the steps, where nothing follows that a load or an exit could upset."""
         for callback in self.listeners[hook]:
             getattr(callback, hook)(self.trainer, *args)
@@ -98,7 +98,7 @@ class Hooks:
         """Call this on every rank, while all are handling the same error."""
         if self.world.size > 1 and self.world.link.broken:
             return False
-        return any(flag for (flag,) in self.world.exchange([self.failed_between_steps]))
+        return self.world.any(self.failed_between_steps)
 
     def report(self, error: BaseException, savers_only: bool = False) -> None:
         """Call `on_exception` on all callbacks, even if one of them raises."""

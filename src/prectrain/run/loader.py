@@ -38,7 +38,7 @@ class Fingerprint:
     batch_size: int | None = None
 
     @classmethod
-    def of(cls, source: Any, first_batch: Any) -> "Fingerprint":
+    def of(cls, source: object, first_batch: object) -> "Fingerprint":
         digest = hashlib.sha256()
         for _, tensor in named_tensors(first_batch):
             if tensor.layout == torch.strided and not tensor.is_nested:
@@ -46,19 +46,15 @@ class Fingerprint:
                 digest.update(row.view(torch.uint8).numpy())
         return cls(_size(source), digest.hexdigest(), count_examples(first_batch))
 
-    def has_other_size(self, source: Any) -> bool:
+    def has_other_size(self, source: object) -> bool:
         return self.size is not None and _size(source) not in (None, self.size)
 
 
 def _size(source: Any) -> int | None:
     if isinstance(source, list | tuple):
         return sum(map(count_examples, source))
-    is_indexed = isinstance(source, DataLoader) and not isinstance(source.dataset, IterableDataset)
-    return (
-        len(source.dataset)
-        if is_indexed and source.batch_sampler is not None and hasattr(source.dataset, "__len__")
-        else None
-    )
+    has_size = is_indexed(source) and source.batch_sampler is not None and hasattr(source.dataset, "__len__")
+    return len(source.dataset) if has_size else None
 
 
 @dataclass
@@ -76,15 +72,16 @@ class Position:
     draws: dict[int, torch.Tensor] = field(default_factory=dict)  # torch's generator before certain batches
     generators: list[torch.Tensor] | None = None  # these three are set only by a checkpoint
     loader: Any = None
-    split: Any = None
+    split: dict[str, Any] | None = None
 
 
 def check_batches(name: str, source: object) -> None:
     is_dataset = (isinstance(source, Dataset) and not isinstance(source, IterableDataset)) or _holds_rows(source)
     if is_dataset or isinstance(source, str) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
+        hint = " Wrap it: DataLoader(dataset, batch_size=64)." if is_dataset else ""
         raise PrectrainError(
             f"{name} must be an iterable of batches, such as a DataLoader or a list, but is a "
-            f"{type(source).__name__}.{' Wrap it: DataLoader(dataset, batch_size=64).' * is_dataset}"
+            f"{type(source).__name__}.{hint}"
         )
 
 
@@ -129,8 +126,8 @@ class ResumableLoader:
         self.generators = list({id(g): g for g in generators if isinstance(g, torch.Generator)}.values())
         self.stateful = is_stateful(source)
         self.number = 0  # tells a pass from the others of the run. The first has 0.
-        self._iterator: Iterator[Any] = iter(())
-        self._begun: Iterator[Any] | None = None  # a pass of a generator, which cannot be started again
+        self._iterator: Iterator[object] = iter(())
+        self._begun: Iterator[object] | None = None  # a pass of a generator, which cannot be started again
         self._before_peek: dict[str, Any] | None = None
         self.continues = False  # whether the user has shown that a position is one in this data
         self.in_place = False  # whether the source stands at that position already
@@ -151,10 +148,10 @@ class ResumableLoader:
         lengths = [int(each) for (each,) in self.world.exchange([own])]
         return None if -1 in lengths else max(lengths)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return iter(self.split) if self.split else self._start(self.source)
 
-    def _start(self, loader: Any) -> Iterator[Any]:
+    def _start(self, loader: Any) -> Iterator[object]:
         """Start a pass. Persistent workers are seeded for it, so that it does not depend on the passes before it."""
         if not (isinstance(loader, DataLoader) and loader.persistent_workers):
             return iter(loader)
@@ -184,21 +181,20 @@ class ResumableLoader:
                 snapshot = earlier.snapshot()
                 position.loader, position.split = snapshot["loader"], snapshot["split"]
 
-    def is_over(self, source: Any) -> bool:
+    def is_over(self, source: object) -> bool:
         """Whether `source` is this loader's, or a loader of the same data set."""
         return getattr(source, "dataset", source) is getattr(self.source, "dataset", self.source)
 
     def open(self, epoch: int, position: Position, device: torch.device) -> bool:
         """Start an epoch at `position`. Return False instead if that is a place in other data."""
         resumed, has_state = position.generators is not None, self.stateful and position.loader is not None
-        if position.taken and self._on_any_rank(position.data.has_other_size(self.source)):
+        if position.taken and self.world.any(position.data.has_other_size(self.source)):
             return False
         self.number, self._after_draws, self._has_drawn = epoch, b"", False
         if resumed and (position.exhausted or not position.taken):
             self._restore_between_epochs(position, has_state, device)
         if not position.taken:
-            start = {"global": random_state(), "own": self.generator_states()}
-            position.starts = [start]
+            position.starts = [{"global": random_state(), "own": self.generator_states()}]
             self._set_epoch(epoch)
             self._iterator, self._begun = self._begun or iter(self), None
             self._after_draws = torch.get_rng_state().numpy().tobytes()
@@ -207,26 +203,22 @@ class ResumableLoader:
                 own = self.generator_states()
                 self._rewind(epoch, position.starts[-1])
                 if has_state:
-                    self.source.load_state_dict(position.loader)
-                goes_on = has_state and self.split and position.split
-                self._iterator = self.split.resumed(position.split) if self.split and goes_on else iter(self)
-                if has_state:
-                    self.set_generator_states(position.generators or [])
-                    if self.split:  # for a checkpoint before the next fetch, as a batch may have been read ahead
-                        self._before_peek = {
-                            "generators": position.generators or [],
-                            "loader": position.loader,
-                            "split": position.split,
-                        }
-                elif not self.in_place and not self._skip_to(position):
-                    self.set_generator_states(own)
-                    return False
+                    self._resume_from_state(position)
+                else:
+                    self._iterator = iter(self)
+                    if not self.in_place and not self._skip_to(position):
+                        self.set_generator_states(own)
+                        return False
         position.generators = position.loader = position.split = None
         self.in_place = False
         return True
 
-    def _on_any_rank(self, holds: bool) -> bool:
-        return any(flag for (flag,) in self.world.exchange([holds]))
+    def _resume_from_state(self, position: Position) -> None:
+        self.source.load_state_dict(position.loader)
+        self._iterator = self.split.resumed(position.split) if self.split and position.split else iter(self)
+        self.set_generator_states(generators := position.generators or [])
+        if self.split:  # for a checkpoint before the next fetch, as a batch may have been read ahead
+            self._before_peek = {"generators": generators, "loader": position.loader, "split": position.split}
 
     def mark(self) -> None:
         """Note what `undo_fetch` needs. A fetch that succeeds here is void if a signal ends another rank's."""
@@ -265,19 +257,19 @@ class ResumableLoader:
         first = list(islice(self._iterator, 1))
         self._iterator = chain(first, self._iterator)
         was, now = position.data, Fingerprint.of(self.source, first[0] if first else None)
-        if self._on_any_rank(self.world.is_main and was.digest not in (None, now.digest)):
+        if self.world.any(self.world.is_main and was.digest not in (None, now.digest)):
             if not self.continues:
                 self._begun = self._iterator if isinstance(self.source, Iterator) else None
                 return False
             warn("this epoch's first example is not what it was, so its order or its augmentation differs now.")
-        if self._on_any_rank(was.batch_size not in (None, now.batch_size)):
+        if self.world.any(was.batch_size not in (None, now.batch_size)):
             self._skip_examples(position)
         else:
-            self._replay(position)
+            self._fast_forward(position)
         position.data = now
         return True
 
-    def _replay(self, position: Position) -> None:
+    def _fast_forward(self, position: Position) -> None:
         if len(position.draws) == _MOST_DRAWS:
             warn("this data draws random numbers all along, so its order may differ here. Give it a state_dict.")
         for index in range(position.taken):
@@ -295,7 +287,7 @@ class ResumableLoader:
                 self._iterator = chain([] if batch is None else [batch], iterator)
                 break
             position.taken, position.examples = position.taken + 1, position.examples + count
-        again = f", so {used - position.examples} come again" * (used > position.examples)
+        again = f", so {used - position.examples} come again" if used > position.examples else ""
         warn(
             f"the batches have another size now. The epoch goes on after its first {position.examples} examples{again}."
         )
@@ -324,7 +316,7 @@ class ResumableLoader:
         self._iterator, self._before_peek = chain(ahead, self._iterator), before if ahead else None
         return bool(ahead)
 
-    def take(self, count: int, position: Position) -> list[Any]:
+    def take(self, count: int, position: Position) -> list[object]:
         self._before_peek = None
         if not self._may_reshuffle or len(position.draws) == _MOST_DRAWS:
             return list(islice(self._iterator, count))

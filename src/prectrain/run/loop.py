@@ -56,9 +56,8 @@ class Loop:
             finally:
                 self.loader.close()
             hooks.finish("on_fit_end")
-            if engine.world.size > 1:
-                (number,) = max(engine.world.exchange([self.interrupts.number]), key=sum)
-                self.interrupts.number = self.interrupts.number or int(number)
+            number = engine.world.max(self.interrupts.number)
+            self.interrupts.number = self.interrupts.number or number
             state.ended_on = (state.global_step, engine.weights.checksums()) if self.trainer.callbacks else None
         if self.interrupts.number:  # it came during the closing save
             stop = self.interrupts.exception(self.interrupts.number)
@@ -75,13 +74,10 @@ class Loop:
         engine.synchronize()
         resumed = resume is not None and snapshot.resume_from(self.trainer, resume, engine)
         if resume is not None and not resumed and not state.global_step:
-            self.hooks.tell("on_run_changed", "restart")
-        if (
-            state.ended_on
-            and state.ended_on[0] == state.global_step
-            and engine.weights.changed_since(state.ended_on[1])
-        ):
-            self.hooks.tell("on_run_changed", "weights")
+            self.hooks.notify("on_run_changed", "restart")
+        last_step, checksums = state.ended_on or (None, [])
+        if last_step == state.global_step and engine.weights.changed_since(checksums):
+            self.hooks.notify("on_run_changed", "weights")
         if not state.global_step:
             engine.weights.note_frozen(engine.weights.params)
             state.running_values.remember_initial(engine)
@@ -109,7 +105,7 @@ class Loop:
 
     def _start(self) -> None:
         loads = self.state.loads
-        self.hooks.tell("on_fit_start")
+        self.hooks.notify("on_fit_start")
         if self.state.loads != loads:
             self._go_on_from_checkpoint()
         train_mode(self.trainer.model, self.engine.settings.frozen.values())
@@ -131,7 +127,7 @@ class Loop:
         state.loader, state.should_stop = self.loader, False
         self.loader.continues = True
         self._plan_length()
-        self.hooks.tell("on_run_changed", "rollback")
+        self.hooks.notify("on_run_changed", "rollback")
 
     # Epochs and steps.
 
@@ -175,7 +171,7 @@ class Loop:
                 position.exhausted = not self.accumulation.peek()
             if position.taken and not position.exhausted:
                 if limits.val_every and self._validation_due():
-                    self._announce(self._add_row(validate=True))
+                    self._end_validation(self._add_row(validate=True))
                 if interrupts.number or self.engine.world.size > 1:
                     self._stop_if_asked()
                 if self._done():
@@ -231,7 +227,7 @@ class Loop:
             self.engine.schedules.after_validation(row)
         return row
 
-    def _announce(self, row: dict[str, float]) -> None:
+    def _end_validation(self, row: dict[str, float]) -> None:
         """Call `on_validation_end` with the scored weights in the model, and then go back to training's."""
         try:
             if self.validation:
@@ -248,7 +244,7 @@ class Loop:
         state.position = Position()
         try:
             if validate:
-                self._announce(row)
+                self._end_validation(row)
         except Exception:
             if self.hooks.failed_on_any_rank():  # the epoch has ended all the same
                 self.hooks.finish("on_epoch_end", row)
@@ -273,4 +269,4 @@ class Loop:
             state.history.append(row)
             state.provisional = True
         if validate:
-            self._announce(row)
+            self._end_validation(row)

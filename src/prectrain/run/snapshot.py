@@ -86,12 +86,8 @@ def load(
     if strict and "running_values" in state:
         run.running_values.check(state["running_values"], engine, path)
     was = PrecisionPolicy(**state["policy"])
-    if (was.name, was.layers, was.update, state["device"]) != (
-        policy.name,
-        policy.layers,
-        policy.update,
-        engine.device.type,
-    ):
+    is_same = (was.name, was.layers, was.update) == (policy.name, policy.layers, policy.update)
+    if not is_same or state["device"] != engine.device.type:
         warn(
             f"{path} was saved under {was.name} on {state['device']}, and is loaded under {policy!r} on "
             f"{engine.device.type}, at the best precision that it holds."

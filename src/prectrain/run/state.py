@@ -105,11 +105,8 @@ class RunState:
         }
 
     def load_state_dict(self, state: Mapping[str, Any], world: World) -> None:
-        self.epoch, self.global_step, self.examples_seen = (
-            state["epoch"],
-            state["global_step"],
-            state["examples_seen"],
-        )
+        self.epoch, self.global_step = state["epoch"], state["global_step"]
+        self.examples_seen = state["examples_seen"]
         self.history = [dict(row) for row in state["history"]]
         self.validated_at, self.provisional = state["validated_at"], state["provisional"]
         self.averages = Averages()
