@@ -141,6 +141,13 @@ def test_an_earlier_handler_gets_its_signal_after_the_save(tmp_path):
     assert saved == [True]
 
 
+def test_a_run_leaves_the_signal_handlers_as_they_were(monkeypatch):
+    monkeypatch.setattr("torch.utils.data._utils.signal_handling._SIGCHLD_handler_set", False)
+    before = list(map(signal.getsignal, signal.valid_signals()))
+    trainer_for(mlp()).fit(classes())
+    assert list(map(signal.getsignal, signal.valid_signals())) == before
+
+
 def test_seeded_kills_of_real_processes(tmp_path):
     result = run_python(__file__, tmp_path)
     assert result.stdout.split() == ["same"] * 3, result.stderr

@@ -6,18 +6,20 @@ branch that one rank skipped, a second backward pass or an edited gradient costs
 `DistributedDataParallel` would have to wrap the model and see its forward pass, and allows none of those.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial, reduce
 from operator import or_
+from typing import Any
 from weakref import ref
 from zlib import crc32
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.futures import Future
 
 from prectrain.base.errors import PrectrainError, user_line
+from prectrain.base.randomness import preserved_randomness
 from prectrain.base.torch_internals import foreach_copy_, is_unwritten, mark_unwritten, no_torch_function, version_of
 from prectrain.parallel.link import Place, known_to_all
 from prectrain.parallel.strategy import Backward, Strategy
@@ -161,6 +163,23 @@ class Replicated(Strategy):
             self._finish({}, int(max(count for (count,) in started)))
         self._stepped = False
         self.world.copy_from_main(buffers())
+
+
+def initialise_alike(roots: Iterable[nn.Module], device: torch.device, world: World) -> None:
+    """Have each lazy module draw the same initial weights on all ranks, whenever it is first called."""
+    modules = dict.fromkeys(module for root in roots for module in root.modules())
+    lazy = [module for module in modules if any(map(nn.parameter.is_lazy, module.parameters(recurse=False)))]
+    if lazy and world.size > 1:
+        seed = world.broadcast(torch.initial_seed())
+        for index, module in enumerate(lazy):
+            vars(module)["initialize_parameters"] = partial(_initialise, module, crc32(b"%d" % seed, index), device)
+
+
+def _initialise(module: Any, seed: int, device: torch.device, /, *args: object, **kwargs: object) -> None:
+    del module.initialize_parameters
+    with preserved_randomness(device):
+        torch.manual_seed(seed)
+        module.initialize_parameters(*args, **kwargs)
 
 
 def _stamp(param: Tensor) -> Stamp:

@@ -36,6 +36,11 @@ class Sharded(Replicated):
 
     def __init__(self, model: nn.Module, plan: Plan, world: World) -> None:
         super().__init__(world)
+        if lazy := [name for name, param in model.named_parameters() if nn.parameter.is_lazy(param)]:
+            raise PrectrainError(
+                f"{lazy[0]!r} is lazy, and fsdp cannot shard a weight that has no shape. Run one batch through the "
+                f"model before the Trainer at {user_line()} is made, or use ddp."
+            )
         self.overlap = False  # an early all-reduce would race with FSDP's for the network
         self._model = model
         self._shard(plan)
@@ -212,4 +217,6 @@ def _formats(model: nn.Module, plan: Plan) -> dict[nn.Parameter, tuple[torch.dty
         # Gathering in half precision changes nothing where autocast would downcast the weight anyway.
         is_downcast = isinstance(model.get_submodule(entry.layer), _PRODUCTS)
         formats.setdefault(param, set()).add((entry.stored, entry.compute if is_downcast else entry.stored))
-    return {param: forms.pop() for param, forms in formats.items() if len(forms) == 1}
+    embeddings = (each for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+    sparse = {each.weight for each in embeddings if each.sparse}  # FSDP cannot reduce their gradients
+    return {param: forms.pop() for param, forms in formats.items() if len(forms) == 1 and param not in sparse}

@@ -28,8 +28,6 @@ class Interrupts:
 
     def __enter__(self) -> "Interrupts":
         if threading.current_thread() is threading.main_thread():
-            # torch's first loader with workers would do this, perhaps over what `_note` has put there.
-            watch_loader_workers()
             for number in _SIGNALS:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._previous[number] = signal.signal(number, self._note)
@@ -50,6 +48,7 @@ class Interrupts:
         self.number = self.number or number
         if hasattr(signal, "SIGCHLD") and signal.SIGCHLD not in self._previous:
             # A scheduler signals loader workers too, and torch's handler would raise mid-step at their death.
+            watch_loader_workers()  # or else torch's first loader with workers could still install it
             self._previous[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
     def put_off(self, error: BaseException) -> None:
