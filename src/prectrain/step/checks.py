@@ -64,7 +64,8 @@ def trainable(roots: Iterable[object], trainer: Any) -> set[Tensor]:
     """Return the parameters that `roots` and their code reach, but not those of a fixed network in eval mode."""
     found = list(reachable(roots, trainer.callbacks, through_code=True))
     fixed = (each.parameters(recurse=False) for each in found if isinstance(each, nn.Module) and not each.training)
-    return {each for each in found if isinstance(each, nn.Parameter) and each.requires_grad}.difference(*fixed)
+    params: set[Tensor] = {each for each in found if isinstance(each, nn.Parameter) and each.requires_grad}
+    return params.difference(*fixed)
 
 
 @contextmanager

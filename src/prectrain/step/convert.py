@@ -15,7 +15,7 @@ from prectrain.base.errors import PrectrainError, warn
 from prectrain.base.modules import extent, named_parameters, overlapping, storage_of
 from prectrain.base.tensors import is_castable
 from prectrain.optim.weights import LOSS, Weights
-from prectrain.parallel.replicated import Replicated
+from prectrain.parallel.replicated import Replicated, initialise_alike
 from prectrain.parallel.strategy import Strategy
 from prectrain.parallel.world import World
 from prectrain.passes.settings import Settings
@@ -54,6 +54,7 @@ def convert(
     if world is not None:
         _warn_of_casts(params, dtypes)
         _copy_from_main(trained.values(), plan.device, world)
+        initialise_alike(trained.values(), plan.device, world)
     half = {name: p for name, p in params.items() if dtypes.get(p) in HALF and not nn.parameter.is_lazy(p)}
     unrounded = {name: _best_value(p).detach() for name, p in half.items() if trains and p.requires_grad}
     rounded = {name: p for name, p in half.items() if p.dtype not in HALF or originals.was_rounded(p)}
