@@ -53,6 +53,11 @@ CHUNKED = {
     "plain": lambda m, h, y: flat(m.linear(h).float(), y),
     "tied": lambda m, h, y: flat(F.linear(h, m.table.weight), y),
     "matmul": lambda m, h, y: flat(h @ m.table.weight.T + m.linear.bias, y),
+    "by keyword": lambda m, h, y: flat(F.linear(h, weight=m.table.weight, bias=m.linear.bias).type_as(h), y),
+    "einsum": lambda m, h, y: flat(torch.einsum("b t d, v d -> b t v", h, m.table.weight).clip(-3, 3), y),
+    "einsum by columns": lambda m, h, y: F.cross_entropy(torch.einsum("...d,dv->...v", h, m.table.weight.T).mT, y),
+    "mm": lambda m, h, y: flat(torch.mm(h.flatten(0, 1), m.table.weight.t()), y),
+    "capped by a root": lambda m, h, y: flat((z := m.linear(h)) * 15 * torch.rsqrt(z.square() + 225), y),
     "capped": lambda m, h, y: flat(30 * torch.tanh(m.linear(h) / 30), y),
     "learned scale": lambda m, h, y: flat(m.linear(h) * m.temperature.exp(), y),
     "adapter": lambda m, h, y: flat(m.linear(h) + m.adapter(h) * 2.0, y),
@@ -65,7 +70,7 @@ CHUNKED = {
     "other ignored label": lambda m, h, y: flat(m.linear(h), y.clamp(min=0), ignore_index=0),
     "summed": lambda m, h, y: flat(m.linear(h), y, reduction="sum"),
     "by token": lambda m, h, y: (flat(m.linear(h), y, reduction="none") * h[..., 0].flatten().abs()).mean(),
-    "nll": lambda m, h, y: F.nll_loss(F.log_softmax(m.linear(h), dim=-1).flatten(0, 1), y.flatten()),
+    "nll": lambda m, h, y: F.nll_loss(F.log_softmax(m.linear(h), dim=2).flatten(0, 1), y.flatten()),
     "gradient penalty": penalised,
 }
 WHOLE = {

@@ -4,9 +4,13 @@ import copy
 import gc
 import io
 import logging
+import platform
 import random
 import re
 import sys
+import threading
+import time
+from dataclasses import dataclass
 from functools import partial
 
 import pytest
@@ -76,7 +80,7 @@ def notices(caplog):
 
 
 def test_sizes_are_read_as_people_write_them():
-    sizes = {"6GB": 6e9, "500 mb": 5e8, "1.5GiB": 1.5 * 2**30, "2g": 2e9, "auto": None}
+    sizes = {"6GB": 6e9, "500 mb": 5e8, "1.5GiB": 1.5 * 2**30, "2g": 2e9, "800 B": 800, "auto": None}
     assert {text: budget_of(text) for text in sizes} == sizes
 
 
@@ -216,6 +220,15 @@ def test_a_size_is_kept_with_no_more_savings_than_it_needs():
     assert 0 == plans[0] < plans[1] < plans[2] < 8
 
 
+def test_room_that_the_smallest_chunks_would_leave_goes_to_larger_ones():
+    (model, batches), options = language_model(), {"loss": next_token_loss}
+    batches = [tuple(each.repeat(2, 1) for each in batches[0])]
+    off, whole = peak_of(model, batches, "off", **options)
+    trainer, peak = peak_of(model, batches, f"{0.7 * whole / 1e3}kB", **options)
+    assert 0.85 < peak / (0.7 * whole) < 1.05 and str(trainer.plan.savings) == "the loss in chunks"
+    assert_same(trainer.model, off.model, **CLOSE)
+
+
 def test_a_size_holds_for_a_larger_batch_that_comes_later():
     model, batches = stack(), classes((16, 16, 2048))
     trainer, peak = peak_of(model, batches, "1MB", accumulate=1)
@@ -309,6 +322,11 @@ def contrastive(output, _):
     return F.cross_entropy(output @ output.T, torch.arange(len(output)))
 
 
+def slightly_contrastive(output, target):
+    """Splitting changes this by less than bf16's rounding may."""
+    return F.cross_entropy(output, target) + 0.01 * contrastive(output, target)
+
+
 class TwoUpdates(Trainer):
     def train_step(self, batch):
         super().train_step(batch)
@@ -321,6 +339,7 @@ class TwoUpdates(Trainer):
         ((partial(nn.BatchNorm1d, 64),), {}, "the BatchNorm '1.0.body.1' is in training mode"),
         ((), {"loss": contrastive}, "contrastive loss"),
         ((), {"loss": contrastive, "precision": "bf16-pure"}, "contrastive loss"),
+        ((), {"loss": slightly_contrastive, "precision": "bf16-amp"}, "contrastive loss"),
         ((), {"kind": TwoUpdates}, "an update of its own"),
     ],
 )
@@ -347,6 +366,22 @@ def test_evaluation_and_prediction_are_split_too():
     assert short.evaluate(batches) == pytest.approx(roomy.evaluate(batches), rel=1e-5)
     torch.testing.assert_close(short.predict(batches), roomy.predict(batches))
     assert not short.plan.savings
+
+
+@dataclass
+class Scores:
+    values: torch.Tensor
+
+
+def test_a_prediction_is_split_only_if_its_parts_can_be_joined():
+    def predict(wrap, rows):
+        torch.manual_seed(0)
+        model = Net(lambda m, x: wrap(m.body(x)), body=nn.Linear(6, 3))
+        return trainer_for(with_room_for(model, rows)).predict(classes((16,)))[0]
+
+    torch.testing.assert_close(predict(Scores, 4).values, predict(Scores, 16).values)
+    with pytest.raises(torch.OutOfMemoryError, match=r"cannot be split.*Categorical"):
+        predict(lambda scores: torch.distributions.Categorical(logits=scores), 4)
 
 
 def test_where_nothing_helps_the_error_says_what_is_held_and_what_would():
@@ -417,3 +452,41 @@ def test_a_step_stays_within_what_the_host_has_and_leaves_no_limit_behind(monkey
     trainer = trained(model, classes((64,)), "auto")
     assert trainer.plan.savings.micro_batches == 16 and resource.getrlimit(resource.RLIMIT_DATA) == before
     assert_same(trainer.model, plain_loop(model, classes((64,)), SGD), **CLOSE)
+
+
+@linux
+def test_the_allocator_is_left_alone_until_the_host_runs_short(monkeypatch):
+    thresholds, room = [], 2**30
+    monkeypatch.setattr(limits, "_map_from", thresholds.append)
+    monkeypatch.setattr(limits, "available_memory", lambda: room)
+    for memory in ("auto", "min"):
+        trained(with_room_for(stack(depth=1), 8) if memory == "auto" else stack(depth=1), classes(), memory)
+    assert not thresholds
+
+    def forward(m, x):
+        torch.empty(2**60 * (len(x) > 8), dtype=torch.uint8)
+        return m.body(x)
+
+    trained(Net(forward, body=nn.Linear(6, 3)), classes(), "auto")
+    assert set(thresholds[::2]) == {2**20} and set(thresholds[1::2]) == {2**25}
+
+
+@linux
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators keep no such heap")
+@pytest.mark.apart(MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**30))  # so that the heap keeps all
+def test_freed_tensors_leave_the_resident_size_while_a_step_saves_memory():
+    trained(stack(depth=1), classes((2,)), "min")  # which imports all that a step needs
+    threads, before = threading.active_count(), limits._sizes().resident
+    blocks = [torch.ones(2**22, dtype=torch.uint8) for _ in range(50)]
+    del blocks
+    assert limits._sizes().resident > before + 150e6
+
+    def loss(output, target):
+        for _ in range(60_000):
+            if limits._sizes().resident < before + 100e6:
+                return F.cross_entropy(output, target)
+            time.sleep(0.001)
+        pytest.fail("the heap was not trimmed")
+
+    trainer_for(nn.Linear(6, 3), "fp32", loss, SGD, memory="min").fit(classes((2,)))
+    assert threading.active_count() == threads

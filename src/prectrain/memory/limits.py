@@ -1,16 +1,21 @@
 """What a process may use of the host's memory, and an error in place of the kill that comes for using more."""
 
 import ctypes
+import mmap
 import os
 import re
 import sys
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+
+from prectrain.base.memory import is_out_of_memory
 
 if sys.platform == "linux":
     import resource
@@ -23,7 +28,10 @@ _RESERVE = 0.05  # of a limit, for the pages of the program itself and for loade
 _LEAST_ROOM = 2**26  # bytes. Below this, failing would be no safer than trying
 _REFRESH = 1.0  # seconds between two looks at what is available
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
-_MAPPED_AT_RISK, _MAPPED_USUALLY = 2**20, 2**25  # glibc raises its threshold to the second by itself
+# glibc's threshold rises by itself until it is at the second of these. Once set, it can only be put there.
+_MAPPED_WHEN_TIGHT, _MAPPED_USUALLY = 2**20, 2**25
+_TIGHT = 1 / 16  # of the room. An update that needs less finds it in the heap's holes
+_TRIM_INTERVAL, _TRIM_SLACK = 0.004, 1 / 64  # seconds, and a share of the resident size
 
 
 def available_memory() -> int | None:
@@ -62,24 +70,34 @@ def _numbers(path: Path) -> dict[str, int]:
 
 
 class HostLimit:
-    """Inside its block, an allocation that would get the process killed fails instead, as it would on a GPU.
+    """Keeps the steps in its block within the host's memory. Other systems than Linux swap, and there it is idle.
 
-    That is the kernel's own limit on a process's data, so it costs a step three system calls. It is lifted between
-    steps, so loader workers do not inherit it. Other systems swap rather than kill, and there this does nothing.
+    An allocation that would get the process killed fails instead, as it would on a GPU. That is the kernel's own limit
+    on a process's data. It is lifted between steps, so loader workers do not inherit it.
+
+    glibc keeps the memory of freed tensors in its heap, which then grows to about three times what is in use. The
+    resident size is held down by trimming the heap. A limit counts the trimmed holes too, so once it is tight, large
+    tensors get mappings of their own, which is slower.
 
     Attributes:
-        is_at_risk: whether the passes may well fail. Under a limit, large tensors then get mappings of their own,
-            which is slower. From glibc's heap, those of a failed pass would leave holes that still count as used.
+        has_run_out: whether the host has refused an allocation.
     """
 
-    def __init__(self, applies: bool, processes: int = 1) -> None:
+    def __init__(self, applies: bool, trims: bool, processes: int) -> None:
         """`processes` is the number of ranks that share the host."""
         self._applies, self._processes = applies and sys.platform == "linux", processes
-        self.is_at_risk = True
+        self._trimmer = _Trimmer() if self._applies and trims and hasattr(_libc(), "malloc_trim") else None
         self._depth, self._expires = 0, 0.0
-        self._most: int | None = None
-        self._is_limited = self._maps = False
+        self._most = self._room = sys.maxsize
+        self.has_run_out = self._is_tight = False
         self._before = (0, 0)
+        self._undo: Callable[[], None] | None = None
+
+    def expect(self, size: int) -> None:
+        """Leave room for an update that allocates `size` bytes, since that cannot be taken again."""
+        if self._applies:
+            self._refresh()
+            self._is_tight = size > _TIGHT * self._room
 
     def __enter__(self) -> None:
         self._depth += 1
@@ -87,29 +105,85 @@ class HostLimit:
             return
         if time.monotonic() > self._expires:
             self._refresh()
+        if self.has_run_out or self._is_tight:
+            _map_from(_MAPPED_WHEN_TIGHT)
+            self._undo = partial(_map_from, _MAPPED_USUALLY)
+        elif self._trimmer and resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
+            self._undo = self._trimmer.start()  # a thread takes 72 MB of address space
         soft, hard = self._before = resource.getrlimit(resource.RLIMIT_DATA)
-        if self._most and (soft == resource.RLIM_INFINITY or self._most < soft):
+        if soft == resource.RLIM_INFINITY or self._most < soft:
             resource.setrlimit(resource.RLIMIT_DATA, (self._most, hard))
-        self._maps = self.is_at_risk and self._is_limited
-        if self._maps:
-            _map_from(_MAPPED_AT_RISK)
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._depth -= 1
-        if self._applies and not self._depth:
-            resource.setrlimit(resource.RLIMIT_DATA, self._before)
-            if self._maps:
-                _map_from(_MAPPED_USUALLY)
+        if error and is_out_of_memory(error) and not isinstance(error, torch.OutOfMemoryError):  # as a meter's is
+            self.has_run_out = True
+        if not self._applies or self._depth:
+            return
+        resource.setrlimit(resource.RLIMIT_DATA, self._before)
+        if undo := self._undo:
+            self._undo = None
+            undo()
 
     def _refresh(self) -> None:
         _start_threads(torch.get_num_threads())
-        self._expires, self._most = time.monotonic() + _REFRESH, None
-        limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
-        self._is_limited = any(each != resource.RLIM_INFINITY for each in limits)
-        if (available := available_memory()) is not None:
-            self._is_limited |= available < min(_machine_room(), default=0) * (1 - _RESERVE)
-            if used := 1024 * _numbers(PROC / "self/status").get("VmData", 0):
-                self._most = used + max(available // self._processes, _LEAST_ROOM)
+        self._expires, self._most, self._room = time.monotonic() + _REFRESH, sys.maxsize, sys.maxsize
+        if (available := available_memory()) is None or not (sizes := _sizes()).data:
+            return
+        # A step may fill the holes that were trimmed, and they count as data already.
+        holes = self._trimmer.holes(sizes) if self._trimmer else 0
+        self._room = max(available // self._processes - holes, _LEAST_ROOM)
+        self._most = sizes.data + self._room
+        for kind, used in ((resource.RLIMIT_AS, sizes.mapped), (resource.RLIMIT_DATA, sizes.data)):
+            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                self._room = min(self._room, limit - used)
+
+
+class _Sizes(NamedTuple):
+    """This process's memory in bytes: its address space, the private and writable part, and what of that is in RAM."""
+
+    mapped: int
+    data: int
+    resident: int
+
+
+def _sizes() -> _Sizes:
+    with suppress(OSError):
+        mapped, resident, shared, _, _, data, _ = map(int, (PROC / "self/statm").read_bytes().split())
+        return _Sizes(mapped * mmap.PAGESIZE, data * mmap.PAGESIZE, (resident - shared) * mmap.PAGESIZE)
+    return _Sizes(0, 0, 0)
+
+
+class _Trimmer:
+    """Gives the heap's free pages back whenever the resident size passes the most that was really in use.
+
+    A thread does that, since a backward pass runs no Python. Below that size nothing is trimmed, so pages are reused.
+    """
+
+    def __init__(self) -> None:
+        self._at_first, self._needed = _sizes(), 0
+
+    def holes(self, now: _Sizes) -> int:
+        return max((now.data - now.resident) - (self._at_first.data - self._at_first.resident), 0)
+
+    def start(self) -> Callable[[], None]:
+        """Return a function that stops the thread."""
+        ended = threading.Event()
+        thread = threading.Thread(target=self._watch, args=(ended,), name="prectrain heap trimmer", daemon=True)
+
+        def stop() -> None:
+            ended.set()
+            thread.join()
+
+        thread.start()
+        return stop
+
+    def _watch(self, ended: threading.Event) -> None:
+        while not ended.wait(_TRIM_INTERVAL):
+            with suppress(MemoryError):  # the step is about to fail for the same reason
+                if _sizes().resident > self._needed * (1 + _TRIM_SLACK):
+                    _libc().malloc_trim(0)
+                    self._needed = max(self._needed, _sizes().resident)
 
 
 def _map_from(size: int) -> None:

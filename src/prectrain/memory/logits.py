@@ -5,9 +5,11 @@ formula for a chunk, and the cross entropy runs that formula. Any other use comp
 """
 
 import inspect
+import math
+import re
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
@@ -39,10 +41,14 @@ _METADATA = {
     *(torch.is_floating_point, torch.is_complex, torch.numel),
 }
 _RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous")
-_TRANSPOSES = ("transpose", "permute", "movedim", "swapaxes")
-_CASTS = ("float", "double", "half", "bfloat16", "to")
-_ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "radd", "rmul", "neg", "tanh", "sigmoid", "clamp")
-_PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+_TRANSPOSES = ("transpose", "permute", "movedim", "swapaxes", "mT")
+_CASTS = ("float", "double", "half", "bfloat16", "to", "type", "type_as")
+_ARITHMETIC = (
+    *("add", "sub", "mul", "div", "truediv", "radd", "rsub", "rmul", "multiply", "divide", "true_divide", "neg"),
+    *("tanh", "sigmoid", "softsign", "clamp", "clip", "abs", "pow", "square", "sqrt", "rsqrt"),
+)
+_PRODUCTS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
+_EINSUM = re.compile(r"([\w.]+)(\w),(?:(\w)\2->\1\3|\2(\w)->\1\4)")  # as "btd,vd->btv" and "btd,dv->btv"
 
 
 class _Formula(NamedTuple):
@@ -63,15 +69,6 @@ class _Formula(NamedTuple):
         compute = self.compute
         return self._replace(compute=lambda rows, shared: function(compute(rows, shared)))
 
-    def chunks(self) -> Iterator[tuple[Tensor, ...]]:
-        flat = [each.flatten(0, -2) for each in self.rows]
-        return zip(*(each.split(_chunk_size(self.rows[0].shape[-1])) for each in flat), strict=True)
-
-
-def _chunk_size(width: int) -> int:
-    """Rows in a chunk, such that its temporaries take about as much as the head's optimizer state."""
-    return max(width // 2, _FEWEST_ROWS)
-
 
 class ChunkedLoss(TorchFunctionMode):
     """Makes stand-ins for the results of large heads.
@@ -82,19 +79,18 @@ class ChunkedLoss(TorchFunctionMode):
             since a formula does not say where its gradient stops.
     """
 
-    def __init__(self, widths: Collection[int], sharded: bool = False) -> None:
-        """A head has one of `widths`. `sharded` weights are freed after their module's call."""
+    def __init__(self, widths: Collection[int], sharded: bool = False, share: float = 0.0) -> None:
+        """A head has one of `widths`, and a chunk that `share` of its rows. `sharded` weights are freed after use."""
         super().__init__()
-        self.widths, self.sharded, self.used = widths, sharded, False
+        self.widths, self.sharded, self.share, self.used = widths, sharded, share, False
         self.grad_mode = torch.is_grad_enabled()
         self._made: list[weakref.ref[Logits]] = []
 
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        if not torch.compiler.is_compiling() and not kwargs and torch.is_grad_enabled() == self.grad_mode:
-            if func is F.linear and self._is_head(args[0], args[1], 0):
-                return self._head(*args)
-            if func in _PRODUCTS and self._is_head(args[0], args[1], 1):
-                return self._head(args[0], args[1].t())
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled() == self.grad_mode:
+            linear = _as_linear(func, args, kwargs or {})
+            if linear and self._is_head(*linear[:2]):
+                return self._head(*linear)
         return func(*args, **(kwargs or {}))
 
     def __exit__(self, *error: Any) -> None:
@@ -102,13 +98,20 @@ class ChunkedLoss(TorchFunctionMode):
         if error[0] is None:
             self.copy_weights()
 
-    def _is_head(self, hidden: Tensor, weight: Tensor, axis: int) -> bool:
+    def _is_head(self, hidden: Tensor, weight: Tensor) -> bool:
         if not (_is_ordinary(hidden) and _is_ordinary(weight)) or weight.ndim != 2 or hidden.ndim < 2:
             return False
-        if weight.shape[axis] not in self.widths or hidden.is_nested or hidden.shape[-1] != weight.shape[1 - axis]:
+        if len(weight) not in self.widths or hidden.is_nested or hidden.shape[-1] != weight.shape[1]:
             return False
         is_dense = hidden.layout == weight.layout == torch.strided and hidden.is_floating_point()
-        return is_dense and hidden.shape[:-1].numel() > _chunk_size(hidden.shape[-1])
+        return is_dense and hidden.shape[:-1].numel() > self._chunk_size(hidden)
+
+    def _chunk_size(self, hidden: Tensor) -> int:
+        """The temporaries of the smallest chunk take about as much as the head's optimizer state."""
+        return max(hidden.shape[-1] // 2, _FEWEST_ROWS, math.ceil(hidden.shape[:-1].numel() * self.share))
+
+    def chunks(self, rows: Sequence[Tensor]) -> Iterator[tuple[Tensor, ...]]:
+        return zip(*(each.flatten(0, -2).split(self._chunk_size(rows[0])) for each in rows), strict=True)
 
     def _head(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         operands, kind = [hidden, weight] if bias is None else [hidden, weight, bias], hidden.device.type
@@ -124,7 +127,7 @@ class ChunkedLoss(TorchFunctionMode):
 
     def stand_in(self, formula: _Formula, call: "_Call", swapped: bool = False) -> "Logits":
         with _plainly(formula.rows[0]):
-            logits: Logits = _StandIn.apply(formula, swapped, *formula.operands)
+            logits: Logits = _StandIn.apply(formula, self, swapped, *formula.operands)
         logits.owner, logits.formula, logits.call, logits.swapped = self, formula, call, swapped
         self._made.append(weakref.ref(logits))
         return logits
@@ -157,6 +160,17 @@ class ChunkedLoss(TorchFunctionMode):
             for logits in self._pending():
                 logits.call = tree_map_only(Tensor, own, logits.call)
                 logits.formula = logits.formula._replace(shared=tuple(map(own, logits.formula.shared)))
+
+
+def _as_linear(func: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Tensor, ...] | None:
+    """Return the arguments with which `F.linear` gives the result of a call, if there are any."""
+    if func is F.linear:
+        return (*args, *(kwargs[name] for name in ("input", "weight", "bias") if name in kwargs))
+    if func is torch.einsum and len(args) == 3 and (product := _EINSUM.fullmatch(str(args[0]).replace(" ", ""))):
+        return args[1], args[2] if product[3] else args[2].t()
+    if func in _PRODUCTS and not kwargs and _is_ordinary(args[1]) and args[1].ndim == 2:
+        return (args[0], args[1].t()) if args[1].layout == torch.strided else None
+    return None
 
 
 def _is_ordinary(value: object) -> bool:
@@ -222,10 +236,12 @@ class Logits(Tensor):
 def _deferred(logits: Logits, call: _Call) -> Any:
     """Return the result of a call on `logits` without computing them whole, or NotImplemented."""
     func, args, kwargs = call
-    name = getattr(func, "__name__", "").strip("_") if not _is_in_place(func) else ""
+    name = "mT" if func == Tensor.mT.__get__ else getattr(func, "__name__", "")
+    name = name[2:-2] if name.startswith("__") else name  # one that works in place keeps its underscore
     if name == "aminmax" and len(args) == 1 and not kwargs:  # fp16's check for an overflow
+        rows, shared, compute = logits.formula
         with torch.no_grad():
-            parts = [logits.formula.compute(rows, logits.formula.shared).aminmax() for rows in logits.formula.chunks()]
+            parts = [compute(chunk, shared).aminmax() for chunk in logits.owner.chunks(rows)]
         return torch.stack([extreme for part in parts for extreme in part]).aminmax()
     if torch.is_grad_enabled() != logits.owner.grad_mode:
         return NotImplemented
@@ -241,7 +257,9 @@ def _deferred(logits: Logits, call: _Call) -> Any:
         formula = _cast(logits, call)
     elif swapped:
         formula = logits.formula if name == "contiguous" else None
-    elif name in _ARITHMETIC or (name == "log_softmax" and _is_over_classes(logits, call)):
+    elif name == "log_softmax" and is_first and _is_fp32_over_classes(logits, call):
+        formula = logits.formula.then(lambda chunk: chunk.log_softmax(-1))
+    elif name in _ARITHMETIC:
         formula = _elementwise(logits, call)
     elif name == "getitem" and is_first:
         formula = _indexed(logits, args[1])
@@ -255,23 +273,19 @@ def _deferred(logits: Logits, call: _Call) -> Any:
     return NotImplemented if formula is None else logits.owner.stand_in(formula, call, swapped)
 
 
-def _is_in_place(func: Callable[..., Tensor]) -> bool:
-    name = getattr(func, "__name__", "")
-    return name.endswith("_") and not name.endswith("__")
-
-
-def _is_over_classes(logits: Logits, call: _Call) -> bool:
+def _is_fp32_over_classes(logits: Logits, call: _Call) -> bool:
     _, args, kwargs = call
     axis = kwargs.get("dim", args[1] if len(args) > 1 else None)
-    return logits.dtype == torch.float32 and (axis == -1 or (axis == 1 and logits.ndim == 2))
+    dtype = kwargs.get("dtype", args[2] if len(args) > 2 else None) or logits.dtype
+    return logits.dtype == dtype == torch.float32 and axis in (-1, logits.ndim - 1)
 
 
 def _cast(logits: Logits, call: _Call) -> _Formula | None:
     func, args, kwargs = call
     cast = func(torch.empty(0, dtype=logits.dtype, device=logits.device), *args[1:], **kwargs)
-    dtype = cast.dtype
-    if cast.device != logits.device or not cast.is_floating_point():
+    if not isinstance(cast, Tensor) or cast.device != logits.device or not cast.is_floating_point():
         return None
+    dtype = cast.dtype
     return logits.formula.then(lambda chunk: chunk.to(dtype))
 
 
@@ -360,9 +374,8 @@ class _InChunks(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, formula: _Formula, owner: ChunkedLoss, *operands: Tensor) -> Tensor:
-        _save(ctx, formula)
-        ctx.owner = owner
-        results = (formula.compute(rows, formula.shared) for rows in formula.chunks())
+        _save(ctx, formula, owner)
+        results = (formula.compute(rows, formula.shared) for rows in owner.chunks(formula.rows))
         first = next(results)
         # Made at once, since small results that lay between the chunks' temporaries would fragment the heap.
         whole = first.new_empty(formula.rows[0].shape[:-1].numel(), first.shape[1])
@@ -381,8 +394,8 @@ class _StandIn(torch.autograd.Function):
     """Puts a stand-in in the graph, for a custom autograd function, which takes it without `__torch_function__`."""
 
     @staticmethod
-    def forward(ctx: Any, formula: _Formula, swapped: bool, *operands: Tensor) -> Tensor:
-        _save(ctx, formula)
+    def forward(ctx: Any, formula: _Formula, owner: ChunkedLoss, swapped: bool, *operands: Tensor) -> Tensor:
+        _save(ctx, formula, owner)
         ctx.swapped = swapped
         empty = formula.compute([each.new_empty(0, each.shape[-1]) for each in formula.rows], formula.shared)
         shape = [*formula.rows[0].shape[:-1], empty.shape[-1]]
@@ -392,25 +405,25 @@ class _StandIn(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_gradients(ctx, grads[0].transpose(1, 2) if ctx.swapped else grads[0])
+        return None, None, None, *_gradients(ctx, grads[0].transpose(1, 2) if ctx.swapped else grads[0])
 
 
-def _save(ctx: Any, formula: _Formula) -> None:
+def _save(ctx: Any, formula: _Formula, owner: ChunkedLoss) -> None:
     ctx.save_for_backward(*formula.operands)
-    ctx.row_count, ctx.compute = len(formula.rows), formula.compute
+    ctx.row_count, ctx.compute, ctx.owner = len(formula.rows), formula.compute, owner
 
 
 def _gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     """Return the gradient of each operand of a saved formula. The chunks' parts are added up in fp32."""
     operands, count, differentiable = ctx.saved_tensors, ctx.row_count, torch.is_grad_enabled()
-    wanted = [index for index, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
+    wanted = [index for index, needed in enumerate(ctx.needs_input_grad[-len(operands) :]) if needed]
     dtypes = [each.dtype if index < count else _at_least_fp32(each.dtype) for index, each in enumerate(operands)]
     sums = {index: grad.new_zeros(operands[index].shape, dtype=dtypes[index]) for index in wanted}
     start = 0
     with _plainly(grad), torch.enable_grad():
         # Aliases, so that the gradient stops here even where a weight is tied to the embedding.
         shared = [each.view_as(each) for each in operands[count:]]
-        for *rows, grad_rows in _Formula((*operands[:count], grad), (), ctx.compute).chunks():
+        for *rows, grad_rows in ctx.owner.chunks((*operands[:count], grad)):
             inputs = [(*rows, *shared)[index] for index in wanted]
             parts = torch.autograd.grad(ctx.compute(rows, shared), inputs, grad_rows, create_graph=differentiable)
             for index, part in zip(wanted, parts, strict=True):

@@ -9,7 +9,14 @@ from torch import Tensor, UntypedStorage
 
 from prectrain.base.memory import format_bytes
 from prectrain.base.tensors import local_part, tensors_in
-from prectrain.base.torch_internals import TorchDispatchMode, no_torch_function, schema_of, tree_leaves, tree_map_only
+from prectrain.base.torch_internals import (
+    OpOverload,
+    TorchDispatchMode,
+    no_torch_function,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+)
 from prectrain.optim.weights import Weights
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import HALF
@@ -36,7 +43,7 @@ class Meter(TorchDispatchMode):
         self.live = self.peak = 0
         self._storages: dict[int, weakref.ref[UntypedStorage]] = {}
 
-    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+    def __torch_dispatch__(self, func: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
         with no_torch_function():
             given = _storages(tree_leaves((args, kwargs)), self.device)
@@ -61,7 +68,7 @@ class Meter(TorchDispatchMode):
         self.peak = max(self.peak, self.live)
         self._check(0)
 
-    def _look_ahead(self, func: Any, args: Any, kwargs: Mapping[str, object], given: int) -> None:
+    def _look_ahead(self, func: OpOverload, args: Any, kwargs: Mapping[str, object], given: int) -> None:
         """Raise before an operator makes a result that is too large, since a CPU may not survive it."""
         if self.limit is None or func.namespace != "aten" or func.is_view or schema_of(func).is_mutable:
             return

@@ -1,6 +1,5 @@
 """Running a batch in parts, joining their results, and checking that this gives the whole batch's step."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import pairwise
@@ -11,17 +10,17 @@ import torch
 from torch import Tensor
 
 from prectrain.base.randomness import random_state, set_random_state
-from prectrain.base.tensors import count_examples, map_tensors, named_tensors
-from prectrain.base.torch_internals import NormBase, TorchDispatchMode, schema_of, tree_map, tree_map_only
+from prectrain.base.tensors import concatenated, count_examples, map_tensors, named_tensors
+from prectrain.base.torch_internals import NormBase, OpOverload, TorchDispatchMode, schema_of, tree_map, tree_map_only
 from prectrain.passes.outcome import MicroBatch, Outcome, Step
+from prectrain.passes.verification import differences, largest_difference, sample
 from prectrain.precision.plan import Plan
 from prectrain.precision.savings import Savings
 
 Call = Callable[[object, float, bool], object]  # one pass, given a batch, its share, and whether it ends the step
 
-# How far rounding may move a tensor, as a share of its norm: with fp32 or TF32 throughout, and with half precision.
-_TOLERANCE, _HALF_TOLERANCE = 2e-3, 5e-2
-_NEGLIGIBLE = 0.1  # of a typical gradient's norm. A smaller one, such as that of a key's bias, may be all rounding
+# The `Difference` that rounding may make: with fp32 or TF32 throughout, and with half precision.
+_TOLERANCE, _HALF_TOLERANCE = 1e-3, 2.5e-2
 
 
 class Rows(NamedTuple):
@@ -63,7 +62,10 @@ class _Part(NamedTuple):
 def run_in_parts(
     step: Step, savings: Savings, device: torch.device, micro_batch: MicroBatch, last: bool, call: Call, in_step: bool
 ) -> object:
-    """Run one pass as several smaller ones. With `in_step`, every rank runs as many."""
+    """Run one pass as several smaller ones. With `in_step`, every rank runs as many.
+
+    Return what the whole batch would have logged or predicted.
+    """
     batch = micro_batch.batch
     parts = _parts(step, batch, savings.micro_batches)
     padding = [parts[-1]._replace(loss=0.0)] * (savings.micro_batches - len(parts)) if in_step else []
@@ -74,7 +76,9 @@ def run_in_parts(
         with _SharedDraws(rows) if savings.shared_draws else nullcontext():
             result = call(rows.of(batch), micro_batch.share * loss, last and number == len(parts) + len(padding))
         results.append(map_tensors(Tensor.detach, result))
-    return _joined(results[: len(parts)], parts, is_loss=True)
+    if step.logs:
+        return _joined_logs(results[: len(parts)], parts)
+    return None if step.training else concatenated(results[: len(parts)], [part.rows.size for part in parts])
 
 
 def _parts(step: Step, batch: object, count: int) -> list[_Part]:
@@ -90,28 +94,19 @@ def _parts(step: Step, batch: object, count: int) -> list[_Part]:
     return [part for part in parts if part.loss or not step.training]  # with every label ignored, its mean is NaN
 
 
-def _joined(results: Sequence[Any], parts: Sequence[_Part], is_loss: bool) -> Any:
-    """Return the whole batch's result: values for each example are concatenated, and the others averaged."""
-    first = results[0]
-    if len(results) == 1:
-        return first
-    if isinstance(first, Mapping):
-        joined = {key: _joined([each.get(key) for each in results], parts, "loss" in str(key)) for key in first}
-        return joined if type(first) is dict else type(first)(**joined)
-    sizes = [part.rows.size for part in parts]
-    if isinstance(first, Tensor) and [each.shape[:1] for each in results] == [(size,) for size in sizes]:
-        return torch.cat(list(results))
-    if isinstance(first, list) and all(map(_has_item_for_each, results, sizes)):
-        return [item for each in results for item in each]
-    if isinstance(first, list | tuple):
-        items = [_joined(each, parts, is_loss) for each in zip(*results, strict=True)]
-        return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
-    if isinstance(first, Tensor | float | int) and not any(each is None for each in results):
-        weights = [part.loss if is_loss else part.rows.size / parts[-1].rows.total for part in parts]
-        terms = [(each, weight) for each, weight in zip(results, weights, strict=True) if weight]
-        scale = 1 if is_loss else sum(weights)
-        return sum(each * (weight / scale) for each, weight in terms)
-    return first
+def _joined_logs(logs: Sequence[Mapping[str, object]], parts: Sequence[_Part]) -> dict[str, Tensor]:
+    """Values for each example are concatenated, and the others averaged."""
+    joined = {}
+    for name in dict.fromkeys(name for each in logs for name in each):
+        found = [(torch.as_tensor(each[name]), part) for each, part in zip(logs, parts, strict=True) if name in each]
+        if all(value.shape[:1] == (part.rows.size,) for value, part in found):
+            joined[name] = torch.cat([value for value, _ in found])
+        elif "loss" in name:
+            joined[name] = torch.as_tensor(sum(value * part.loss for value, part in found if part.loss))
+        else:
+            examples = sum(part.rows.size for _, part in found)
+            joined[name] = torch.stack([value * part.rows.size / examples for value, part in found]).sum(0)
+    return joined
 
 
 class _SharedDraws(TorchDispatchMode):
@@ -123,7 +118,7 @@ class _SharedDraws(TorchDispatchMode):
         super().__init__()
         self.rows = rows
 
-    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+    def __torch_dispatch__(self, func: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
         is_random = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
         if not is_random or "attention" in func.__name__ or "rnn" in func.__name__:  # those draw inside a kernel
@@ -152,51 +147,38 @@ class _SharedDraws(TorchDispatchMode):
         return tree_map_only(Tensor, lambda tensor: tensor[own].clone(), result)
 
 
-def difference(whole: Outcome, parts: Outcome, plan: Plan, training: bool, draws: bool) -> str | None:
-    """Say how a batch's parts differ from the whole by more than rounding, if they do."""
+def why_not_split(whole: Outcome, parts: Outcome, step: Step, plan: Plan, in_half: bool) -> str | None:
+    """Say how a batch's parts differ from the whole by more than rounding, if they do. Both outcomes are `sampled`."""
     if whole.written:
         return f"the step writes to {whole.written[0]!r}, and each part would do so anew"
     if whole.in_stages:
         return "the step goes on from an update of its own, which would come only after the last part"
-    tolerance = _HALF_TOLERANCE if plan.halves else _TOLERANCE
-    modules = {name: each for prefix, root in plan.roots.items() for name, each in root.named_modules(prefix=prefix)}
-    if name := _furthest(whole.buffers, parts.buffers, tolerance, negligible=0.0):
+    tolerance = _HALF_TOLERANCE if in_half else _TOLERANCE
+    found = {kind: name for kind, (size, name) in differences(parts, whole).items() if not size <= tolerance}
+    if name := found.get("buffer"):
         layer = name.rpartition(".")[0]
+        modules = {path: each for key, root in plan.roots.items() for path, each in root.named_modules(prefix=key)}
         if isinstance(modules.get(layer), NormBase):
             kind = "InstanceNorm" if "Instance" in type(modules[layer]).__name__ else "BatchNorm"
             return f"the {kind} {layer!r} is in training mode, and takes its statistics from the whole batch"
         return f"each part would write to {name!r} anew"
     coupled = "so the examples of a batch depend on each other, as with a contrastive loss or batch statistics"
-    if draws:
+    if plan.savings.shared_draws:
         coupled += ", or its random numbers cannot be shared out by example"
-    if whole.loss is not None and parts.loss is not None:
-        losses = float(whole.loss), float(parts.loss)
-        if abs(losses[0] - losses[1]) > tolerance * abs(losses[0]):
-            return f"the loss of a batch is {losses[0]:.4g} and that of its parts {losses[1]:.4g}, {coupled}"
-    if name := _furthest(whole.grads, parts.grads, tolerance, _NEGLIGIBLE):
+    if "loss" in found and whole.loss is not None and parts.loss is not None:
+        return (
+            f"the loss of a batch is {float(whole.loss):.4g} and that of its parts {float(parts.loss):.4g}, {coupled}"
+        )
+    if name := found.get("gradient"):
         return f"the parts of a batch give another gradient for {name!r}, {coupled}"
-    if not training:
-        wanted, found = (dict(named_tensors(each.results[0], "output")) for each in (whole, parts))
-        if name := _furthest(wanted, found, tolerance, negligible=0.0):
-            return f"the parts of a batch give another {name}, {coupled}"
-    return None
+    if step.training:
+        return None
+    size, name = largest_difference(_outputs(step, parts), _outputs(step, whole), floor=1e-6)
+    return None if size <= tolerance else f"the parts of a batch give another {name}, {coupled}"
 
 
-def _furthest(
-    wanted: Mapping[str, Tensor], found: Mapping[str, Tensor], tolerance: float, negligible: float
-) -> str | None:
-    """Return the name of the first tensor that is off by more than `tolerance` of its norm."""
-    values = {name: _as_values(tensor) for name, tensor in wanted.items()}
-    norms = {name: float(tensor.norm()) for name, tensor in values.items()}
-    floor = negligible * math.sqrt(sum(norm**2 for norm in norms.values()) / max(len(norms), 1))
-    for name, value in values.items():
-        if name not in found or found[name].shape != wanted[name].shape:
-            return name
-        if not float(_as_values(found[name]).dist(value)) <= tolerance * (norms[name] + floor):
-            return name
-    return next(iter(found.keys() - wanted.keys()), None)
-
-
-def _as_values(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach().to_dense()
-    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).float().nan_to_num(0, 0, 0)
+def _outputs(step: Step, outcome: Outcome) -> dict[str, Tensor]:
+    result = outcome.results[0]
+    if step.logs and isinstance(result, Mapping):
+        result = {name: torch.as_tensor(value) for name, value in result.items()}
+    return {name: sample(tensor) for name, tensor in named_tensors(result, "output")}

@@ -2,37 +2,37 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ContextDecorator, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
 from prectrain.base.errors import warn
 from prectrain.base.memory import format_bytes, is_out_of_memory
-from prectrain.base.modules import Patch, patched
+from prectrain.base.modules import patched
 from prectrain.base.tensors import count_examples
 from prectrain.memory import errors
-from prectrain.memory.blocks import Forward, Survey, block_patches, find_blocks
+from prectrain.memory.blocks import Survey
 from prectrain.memory.errors import OutOfMemory
 from prectrain.memory.limits import HostLimit
-from prectrain.memory.logits import ChunkedLoss, head_widths
-from prectrain.memory.measure import footprint_of
+from prectrain.memory.measure import coming_bytes, footprint_of
 from prectrain.memory.micro_batches import Call, run_in_parts
-from prectrain.memory.search import NOT_FINITE, DoesNotFit, Fit, Search, count_elements
+from prectrain.memory.saver import Saver
+from prectrain.memory.search import NOT_FINITE, DoesNotFit, Fit, Search, count_elements, largest_batch
 from prectrain.optim.weights import Weights
 from prectrain.parallel.world import World
-from prectrain.passes.compiler import Compiler
 from prectrain.passes.outcome import MicroBatch, Outcome, Step, Trial
 from prectrain.passes.runner import Runner
 from prectrain.passes.settings import Settings
+from prectrain.passes.verification import in_fp32
 from prectrain.precision.plan import Plan
-from prectrain.precision.policy import PrecisionPolicy
 from prectrain.precision.savings import Savings, budget_of
 
 Result = TypeVar("Result")
+Size = list[int]  # the figures with which a step's memory grows
 
 _NOTHING = Savings()
 _TRAINING = ""
@@ -57,79 +57,58 @@ class Host(Protocol):
     def set_savings(self, savings: Savings) -> None: ...
 
 
-class _Tried(NamedTuple):
-    """The savings with which a step of some size fits in fp32, or None if none do."""
-
-    size: list[int]
-    savings: Savings | None
-
-
 @dataclass
 class _Choice:
     """What is settled for training, for evaluation or for prediction. They are apart, so none affects the others.
 
     Attributes:
-        sizes: of the steps that were found to fit, as `_size_of` gives them.
+        sizes: of the steps that were found to fit.
         expected: the bytes that the run was then expected to hold between steps.
-        steps: how many have been taken since.
-        upcoming: the step that has been prepared and not yet taken.
+        steps: how many the planner has seen to.
         is_short: whether a trial has run out of memory.
-        for_trials: by the name of a step's method.
+        for_trials: by a step's method, a size and the savings with which that fits in fp32, or None if none do.
     """
 
     savings: Savings = _NOTHING
-    sizes: list[list[int]] = field(default_factory=list)
+    sizes: list[Size] = field(default_factory=list)
     expected: int = 0
     steps: int = 0
-    upcoming: Step | None = None
     is_short: bool = False
-    for_trials: dict[str, _Tried] = field(default_factory=dict)
-
-
-class _Parts:
-    """The parts of a model that savings apply to. Finding them waits until one is needed."""
-
-    def __init__(self, roots: Mapping[str, torch.nn.Module]) -> None:
-        self.head_widths = head_widths(roots.values())
-        self.blocks = find_blocks(roots, self.head_widths)
-        configs = (vars(module).get("config") for root in roots.values() for module in root.modules())
-        # A transformers model fills a cache of keys and values even in training, which a second run would add to.
-        self.no_caches: list[Patch] = [
-            (config, "use_cache", False)
-            for config in {id(each): each for each in configs if getattr(each, "use_cache", None) is True}.values()
-        ]
+    for_trials: dict[str, tuple[Size, Savings | None]] = field(default_factory=dict)
 
 
 class Planner:
-    """Chooses savings as the `memory` setting asks, puts them in force, and takes a step again if it runs out."""
+    """Chooses savings as the `memory` setting asks, and takes a step again if it runs out."""
 
     def __init__(self, host: Host) -> None:
         self.host = host
+        self._upcoming: Step | None = None  # which has been prepared and not yet taken
         self._trying: tuple[Savings, Survey | None] | None = None  # during a trial
         self._is_splitting = False
-        self._is_in_step = False  # whether the savings for the pass in progress are in force already
         self._said: set[str] = set()
         self._start()
 
     def _start(self) -> None:
         host = self.host
         self._setting, self._budget = host.settings.memory, budget_of(host.settings.memory)
+        self._plans_ahead = self._setting not in ("auto", "off")
+        self._is_idle = False  # whether steps need nothing but the host's limit
         self._choices = {_TRAINING: _Choice()}
-        self._compiled: dict[tuple[Compiler, str], Forward] = {}
-        vars(self).pop("_parts", None)
         ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or host.world.size)
-        self._limit = HostLimit(host.device.type == "cpu" and self._setting != "off", ranks)
+        is_limited = host.device.type == "cpu" and self._setting != "off"
+        self._limit = HostLimit(is_limited, self._plans_ahead, ranks)
 
     def reset(self) -> None:
         """Choose anew at the next step. If only the policy has changed, a step in progress keeps its savings."""
-        choices = self._choices if self._setting == self.host.settings.memory else {}
-        self._start()
-        self._choices |= {key: _Choice(each.savings, upcoming=each.upcoming) for key, each in choices.items()}
+        if self._setting != self.host.settings.memory:
+            self._start()
+        vars(self).pop("_saver", None)
+        self._choices = {key: _Choice(each.savings) for key, each in self._choices.items()}
         self._adopt(self._choices[_TRAINING], self._choices[_TRAINING].savings)
 
     @cached_property
-    def _parts(self) -> _Parts:
-        return _Parts(self.host.plan.roots)
+    def _saver(self) -> Saver:
+        return Saver(self.host.plan.roots, bool(self.host.weights.strategy.shards))
 
     def _choice(self, step: Step) -> _Choice:
         key = _TRAINING if step.training else getattr(step.method, "__name__", "evaluation")
@@ -143,12 +122,16 @@ class Planner:
 
     def prepare(self, step: Step) -> None:
         """Choose savings ahead of a step, where "min" or a size asks for that. Call it once for each step."""
-        choice = self._choice(step)
-        choice.upcoming, choice.steps = step, choice.steps + 1
-        self._limit.is_at_risk = choice.steps == 1 or bool(choice.savings)
-        if self._setting in ("auto", "off") and choice.savings.micro_batches == 1:
+        self._upcoming = step
+        if self._is_idle:
             return
-        if any(map(torch.nn.parameter.is_lazy, self.host.weights.params.values())) and choice.steps == 1:
+        choice, weights = self._choice(step), self.host.weights
+        choice.steps += 1
+        if step.training and choice.steps <= 2:
+            self._limit.expect(coming_bytes(weights) if choice.steps == 1 else 0)
+        elif step.training and not self._plans_ahead:
+            self._is_idle = not any(each.savings for each in self._choices.values())
+        if choice.steps == 1 and any(map(torch.nn.parameter.is_lazy, weights.params.values())):
             return  # a trial could not undo their taking a shape
         if step.training and choice.savings.micro_batches > 1 and choice.steps in _RECHECKS:
             self._recheck(step, choice)
@@ -158,14 +141,14 @@ class Planner:
 
     def take(self, step: Step, attempt: Callable[[], Result]) -> Result:
         """Return `attempt()`, which runs the passes of `step` and on an error puts back what they changed."""
-        has_failed, self._choice(step).upcoming = False, None
+        has_failed, self._upcoming = False, None
         while True:
             try:
-                with self._limit:
-                    if step.training:
+                if step.training:
+                    with self._limit:
                         return attempt()
-                    with _together(self._world(step)):  # no update follows, at which the ranks would meet
-                        return attempt()
+                with _together(self._world(step)), self._limit:  # no update follows, at which the ranks would meet
+                    return attempt()
             except Exception as error:
                 if step.training and self.host.updated:
                     if is_out_of_memory(error):
@@ -188,12 +171,10 @@ class Planner:
         if self._world(step).size > 1 and self.host.world.link.broken:
             raise self._explained(step, cause, "while other ranks were in a collective that cannot be withdrawn")
         gc.collect()
-        self._limit.is_at_risk = True
         return cause
 
-    def _size_of(self, step: Step) -> list[int]:
-        """Return the figures with which a step's memory grows."""
-        batch = max((each.batch for each in step.micro_batches), key=count_elements)
+    def _size_of(self, step: Step) -> Size:
+        batch = largest_batch(step)
         trained = sum(param.requires_grad for param in self.host.weights.params.values())
         elements = count_elements(batch)
         return [elements, elements // max(count_examples(batch), 1), trained, min(len(step.micro_batches), 2)]
@@ -210,7 +191,7 @@ class Planner:
     def _search(self, step: Step, plan: Plan | None = None, world: World | None = None) -> Search:
         footprint = footprint_of(self.host.plan, self.host.weights, step.training)
         room = None if self._budget is None else self._budget - footprint.held
-        plan, world, blocks = plan or self.host.plan, world or self._world(step), list(self._parts.blocks)
+        plan, world, blocks = plan or self.host.plan, world or self._world(step), list(self._saver.blocks)
         return Search(partial(self._shared_trial, world), step, plan, world, blocks, footprint, room)
 
     def _choose(self, step: Step, choice: _Choice, cause: str | None = None, has_failed: bool = False) -> None:
@@ -244,7 +225,7 @@ class Planner:
                 choice.sizes = []
 
     def _adopt(self, choice: _Choice, savings: Savings) -> None:
-        choice.savings = savings
+        choice.savings, self._is_idle = savings, False
         if choice is self._choices[_TRAINING] and savings != self.host.plan.savings:
             self.host.set_savings(savings)
 
@@ -314,7 +295,7 @@ class Planner:
         return helps
 
     def _saves_in_trials(self, choice: _Choice) -> bool:
-        return self._setting not in ("auto", "off") or bool(choice.savings) or choice.is_short
+        return self._plans_ahead or bool(choice.savings) or choice.is_short
 
     def _rescued_trial(self, step: Step, plan: Plan, options: Mapping[str, Any]) -> Outcome:
         """Run a trial with no savings, and if it runs out of memory, again with some."""
@@ -327,22 +308,22 @@ class Planner:
         return self._run_trial(step, plan, savings, None, **options)
 
     def _savings_for_trials(self, step: Step, choice: _Choice, world: World) -> Savings:
-        plan, real = self.host.plan, choice.upcoming
-        if real and (choice.savings or choice.sizes) and (self._setting == "min" or not plan.halves):
+        real = self._upcoming if self._upcoming and self._choice(self._upcoming) is self._choice(step) else None
+        if real and (choice.savings or choice.sizes) and (self._setting == "min" or not self.host.plan.halves):
             return choice.savings
         step = real or step
         size, method = self._size_of(step), getattr(step.method, "__qualname__", "")
-        is_known = method in choice.for_trials and _is_within(size, choice.for_trials[method].size)
+        is_known = method in choice.for_trials and _is_within(size, choice.for_trials[method][0])
         if not all(flag for (flag,) in world.exchange([is_known])):
-            choice.for_trials[method] = _Tried(size, self._fitting_in_fp32(step, world, is_real=real is not None))
-        if (savings := choice.for_trials[method].savings) is None:
+            choice.for_trials[method] = size, self._fitting_in_fp32(step, world, is_real=real is not None)
+        _, savings = choice.for_trials[method]
+        if savings is None:
             raise OutOfMemory(f"A trial of the step in fp32 does not fit, with memory={self._setting!r}.")
         return savings
 
     def _fitting_in_fp32(self, step: Step, world: World, is_real: bool) -> Savings | None:
         """Outside a run's real steps, as for `tune`, a result is worth more than keeping to a size."""
-        plan = self.host.plan
-        search = self._search(step, plan.under(PrecisionPolicy(repair=plan.policy.repair)), world)
+        search = self._search(step, in_fp32(self.host.plan), world)
         footprint = search.footprint._replace(gradients={}, summed={}, update=0)  # a trial keeps only samples
         search = replace(search, footprint=footprint, room=search.room if is_real else None)
         try:
@@ -368,17 +349,19 @@ class Planner:
                     errors.drop_activations(error)
                 raise
 
-    # Putting savings in force.
+    # Passes.
 
     def run_pass(self, step: Step, plan: Plan, micro_batch: MicroBatch, last: bool, call: Call) -> object:
         """Return `call(batch, share, last)`, run with the savings for this step or trial."""
-        savings, survey = self._trying or (plan.savings if step.training else self._choice(step).savings, None)
-        if not savings and self._setting in ("auto", "off"):
+        if self._is_idle and not self._trying:
+            return call(micro_batch.batch, micro_batch.share, last)
+        savings, survey = self._trying or (self._choice(step).savings, None)
+        if not savings and not self._plans_ahead:
             return call(micro_batch.batch, micro_batch.share, last)
 
         def saving(batch: object, share: float, last: bool) -> object:
             runner = self.host.runner
-            with self._in_force(savings, survey, runner.compiler if runner.may_compile(step.training) else None):
+            with self._saver.in_force(savings, survey, runner.compiler if runner.may_compile(step.training) else None):
                 return call(batch, share, last)
 
         if savings.micro_batches == 1:
@@ -388,31 +371,9 @@ class Planner:
 
     def own_loop(self) -> AbstractContextManager[None]:
         """Return the context for a pass of the user's own loop. That cannot be tried, so a size counts as "min"."""
-        if self._setting in ("auto", "off") or self._is_in_step:
+        if not self._plans_ahead or self._saver.is_in_force:
             return nullcontext()
-        return self._in_force(Savings(chunked_loss=True, recomputed=tuple(self._parts.blocks)), None, None)
-
-    @contextmanager
-    def _in_force(self, savings: Savings, survey: Survey | None, compiler: Compiler | None) -> Iterator[None]:
-        parts, compiled, chunked = self._parts, None, None
-        patches: list[Patch] = [(self, "_is_in_step", True)]
-        if compiler and (savings.chunked_loss or savings.recomputed):  # the tracer cannot follow either
-            patches.append((compiler, "by_block", True))
-            compiled = partial(self._compiled_block, compiler)
-        patches += block_patches(parts.blocks, set(savings.recomputed), compiled, survey)
-        if savings.recomputed or savings.micro_batches > 1:
-            patches += parts.no_caches
-        if savings.chunked_loss and parts.head_widths:
-            chunked = ChunkedLoss(parts.head_widths, bool(self.host.weights.strategy.shards))
-        with patched(patches), chunked or nullcontext():
-            yield
-        if survey and chunked and chunked.used:
-            survey.chunked = True
-
-    def _compiled_block(self, compiler: Compiler, name: str, forward: Forward) -> Forward:
-        if (compiler, name) not in self._compiled:
-            self._compiled[compiler, name] = compiler.compile(lambda *args, **kwargs: forward(*args, **kwargs))
-        return self._compiled[compiler, name]
+        return self._saver.in_force(Savings(chunked_loss=True, recomputed=tuple(self._saver.blocks)))
 
     # Checkpoints.
 
@@ -429,6 +390,7 @@ class Planner:
             sizes = [list(size) for size in state["sizes"]]
             self._choices[_TRAINING] = _Choice(sizes=sizes, expected=state["expected"], steps=state["steps"])
             self._adopt(self._choices[_TRAINING], savings)
+            self._limit.has_run_out |= bool(savings) and not self._plans_ahead
 
 
 @contextmanager
@@ -438,5 +400,5 @@ def _together(world: World) -> Iterator[None]:
         yield
 
 
-def _is_within(size: Sequence[int], tried: Sequence[int]) -> bool:
+def _is_within(size: Size, tried: Size) -> bool:
     return all(new <= old * _GROWTH for new, old in zip(size, tried, strict=True))

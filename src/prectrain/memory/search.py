@@ -4,7 +4,8 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,18 +13,21 @@ from torch import Tensor
 from prectrain.base.memory import is_out_of_memory
 from prectrain.base.randomness import random_state
 from prectrain.base.tensors import count_examples, is_finite, map_tensors, tensors_in
-from prectrain.base.torch_internals import no_torch_function
+from prectrain.base.torch_internals import OpOverload, no_torch_function
 from prectrain.memory.blocks import Survey
 from prectrain.memory.measure import Footprint, Meter
-from prectrain.memory.micro_batches import Rows, difference
+from prectrain.memory.micro_batches import Rows, why_not_split
 from prectrain.parallel.world import World
 from prectrain.passes.outcome import MicroBatch, Outcome, Step
+from prectrain.passes.verification import describe_failure, in_fp32, sampled
 from prectrain.precision.plan import Plan
+from prectrain.precision.policy import HALF
 from prectrain.precision.savings import Savings
 
 NOT_FINITE = "the gradients are not finite, so they cannot be compared"
 
-_SAMPLE = 4096  # elements of each gradient that are compared
+_CHUNK_SHARES = (0.85, 0.7, 0.57, 0.45, 0.35, 0.26, 0.19, 0.13, 0.08, 0.04)  # larger chunks are faster
+_MOST_IN_FP32 = 8  # examples. Few show best that they depend on each other
 _MARGIN = 1 / 16  # of all that a run holds, which a device that has run out is left for its allocator's waste
 # "min" takes the largest micro-batches that need no more than pairs of examples do, plus this share and these bytes.
 _MIN_SHARE, _MIN_BYTES = 0.2, 2**22
@@ -63,12 +67,8 @@ class Search:
     room: int | None = None
     _surveys: dict[int, Fit] = field(default_factory=dict)  # by the number of parts. A copy with less room shares it
 
-    @property
-    def batch(self) -> object:
-        return max((each.batch for each in self.step.micro_batches), key=count_elements)
-
     def _examples(self) -> int:
-        return max(self.world.gather(count_examples(self.batch)))
+        return max(self.world.gather(count_examples(largest_batch(self.step))))
 
     # What a planner asks.
 
@@ -81,6 +81,8 @@ class Search:
         most = self.most(beyond)
         savings, spare = most.savings, round((self.footprint.held + most.peak) * _MARGIN) if ran_out else 0
         ladder = [replace(savings, chunked_loss=False, recomputed=())] if savings.chunked_loss else []
+        if savings.chunked_loss and not ran_out:
+            ladder += [replace(savings, chunk_share=share, recomputed=()) for share in _CHUNK_SHARES]
         ladder += [replace(savings, recomputed=savings.recomputed[:count]) for count in range(len(savings.recomputed))]
         ladder = [each for each in ladder if _rank(each) > _rank(beyond)]
         fits: dict[Savings, Fit | None] = {}
@@ -127,9 +129,15 @@ class Search:
         """
         size = -(-self._examples() // savings.micro_batches)
         try:
-            return self._compare(savings, self._sample(max(size, 2)))
+            verdict = self._compare(savings, self._sample(max(size, 2)), self.plan)
         except Exception as error:
-            return None if is_out_of_memory(error) else _failure(error)
+            return None if is_out_of_memory(error) else f"a part of it {describe_failure(error)}"
+        if isinstance(verdict, Savings) and self.plan.halves:  # whose rounding can hide a weak dependence
+            with suppress(Exception):  # some models have no step in fp32
+                few = self._sample(min(max(size // 2, 2), _MOST_IN_FP32))
+                if isinstance(exact := self._compare(savings, few, in_fp32(self.plan)), str) and exact != NOT_FINITE:
+                    return exact
+        return verdict
 
     # Trials.
 
@@ -148,7 +156,7 @@ class Search:
         try:
             return self._surveyed(parts)
         except Exception as error:
-            raise DoesNotFit(_failure(error)) from error
+            raise DoesNotFit(f"a part of it {describe_failure(error)}") from error
 
     def _surveyed(self, parts: int) -> Fit | None:
         """Try every saving. Leave out those that have no effect or that this model cannot take."""
@@ -209,51 +217,57 @@ class Search:
 
     def _sample(self, count: int | None) -> Step:
         """Return a step on the first `count` examples of the largest batch, or on all."""
-        batch = self.batch
+        batch = largest_batch(self.step)
         if count is not None and count < (total := count_examples(batch)):
             batch = Rows(0, count, total).of(batch)
         return self.step._replace(micro_batches=[MicroBatch(batch)])
 
-    def _compare(self, savings: Savings, step: Step) -> Savings | str:
-        draws: list[bool] = []
+    def _compare(self, savings: Savings, step: Step, plan: Plan) -> Savings | str:
+        watches: list[_Watch] = []
 
-        @contextmanager
-        def watched() -> Iterator[None]:
-            before = _random_state(self.plan.device)
-            with Meter(self.plan.device, self.room):
-                yield
-            draws.append(_random_state(self.plan.device) != before)
+        def run(savings: Savings, scale: float | None) -> Outcome:
+            watches.append(watch := _Watch(plan.device, self.room))
+            return sampled(partial(self.trial, step, replace(plan, savings=savings), None, around=watch, scale=scale))
 
-        def run(parts: int, shared_draws: bool, scale: float | None) -> Outcome:
-            plan = replace(self.plan, savings=replace(savings, micro_batches=parts, shared_draws=shared_draws))
-            return self.trial(step, plan, None, keep=_some_of, around=watched(), scale=scale)
-
-        for scale in (None, 2.0**8, 1.0) if self.plan.loss_scaling else (None,):
-            whole = run(1, False, scale)
-            shared_draws = any(self.world.gather(draws[-1]))
-            halves = run(2, shared_draws, scale)
+        for scale in (None, 2.0**8, 1.0) if plan.loss_scaling else (None,):
+            whole = run(replace(savings, micro_batches=1, shared_draws=False), scale)
+            in_half = bool(plan.halves) or watches[-1].casts_to_half
+            savings = replace(savings, shared_draws=any(self.world.gather(watches[-1].draws)))
+            halves = run(replace(savings, micro_batches=2), scale)
             if all(self.world.gather(all(map(is_finite, (*whole.grads.values(), *halves.grads.values()))))):
-                reasons = self.world.gather(difference(whole, halves, self.plan, step.training, shared_draws))
-                return next(filter(None, reasons), None) or replace(savings, shared_draws=shared_draws)
+                reason = why_not_split(whole, halves, step, replace(plan, savings=savings), in_half)
+                return next(filter(None, self.world.gather(reason)), None) or savings
         return NOT_FINITE
+
+
+class _Watch(Meter):
+    """Also notes whether its block draws random numbers, and whether the model casts to half precision by itself."""
+
+    draws = casts_to_half = False
+
+    def __enter__(self) -> "_Watch":
+        self._random = _random_state(self.device)
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self.draws = _random_state(self.device) != self._random
+
+    def __torch_dispatch__(self, func: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> object:
+        self.casts_to_half |= func is torch.ops.aten._to_copy.default and (kwargs or {}).get("dtype") in HALF
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+def largest_batch(step: Step) -> object:
+    return max((each.batch for each in step.micro_batches), key=count_elements)
 
 
 def count_elements(batch: object) -> int:
     return sum(tensor.numel() for tensor in tensors_in(batch))
 
 
-def _rank(savings: Savings) -> tuple[int, int, bool]:
-    return savings.micro_batches, len(savings.recomputed), savings.chunked_loss
-
-
-def _failure(error: Exception) -> str:
-    first_line = str(error).partition("\n")[0].rstrip(".")
-    return f"a part of it raises {type(error).__name__} ({first_line})"
-
-
-def _some_of(name: str, grad: Tensor) -> Tensor:
-    flat = (torch.sparse.sum(grad, 0).to_dense() if grad.is_sparse else grad).flatten()
-    return flat[:: len(flat) // _SAMPLE | 1].clone()
+def _rank(savings: Savings) -> tuple[int, int, bool, float]:
+    return savings.micro_batches, len(savings.recomputed), savings.chunked_loss, -savings.chunk_share
 
 
 def _random_state(device: torch.device) -> object:

@@ -25,6 +25,12 @@ MOST_TRIES = 8  # steps at which a comparison may be impossible
 # Of |a - b| / (|a| + |b|), on top of what chance and rounding are measured to cause. Fused kernels sum in another
 # order, which can move a deep network's gradients by a percent even in fp32.
 _TOLERANCES = {"loss": 0.005, "norm": 0.02, "gradient": 0.05, "buffer": 0.02}
+_NAMES = {
+    "loss": "the loss",
+    "norm": "the size of the gradients",
+    "gradient": "the gradient of {!r}",
+    "buffer": "the buffer {!r}",
+}
 _SAME_KERNELS = 0.02  # the share of those for a path that should give the same bits
 _ATTEMPTS, _MARGIN = 5, 4  # a difference counts if it is that many times the noise, in each of that many attempts
 _LOSS_SCALE = 256.0  # far from both ends of fp16's range. The run's own may be about to overflow.
@@ -37,8 +43,8 @@ class Undecided(Exception):
 
 
 class Difference(NamedTuple):
-    size: float
-    what: str
+    size: float  # |a - b| / (|a| + |b|)
+    name: str
 
 
 def verify(step: Step, runner: Runner, trial: Trial, world: World) -> Plan | None:
@@ -107,7 +113,7 @@ def _fp8_product_fault(plan: Plan) -> str | None:
                 for output in (forward(layer, x.requires_grad_()).float(), F.linear(x, layer.weight)):
                     results.append((output.detach(), *torch.autograd.grad(output, (x, layer.weight), gradient)))
             except Exception as error:
-                return f"a {inputs} x {outputs} product {_failure(error)}"
+                return f"a {inputs} x {outputs} product {describe_failure(error)}"
             for name, value, exact in zip(("output", "input's gradient", "weight's gradient"), *results, strict=True):
                 if not (off := float((value - exact).norm() / exact.norm())) <= _FP8_ERROR:
                     return f"the {name} of a {inputs} x {outputs} product is {off:.0%} off"
@@ -146,14 +152,17 @@ def disagreement(
         if isinstance(outcome := _attempt(fast, plan, world, draws), str):
             return outcome
         for other in earlier:
-            noise = {kind: max(noise[kind], each.size) for kind, each in _differences(other, expected).items()}
-        found = _differences(outcome, expected).items()
-        faults = [each.what for kind, each in found if not each.size <= allowed[kind] + _MARGIN * noise[kind]]
+            noise = {kind: max(noise[kind], each.size) for kind, each in differences(other, expected).items()}
+        faults = [
+            _NAMES[kind].format(name)
+            for kind, (size, name) in differences(outcome, expected).items()
+            if not size <= allowed[kind] + _MARGIN * noise[kind]
+        ]
         if not (fault := next((each[0] for each in world.gather(faults) if each), None)):
             return None
         earlier.append(expected)
         if not attempt and plan.halves:
-            wide = plan.under(replace(plan.policy, name="fp32", layers={}))
+            wide = in_fp32(plan)
             if isinstance(exact := _attempt(partial(trial, step, wide), wide, world, may_not_fit=True), Outcome):
                 earlier.append(exact)
     return f"differs from the eager one in {fault}"
@@ -169,33 +178,37 @@ def _reference(plain: Run, plan: Plan, world: World, draws: int = 0) -> Outcome:
 
 
 def _attempt(run: Run, plan: Plan, world: World, draws: int = 0, may_not_fit: bool = False) -> Outcome | str:
-    """Return a trial's outcome, with samples of its tensors on the CPU, or on every rank how it failed on any."""
+    """Return a trial's outcome, with samples of its tensors, or on every rank how it failed on any."""
     failure, lacks_memory, scale = None, False, _LOSS_SCALE if plan.loss_scaling else 1.0
     try:
-        outcome = run(scale=scale, keep=lambda _, grad: _sample(grad), around=_after_drawing(draws, plan.device))
-        outcome = replace(
-            outcome,
-            loss=None if outcome.loss is None else outcome.loss.cpu(),
-            grads={name: grad.cpu() for name, grad in outcome.grads.items()},
-            buffers={name: _sample(buffer).cpu() for name, buffer in outcome.buffers.items()},
-            results=[],
-        )
+        outcome = sampled(partial(run, scale=scale, around=_after_drawing(draws, plan.device)))
     except Exception as error:
-        failure, lacks_memory = _failure(error), is_out_of_memory(error)
+        failure, lacks_memory = describe_failure(error), is_out_of_memory(error)
     failures = world.gather((failure, lacks_memory))
     if not may_not_fit and any(lacks_memory for _, lacks_memory in failures):
         raise Undecided("there is too little memory for that")
-    return next((failure for failure, _ in failures if failure), None) or outcome
+    return next((failure for failure, _ in failures if failure), None) or replace(outcome, results=[])
 
 
-def _failure(error: Exception) -> str:
+def describe_failure(error: Exception) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return f"fails ({type(error).__name__}: {' '.join(lines[:2]).rstrip('.')})"
 
 
-def _sample(tensor: Tensor) -> Tensor:
-    flat = tensor.to_dense().reshape(-1)
+def in_fp32(plan: Plan) -> Plan:
+    return plan.under(replace(plan.policy, name="fp32", layers={}, tf32=False))
+
+
+def sample(tensor: Tensor) -> Tensor:
+    """Return some thousands of a tensor's elements."""
+    flat = (torch.sparse.sum(tensor, 0) if tensor.is_sparse and tensor.dim() > 1 else tensor).to_dense().reshape(-1)
     return flat[:: len(flat) // _SAMPLE | 1].clone()  # an odd step meets every column
+
+
+def sampled(run: Run) -> Outcome:
+    """Return the outcome of a trial, with a sample of each gradient and buffer."""
+    outcome = run(keep=lambda _, grad: sample(grad))
+    return replace(outcome, buffers={name: sample(buffer) for name, buffer in outcome.buffers.items()})
 
 
 @contextmanager
@@ -205,18 +218,17 @@ def _after_drawing(draws: int, device: torch.device) -> Iterator[None]:
     yield
 
 
-def _differences(first: Outcome, second: Outcome) -> dict[str, Difference]:
+def differences(first: Outcome, second: Outcome) -> dict[str, Difference]:
     """Return the largest difference of each kind."""
     losses = [{"": torch.zeros(()) if each.loss is None else each.loss} for each in (first, second)]
     norms = [{"": _norm(each.grads)} for each in (first, second)]
     # A gradient that is far smaller than the others, as that of a bias before a norm, may be nothing but rounding.
     typical = float(norms[1][""]) / max(sum(grad.numel() for grad in second.grads.values()), 1) ** 0.5
-    loss, other_loss = (float(each[""].sum()) for each in losses)
     return {
-        "loss": _largest(losses[0], losses[1], 0.01, f"the loss: {loss:.6g} in place of {other_loss:.6g}"),
-        "gradient": _largest(first.grads, second.grads, 0.05 * typical + 1e-6, "the gradient of {!r}"),
-        "norm": _largest(norms[0], norms[1], 1e-3, "the size of the gradients"),
-        "buffer": _largest(first.buffers, second.buffers, 1e-3, "the buffer {!r}"),
+        "loss": largest_difference(losses[0], losses[1], 0.01),
+        "gradient": largest_difference(first.grads, second.grads, 0.05 * typical + 1e-6),
+        "norm": largest_difference(norms[0], norms[1], 1e-3),
+        "buffer": largest_difference(first.buffers, second.buffers, 1e-3),
     }
 
 
@@ -224,15 +236,15 @@ def _norm(tensors: Mapping[str, Tensor]) -> Tensor:
     return torch.tensor([float(tensor.norm()) for tensor in tensors.values()], dtype=torch.float64).norm()
 
 
-def _largest(first: Mapping[str, Tensor], second: Mapping[str, Tensor], floor: float, what: str) -> Difference:
+def largest_difference(first: Mapping[str, Tensor], second: Mapping[str, Tensor], floor: float) -> Difference:
     """`floor` is the size of an element below which only the absolute difference counts."""
     largest = Difference(0.0, "")
-    for name in first.keys() | second.keys():
+    for name in sorted(first.keys() | second.keys()):
         a, b = (each.get(name, torch.zeros(())) for each in (first, second))
-        a, b = (each.to(torch.complex128 if each.is_complex() else torch.float64) for each in (a, b))
+        a, b = (each.cpu().to(torch.complex128 if each.is_complex() else torch.float64) for each in (a, b))
         if a.dim() and b.dim() and a.shape != b.shape:
-            return Difference(1.0, what.format(name))
+            return Difference(1.0, name)
         a, b = (each.nan_to_num(1e30, 1e30, -1e30) for each in torch.broadcast_tensors(a, b))  # a mask may hold inf
         size = float((a - b).norm() / (a.norm() + b.norm() + floor * max(a.numel(), 1) ** 0.5))
-        largest = max(largest, Difference(size, what.format(name)))
+        largest = max(largest, Difference(size, name))
     return largest

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from prectrain.base.errors import PrectrainError, did_you_mean
 
 _WORDS = ("auto", "min", "off")
-_SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *([kmgt])(i?)b?")
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])(i?)b?|b)")
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class Savings:
 
     Attributes:
         chunked_loss: whether a large head and its cross entropy are computed in chunks.
+        chunk_share: of the head's rows, that a chunk takes if there is room. At 0 the chunks are the smallest.
         recomputed: the names of the blocks that run again in the backward pass. "features[0:4]" is a slice of a
             Sequential.
         micro_batches: the number of parts into which each batch is split.
@@ -25,6 +26,7 @@ class Savings:
     recomputed: tuple[str, ...] = ()
     micro_batches: int = 1
     shared_draws: bool = False
+    chunk_share: float = 0.0
 
     def __bool__(self) -> bool:
         return self.chunked_loss or bool(self.recomputed) or self.micro_batches > 1
@@ -60,4 +62,4 @@ def budget_of(memory: str) -> int | None:
     if not (match := _SIZE.fullmatch(memory.lower())):
         return None
     number, prefix, binary = match.groups()
-    return round(float(number) * (1024 if binary else 1000) ** (1 + "kmgt".index(prefix)))
+    return round(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
