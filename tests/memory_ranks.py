@@ -1,5 +1,7 @@
 """The savings on two ranks, whose batches differ in size. Only rank 1 ever runs out of memory."""
 
+from functools import cache
+
 import torch
 from rank_jobs import SGD, cases, checks_of, run_checks
 from toys import assert_same, trainer_for
@@ -7,6 +9,7 @@ from toys import assert_same, trainer_for
 from prectrain.models import GPT, next_token_loss
 
 
+@cache
 def run(rank, strategy, memory, rows=None, where="forward"):
     def fail(_):
         raise torch.OutOfMemoryError("CUDA out of memory.")

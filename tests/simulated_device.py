@@ -14,8 +14,11 @@ from torch.utils import backend_registration
 from prectrain.graphs.cuda import BACKENDS
 
 aten = torch.ops.aten
+COPIES = (aten.copy_.default, aten._to_copy.default)
+ITEM, NONZERO = aten._local_scalar_dense.default, aten.nonzero.default
 reads = []  # one entry for each time that the host waits for a value
 launches = []  # one entry for each operation other than a view that Python starts, and for each replay
+PLAIN = {int, float, bool, type(None), torch.dtype}
 capturing = []  # the graph that is being captured, if any
 
 
@@ -25,6 +28,7 @@ class Backend(backend_registration._DummyBackendModule):
 
 
 backend_registration._setup_privateuseone_for_python_backend("sim", backend_module=Backend())
+DEVICE = torch.device("sim", 0)
 
 
 class SimTensor(torch.Tensor):
@@ -32,8 +36,8 @@ class SimTensor(torch.Tensor):
 
     @staticmethod
     def __new__(cls, inner):
-        layout = {"strides": inner.stride(), "storage_offset": inner.storage_offset(), "dtype": inner.dtype}
-        tensor = torch.Tensor._make_wrapper_subclass(cls, inner.shape, device=torch.device("sim", 0), **layout)
+        layout = inner.shape, inner.stride(), inner.storage_offset()
+        tensor = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=inner.dtype, device=DEVICE)
         tensor.inner = inner
         return tensor
 
@@ -56,18 +60,19 @@ class SimTensor(torch.Tensor):
 
 
 def tree_map(fn, value):
-    """Several times faster than torch's, and enough for an operation's arguments."""
-    if isinstance(value, dict):
-        return {key: tree_map(fn, item) for key, item in value.items()}
-    if isinstance(value, list) or type(value) is tuple:
-        return type(value)([tree_map(fn, item) for item in value])
-    return fn(value)
+    """Apply `fn` to the tensors. Several times faster than torch's, and enough for an operation's arguments."""
+    kind = type(value)
+    if kind is tuple or isinstance(value, list):
+        return kind([item if type(item) in PLAIN else tree_map(fn, item) for item in value])
+    if kind is dict:
+        return {key: tree_map(fn, item) for key, item in value.items()} if value else value
+    return fn(value) if isinstance(value, torch.Tensor) else value
 
 
 def tensors_in(value):
     leaves = []
     tree_map(leaves.append, value)
-    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    return leaves
 
 
 def unwrap(value):
@@ -80,23 +85,24 @@ def by_value(value):
 
 
 def run(func, args, kwargs):
-    tensors = tensors_in((args, kwargs))
-    copies = func in (aten.copy_.default, aten._to_copy.default)
-    if not copies and any(tensor.dim() and not isinstance(tensor, SimTensor) for tensor in tensors):
+    tensors = tensors_in([*args, *kwargs.values()])
+    copies = func in COPIES
+    if not copies and any(not isinstance(tensor, SimTensor) and tensor.dim() for tensor in tensors):
         raise RuntimeError(f"{func}: expected all tensors to be on the same device, but found sim and cpu")
     to_cpu = kwargs.get("device") is not None and torch.device(kwargs["device"]).type == "cpu"
-    if to_cpu or func is aten._local_scalar_dense.default:
+    if to_cpu or func is ITEM:
         reads.append(func)
-    waits = to_cpu or func in (aten._local_scalar_dense.default, aten.nonzero.default)
+    waits = to_cpu or func is ITEM or func is NONZERO
     if capturing and (waits or (copies and any(t.numel() and not isinstance(t, SimTensor) for t in tensors))):
         raise RuntimeError(f"{func}: operation not permitted when stream is capturing")
     on_cpu = kwargs | ({"device": torch.device("cpu")} if "device" in kwargs else {})
-    result = launch(func, *tree_map(by_value if capturing else unwrap, (args, on_cpu)))
+    convert = by_value if capturing else unwrap
+    result = launch(func, tree_map(convert, args), tree_map(convert, on_cpu))
     written = {id(unwrap(tensor)): tensor for tensor in tensors} if func._schema.is_mutable else {}
 
     def wrap(value):
-        if not isinstance(value, torch.Tensor) or id(value) in written:
-            return written.get(id(value), value)
+        if id(value) in written:
+            return written[id(value)]
         tensor = SimTensor(value)
         if func.is_view and isinstance(args[0], SimTensor) and aliases(value, args[0].inner):
             torch._functionalize_unsafe_set(tensor, args[0])  # so that it reports its base's storage
@@ -131,7 +137,7 @@ class Graph:
         for storage in (tensor.untyped_storage() for tensor in tensors_in((args, kwargs))):
             if storage not in self.made and storage not in self.before:
                 self.before[storage] = storage.clone()
-        frozen = tree_map(lambda value: value.detach() if torch.is_tensor(value) else value, (args, kwargs))
+        frozen = tree_map(torch.Tensor.detach, (args, kwargs))
         result = func(*args, **kwargs)
         outputs = [tensor.detach() for tensor in tensors_in(result)]
         self.made |= {t.untyped_storage(): None for t in outputs if t.untyped_storage() not in self.before}

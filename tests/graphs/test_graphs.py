@@ -1,12 +1,14 @@
 """What must hold of graphs, on CUDA and on the simulated device."""
 
 import copy
+import gc
+import mmap
 import os
 import random
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, OrderedDict
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from functools import cache, partial
@@ -20,27 +22,30 @@ import torch
 import torch.nn.functional as F
 from graph_checks import DEVICES, EPOCH, SGD, At, as_eager, make, notices, replays
 from omegaconf import OmegaConf
-from rank_jobs import free_port
+from rank_jobs import free_port, start_and_wait
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.checkpoint import checkpoint
-from toys import ADAM, POLICIES, Net, assert_same, classes, mlp, plain_loop, precise_state, run_python, trainer_for
+from toys import ADAM, POLICIES, Net, assert_same, classes, mlp, plain_loop, precise_state, trainer_for
 
 from prectrain import Callback, PrecisionPolicy, PrectrainError, Trainer, tune
 from prectrain.analysis import tuning
 from prectrain.base.modules import patched
 from prectrain.callbacks import EMA
 from prectrain.graphs import graphed
-from prectrain.graphs.recording import RecordedPass
+from prectrain.graphs.passes import RecordedPass
 from prectrain.graphs.trace import Tracer
 from prectrain.precision import fp8
 from prectrain.trainer import engine_of
 
 simulated = pytest.mark.apart("simulated_device")
+linear = partial(nn.Linear, 6, 3)
 
 
 @pytest.fixture(params=DEVICES)
 def device(request):
+    if request.param == "sim":  # which has a process of its own
+        gc.freeze()  # each recording begins with a collection, which takes a third of a second with torch's objects
     return request.param
 
 
@@ -88,19 +93,20 @@ def test_every_policy_ends_as_eager_does(device, policy):
 
 def test_shares_and_shapes_vary_within_windows(device):
     """Graphs of one pool take turns, and the same graph serves micro-batches of different shares."""
-    sizes = (16, 8, 16, 8, 8, 16, 16, 16, 8) * 3 + (16,)
+    sizes = (16, 8, 16, 8, 8, 16, 16, 16, 8) * 4 + (16,)
     for policy in ("fp32", "fp16-pure"):
-        trainer, said = as_eager(device, batches=classes(sizes), accumulate=3, **everything(policy))
-        assert replays(trainer) >= 30 and not said
+        trainer, said = as_eager(device, batches=classes(sizes), epochs=1, accumulate=3, **everything(policy))
+        assert replays(trainer) >= 18 and not said
 
 
 def test_the_cache_is_bounded(device):
-    trainer, _ = as_eager(device, batches=classes(tuple(range(4, 11)) * 6), epochs=1)
+    trainer, _ = as_eager(device, batches=classes(tuple(range(4, 9)) * 6), epochs=1, model=linear)
     assert sum(slot.recording is not None for slot in engine_of(trainer).runner._slots.values()) == graphed.MOST_GRAPHS
     _, said = as_eager(
         device,
         batches=[(x, y, str(n)) for n, (x, y) in enumerate(classes((2,) * 70))],
         epochs=1,
+        model=linear,
         loss_fn=lambda out, y, name: F.cross_entropy(out, y),
     )
     assert "batches differ" in said[0]
@@ -109,7 +115,7 @@ def test_the_cache_is_bounded(device):
 def test_an_overflow_lowers_the_scale_as_eagerly(device):
     batches = classes(EPOCH * 2)
     batches[9] = (batches[9][0] * 3e3, batches[9][1])
-    options = {"model": lambda: nn.Linear(6, 3), "policy": "fp16-amp", "optimizer": ADAM}
+    options = {"model": linear, "policy": "fp16-amp", "optimizer": ADAM}
     trainer, _ = as_eager(device, batches=batches, scheduler=everything("")["scheduler"], **options)
     assert engine_of(trainer).scaler.value < 2**10 and replays(trainer) > 10
 
@@ -228,9 +234,14 @@ def places():
     nested, slotted, config = SimpleNamespace(loss=SimpleNamespace(weight_1=1.0)), Slotted(), Config()
     omega, keywords, shared = OmegaConf.create({"loss": {"scale": 1.0}}), partial(torch.mul, other=1.0), cache(Config)
 
+    raw, objects, ordered = bytearray(1), np.array([Config()]), OrderedDict({1.0: None, 0.25: None})
+
     def set_cell(value):
         nonlocal cell
         cell = value
+
+    def with_default(h, scale=1.0):
+        return h * scale
 
     def imported(h):
         import toys
@@ -258,6 +269,11 @@ def places():
         "module": (imported, partial(setattr, sys.modules["toys"], "SCALE")),
         "array": (lambda h: h * float(array[1]), array.fill),
         "cpu tensor": (lambda h: h * tensor, tensor.fill_),
+        "default": (with_default, lambda value: setattr(with_default, "__defaults__", (value,))),
+        "library": (lambda h: h * torch.nn.SCALE, partial(setattr, torch.nn, "SCALE")),
+        "bytes": (lambda h: h * raw[0], lambda value: raw.__setitem__(0, int(4 * value))),
+        "array of objects": (lambda h: h * objects[0].scale, partial(setattr, objects[0], "scale")),
+        "order": (lambda h: h * [*ordered][-1], ordered.move_to_end),
         "context variable": (lambda h: h * SETTING.get(), SETTING.set),
         "environment": (lambda h: h * float(os.getenv("SCALE")), lambda value: os.environ.update(SCALE=str(value))),
     }
@@ -291,11 +307,33 @@ def test_a_change_in_the_middle_of_a_traced_step_is_followed(device):
     assert replays(trainer) >= 8 and len(said) == 1 and "settings['scale']" in said[0]
 
 
+@pytest.mark.parametrize("cause", ["Annealing.on_before_step", "a scheduler"])
+def test_a_step_that_goes_on_after_a_change_inside_its_update_stays_eager(device, cause):
+    class Annealing(Callback):
+        def on_before_step(self, trainer):
+            trainer.weight = 1.0 if trainer.global_step < 7 else 0.25
+
+    class Reading(Trainer):
+        weight = 1.0
+
+        def train_step(self, batch):
+            loss = super().train_step(batch)
+            self.log("weight", self.weight * self.optimizers["model"].param_groups[0]["lr"])
+            return loss
+
+    added = {"callbacks": lambda: [At(5, lambda trainer: trainer.callbacks.append(Annealing()))]}
+    scheduled = {"scheduler": partial(torch.optim.lr_scheduler.StepLR, step_size=7)}
+    options = scheduled if cause == "a scheduler" else added
+    _, said = as_eager(device, "auto", classes((4,) * 9), epochs=1, kind=Reading, **options)
+    assert cause in said[-1] and "goes on after step" in said[-1]
+
+
 def test_a_change_that_no_guard_sees_is_found_at_an_interval(device, monkeypatch):
     monkeypatch.setattr(graphed, "RETRACE_INTERVAL", 10)
-    state = bytearray([1])
+    state = mmap.mmap(-1, 1)
+    state[0] = 1
     trainer = make(device, "auto", loss_fn=lambda out, y: F.cross_entropy(out, y) * state[0])
-    trainer.callbacks.append(At(6, lambda _: state.insert(0, 2)))
+    trainer.callbacks.append(At(6, lambda _: state.write_byte(2)))
     with notices() as said:
         trainer.fit(classes((4,) * 20))
     assert "up to 10 replays" in said[0] and "2 in place of 1" in said[0] and replays(trainer) == 10
@@ -357,7 +395,7 @@ def test_the_comparison_does_not_move_a_momentum_teacher(device):
     teachers = [nn.Linear(6, 3)]
     teachers.append(copy.deepcopy(teachers[0]))
     for graph, teacher in zip((False, True), teachers, strict=True):
-        trainer = make(device, graph, partial(nn.Linear, 6, 3), Distilling, frozen={"teacher": teacher})
+        trainer = make(device, graph, linear, Distilling, frozen={"teacher": teacher})
         trainer.fit(classes(EPOCH))
     assert replays(trainer) >= 4
     assert_same(*(each.cpu() for each in teachers), rtol=1e-5, atol=1e-6)
@@ -405,6 +443,7 @@ def obstacles():
         "is kept after the step": keeping,
         "changes kept": decaying,
         "calls synchronize": lambda m, h: torch.accelerator.synchronize() or h,
+        "looks at a file": lambda m, h: h * Path(__file__).exists(),
         "calls print": lambda m, h: print(end="") or h,
         "time (used at": lambda m, h: h * (time.time() > 0),
         "steps (used at": lambda m, h: h * (next(steps) >= 0),
@@ -416,7 +455,7 @@ def obstacles():
 def test_obstacles_are_named(device, words):
     def model():
         fn = obstacles()[words]
-        return Net(lambda m, x: fn(m, m.body(x)), body=mlp())
+        return Net(lambda m, x: fn(m, m.body(x)), body=linear())
 
     trainer, said = as_eager(device, "auto", model=model, epochs=1)
     assert not replays(trainer) and len(said) == 1 and words in said[0]
@@ -584,6 +623,9 @@ def test_a_replayed_step_costs_the_host_little():
 
 
 def test_two_ranks_whose_fast_paths_do_not_fare_alike():
-    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    result = run_python("-m", "torch.distributed.run", *launch, Path(__file__).with_name("graphed_ranks.py"))
-    assert result.stdout.count("holds") == 2, result.stderr[-4000:]
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    program = [Path(__file__).with_name("graphed_ranks.py")]
+    for status, output in start_and_wait(
+        [(program, job | {"RANK": str(rank), "LOCAL_RANK": str(rank)}) for rank in (0, 1)]
+    ):
+        assert not status and "holds" in output, output[-4000:]

@@ -3,12 +3,16 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakSet
 
 import torch
 
 SYNC_WARNING = "synchronizing CUDA operation"
+
+
+class Graph(Protocol):
+    def replay(self) -> None: ...
 
 
 class CudaGraphs:
@@ -33,7 +37,7 @@ class CudaGraphs:
         return torch.cuda.current_stream(self.device) == self.stream
 
     @contextmanager
-    def capture(self) -> Iterator[Any]:
+    def capture(self) -> Iterator[Graph]:
         """Yield a graph whose `replay` does the block's work. The block itself does none on the device."""
         # A pool ends with its last graph, and torch asserts if its handle is used after that.
         graph, sibling = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)

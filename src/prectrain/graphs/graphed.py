@@ -16,9 +16,20 @@ from prectrain.base.errors import PrectrainError, warn
 from prectrain.base.tensors import leaves, map_tensors, named_tensors, tensors_in
 from prectrain.base.torch_internals import dispatch_mode_count, no_torch_function
 from prectrain.graphs.cuda import CudaGraphs
-from prectrain.graphs.guards import Guards
-from prectrain.graphs.passes import Pass, Resources, Trace, TracedPass, detached
-from prectrain.graphs.recording import RecordedPass, Recording, RerunPass
+from prectrain.graphs.guards import Guards, changes_in_step
+from prectrain.graphs.passes import (
+    Inputs,
+    Logged,
+    Moved,
+    Pass,
+    RecordedPass,
+    Recording,
+    RerunPass,
+    Resources,
+    Trace,
+    TracedPass,
+    detached,
+)
 from prectrain.graphs.trace import Uncapturable, difference
 from prectrain.optim.weights import Weights
 from prectrain.parallel.world import World
@@ -83,7 +94,7 @@ class GraphedRunner(Runner):
         self._pass = _NO_PASS
         self._said: set[str] = set()
 
-    def train(self, method: Method, batch: Any, last: bool, logged: dict[str, Any]) -> Any:
+    def train(self, method: Method, batch: object, last: bool, logged: Logged) -> object:
         if self.reason and self.required:
             raise PrectrainError(refusal(self.reason))
         if self.reason or self._pass is not _NO_PASS:
@@ -104,7 +115,7 @@ class GraphedRunner(Runner):
         self.context.end_pass()
         return result
 
-    def _replay(self, slot: _Slot, inputs: list[Tensor], logged: dict[str, Any]) -> Any:
+    def _replay(self, slot: _Slot, inputs: list[Tensor], logged: Logged) -> object:
         assert slot.recording
         self._pass = slot.recording
         try:
@@ -116,7 +127,7 @@ class GraphedRunner(Runner):
         is_watched = torch.is_anomaly_enabled() or dispatch_mode_count()  # as by a FLOP counter
         return bool(is_watched or self.holds_compiler or not self.is_fast(training=True))
 
-    def _slot_for(self, method: Method, batch: Any, last: bool) -> tuple[list[Tensor], _Slot | None]:
+    def _slot_for(self, method: Method, batch: object, last: bool) -> tuple[list[Tensor], _Slot | None]:
         """Return the batch's tensors, and a slot if batches like it recur and there is room."""
         if self.context.plan.savings:
             self._slots.clear()
@@ -142,8 +153,8 @@ class GraphedRunner(Runner):
     # From an eager pass to a replay: trace, record, verify.
 
     def _trace(
-        self, slot: _Slot, change: str | None, method: Method, batch: Any, last: bool, logged: dict[str, Any]
-    ) -> Any:
+        self, slot: _Slot, change: str | None, method: Method, batch: object, last: bool, logged: Logged
+    ) -> object:
         """Run an eager pass, and compare it with the one before. `change` names a guard that has failed."""
         traced = TracedPass(self._resources(logged), slot.guards, may_skip=last and self.context.plan.loss_scaling)
         before = slot.guards.values() if slot.guards else None
@@ -154,6 +165,10 @@ class GraphedRunner(Runner):
         guards = Guards(traced.reads, method)
         guards.add("a repair", partial(getattr, self.context, "revision"))
         obstacle = traced.tracer.obstacle or guards.obstacle
+        if at := traced.trace.goes_on_at:
+            trainer = getattr(method, "__self__", None)
+            if cause := guards.add("the callbacks", partial(changes_in_step, trainer, traced.reads)):
+                obstacle = obstacle or f"it goes on after step at {at}, where {cause} may change what it reads"
         differs = slot.trace and difference(slot.trace.tracer.ops, traced.tracer.ops)
         was_replayed = slot.is_verified
         if slot.recording and (obstacle or differs):
@@ -185,7 +200,7 @@ class GraphedRunner(Runner):
         elif slot.short_lives >= _MOST_SHORT_LIVES and not self.required:
             self._give_up(f"{change} changes too often to repay a recording")
 
-    def _record(self, slot: _Slot, method: Method, batch: Any, logged: dict[str, Any]) -> bool:
+    def _record(self, slot: _Slot, method: Method, batch: object, logged: Logged) -> bool:
         """Return whether the slot has a recording now."""
         assert slot.trace
         if slot.recording or not slot.is_warm:
@@ -208,12 +223,12 @@ class GraphedRunner(Runner):
         slot.failures = 0
         return True
 
-    def _verify(self, slot: _Slot, method: Method, batch: Any) -> bool:
+    def _verify(self, slot: _Slot, method: Method, batch: object) -> bool:
         """Return whether a replay gives the loss, the gradients and the buffers of an eager pass."""
         trace, plan = slot.trace, self.context.plan
         assert trace
 
-        def replay(batch: Any) -> Any:
+        def replay(batch: object) -> object:
             with no_torch_function():  # a trial has the policy on, and the recording has it inside
                 return self._replay(slot, tensors_in(batch), {})
 
@@ -237,7 +252,7 @@ class GraphedRunner(Runner):
     def _policy(self, method: Method) -> AbstractContextManager[None]:
         return super().forward(getattr(method, "__self__", None))
 
-    def _resources(self, logged: dict[str, Any]) -> Resources:
+    def _resources(self, logged: Logged) -> Resources:
         held = (param for each in self.weights.optimizers for group in each.param_groups for param in group["params"])
         params = list(dict.fromkeys((*self.weights.params.values(), *held)))
         return Resources(self.backend, params, logged, super().backward)
@@ -282,10 +297,10 @@ class GraphedRunner(Runner):
     def around_backward(self, call: Callable[[Tensor], None], loss: Tensor) -> None:
         self._pass.around_backward(call, loss)
 
-    def around_step(self, call: Callable[[], Any]) -> Any:
+    def around_step(self, call: Callable[[], Moved]) -> Moved:
         return self._pass.around_step(call)
 
-    def backward(self, loss: Tensor, gradient: Tensor, inputs: Sequence[Tensor] | None, retain: bool = False) -> None:
+    def backward(self, loss: Tensor, gradient: Tensor, inputs: Inputs, retain: bool = False) -> None:
         self._pass.backward(super().backward, loss, gradient, inputs, retain)
 
     def settings_changed(self) -> None:

@@ -7,6 +7,7 @@ Dynamo's guards would not do: they cover only code that Dynamo traces without a 
 one at `backward`.
 """
 
+import array
 import contextvars
 import dis
 import gc
@@ -51,10 +52,12 @@ _WRAPPERS = (partial, MethodType, BuiltinMethodType, MappingProxyType, staticmet
 _HIDDEN_STATE = (Iterator, random.Random, np.random.Generator, np.random.RandomState)
 _OUTSIDE = {"time", "datetime", "io", "_io", "secrets", "uuid"}  # modules that give a new answer at each call
 _READS_ALL_FIELDS = {"__dict__", "vars", "asdict", "astuple", "attrgetter", "model_dump"}
+_RATES = {"param_groups", "get_last_lr"}
 _CAPTURE_BLOCKERS = {
     "synchronize": f", which {WAITS}",
     "empty_cache": f", which {WAITS}",
     "manual_seed": "",
+    **dict.fromkeys(("read_text", "read_bytes", "exists", "isfile", "is_file"), ", which looks at a file"),
     "get_rng_state": ", as checkpoint does unless preserve_rng_state=False",
 }
 _ABSENT = object()
@@ -92,6 +95,7 @@ class Reads:
         functions: by the id of their code, since equal code in two files compares equal.
         computed: by an object's id, the names that `getattr` and `hasattr` were asked for.
         by_library: by module, the names in its functions that ran.
+        lookups: the number of names on the user's lines so far, other than local variables and what only logs.
         compiled: whether a function from `torch.compile` was called.
     """
 
@@ -104,7 +108,7 @@ class Reads:
         self.imported: set[str] = set()
         self.computed: dict[int, set[str]] = defaultdict(set)
         self.by_library: dict[str, set[str]] = defaultdict(set)
-        self.compiled = False
+        self.lookups, self.compiled = 0, False
         self._seen: set[CodeType] = set()
         self._spied: list[tuple[dict[str, Any], str]] = []
 
@@ -149,6 +153,7 @@ class Reads:
         where = user_line()
         for instruction in _instructions(code).get(line, ()):
             kind, name = instruction.opname, instruction.argval
+            self.lookups += not kind.endswith(("_FAST", "_CONST")) and name not in ("log", "detach")
             if kind.endswith(("_GLOBAL", "_DEREF", "LOAD_CLOSURE")):
                 variables.setdefault(name, where)
             elif kind == "IMPORT_NAME":
@@ -284,7 +289,7 @@ class _Walk:
     def _visit(self, place: _Place, value: Any) -> None:
         if isinstance(value, _HIDDEN_STATE) or _origin(value) in _OUTSIDE:
             self._refuse(f"{place} can give another value at each step, which a replay would not ask for")
-        elif isinstance(value, Tensor | np.ndarray):
+        elif isinstance(value, Tensor | np.ndarray | bytearray | array.array):
             self._array(place, value)
         elif isinstance(value, _WRAPPERS):
             self.waiting += [(place, part) for part in gc.get_referents(value)]
@@ -293,8 +298,7 @@ class _Walk:
         elif isinstance(value, contextvars.ContextVar):
             self._follow(place, partial(value.get, _ABSENT))
         elif isinstance(value, ModuleType):
-            if not _is_library(value.__name__):
-                self._namespace(place, vars(value), self.names | self.reads.computed.get(id(value), set()))
+            self._module(place, value)
         else:
             if isinstance(value, FunctionType):
                 self._function(place, value)
@@ -302,23 +306,35 @@ class _Walk:
             if type(value) is not OrderedDict:  # each module has several, for its hooks
                 self._attributes(place, value)
 
-    def _array(self, place: _Place, array: Any) -> None:
+    def _module(self, place: _Place, module: ModuleType) -> None:
+        """Of a library, only what the user's code names is guarded, and not what that holds."""
+        fields, names = vars(module), self.names | self.reads.computed.get(id(module), set())
+        if not _is_library(module.__name__):
+            return self._namespace(place, fields, names)
+        for name in fields.keys() & names:
+            value = self.guards.add(part := self._attribute_place(place, name), partial(fields.get, name))
+            if isinstance(value, ModuleType) and value.__name__.startswith(f"{module.__name__}."):
+                self.waiting.append((part, value))
+
+    def _array(self, place: _Place, values: Any) -> None:
         """The device reads a tensor's values anew at each replay. Those on the host are part of the recording."""
-        if isinstance(array, Tensor):
-            self.guards.add(f"{place.path}.requires_grad", partial(getattr, array, "requires_grad"))
-            if array.requires_grad:
-                self._follow(_Place(f"a hook on {place.path}"), partial(getattr, array, "_backward_hooks"))
-            for name in vars(array).keys() & self.names:
-                self.guards.add(f"{place.path}.{name}", partial(vars(array).get, name))
-            if array.layout != torch.strided or array.is_nested or nn.parameter.is_lazy(array):
+        if isinstance(values, Tensor):
+            self.guards.add(f"{place.path}.requires_grad", partial(getattr, values, "requires_grad"))
+            if values.requires_grad:
+                self._follow(_Place(f"a hook on {place.path}"), partial(getattr, values, "_backward_hooks"))
+            for name in vars(values).keys() & self.names:
+                self.guards.add(f"{place.path}.{name}", partial(vars(values).get, name))
+            if values.layout != torch.strided or values.is_nested or nn.parameter.is_lazy(values):
                 return
-            if not array.is_cpu:  # its storage, since asking for an address would pass for a write to a frozen weight
-                self.guards.add(place, array.untyped_storage)
+            if not values.is_cpu:  # its storage, since asking for an address would pass for a write to a frozen weight
+                self.guards.add(place, values.untyped_storage)
                 return
-        if array.nbytes > _MOST_BYTES:
+        elif isinstance(values, np.ndarray) and values.dtype == object:
+            self.waiting += [(place, item) for item in values.flat]
+        if (values.nbytes if hasattr(values, "nbytes") else len(values)) > _MOST_BYTES:
             self._refuse(f"{place} is on the CPU, and too large to check before each replay")
         else:
-            self.guards.add(place, partial(_bytes_of, array) if isinstance(array, Tensor) else array.tobytes)
+            self.guards.add(place, partial(_bytes_of, values))
 
     def _function(self, place: _Place, function: FunctionType) -> None:
         code = function.__code__
@@ -331,7 +347,8 @@ class _Walk:
                 with suppress(ValueError):  # it has no value yet
                     self._follow(_Place(name, variables[name]), partial(getattr, cell, "cell_contents"))
         defaults = _Place(f"a default argument of {function.__name__}")
-        self.waiting += [(defaults, function.__defaults__), (defaults, function.__kwdefaults__)]
+        for name in ("__defaults__", "__kwdefaults__"):
+            self._follow(defaults, partial(getattr, function, name))
 
     def _items(self, place: _Place, container: object) -> None:
         """The built-in type's own methods are used, since those of a subclass may compute or load anything."""
@@ -342,6 +359,8 @@ class _Walk:
             self.waiting += [(_Place(f"{path}[{index}]", where), item) for index, item in enumerate(container)]
         elif isinstance(container, dict):
             self.guards.add(place, partial(dict.__len__, container))
+            if type(container) is OrderedDict and len(container) > 1:
+                self.guards.add(f"the order of {path}", lambda: hash(tuple(container)))
             for key in list(dict.keys(container))[:_MOST_GUARDS]:
                 self._follow(_item_place(place, key), partial(dict.get, container, key, _ABSENT))
         elif isinstance(container, list | deque):
@@ -389,6 +408,14 @@ class _Walk:
         return _Place(f"{place.path}.{name}", self.reads.attributes.get(name, place.where))
 
 
+def changes_in_step(trainer: object, reads: Reads) -> str | None:
+    """Name what may change a guarded value inside `step`, when it is too late to stop a replay."""
+    for callback in getattr(trainer, "callbacks", ()):
+        if not _is_library(getattr(callback.on_before_step, "__module__", None)):
+            return f"{type(callback).__name__}.on_before_step"
+    return None if _RATES.isdisjoint(reads.attributes) else "a scheduler"
+
+
 def _is_ours(descriptor: object) -> bool:
     return _is_library(getattr(descriptor, "fget", descriptor).__module__)
 
@@ -407,6 +434,8 @@ def _origin(value: object) -> str | None:
     return value.__module__ if isinstance(value, BuiltinMethodType) or value is datetime else None
 
 
-def _bytes_of(tensor: Tensor) -> bytes:
+def _bytes_of(values: Tensor | np.ndarray | bytearray) -> bytes:
+    if not isinstance(values, Tensor):
+        return values.tobytes() if isinstance(values, np.ndarray) else bytes(values)
     with no_torch_function():
-        return tensor.detach().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+        return values.detach().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().tobytes()

@@ -88,7 +88,7 @@ class HostLimit:
         self._applies, self._processes = applies and sys.platform == "linux", processes
         self._trimmer = _Trimmer() if self._applies and trims and hasattr(_libc(), "malloc_trim") else None
         self._depth, self._expires = 0, 0.0
-        self._most = self._room = sys.maxsize
+        self._most = sys.maxsize
         self.has_run_out = self._is_tight = False
         self._before = (0, 0)
         self._undo: Callable[[], None] | None = None
@@ -97,7 +97,7 @@ class HostLimit:
         """Leave room for an update that allocates `size` bytes, since that cannot be taken again."""
         if self._applies:
             self._refresh()
-            self._is_tight = size > _TIGHT * self._room
+            self._is_tight = size > _TIGHT * min([self._most - _sizes().data, *_ulimit_rooms()])
 
     def __enter__(self) -> None:
         self._depth += 1
@@ -105,11 +105,11 @@ class HostLimit:
             return
         if time.monotonic() > self._expires:
             self._refresh()
-        if self.has_run_out or self._is_tight:
+        if self.has_run_out or self._is_tight or (self._trimmer and _ulimit_rooms()):  # trimming gains nothing there
             _map_from(_MAPPED_WHEN_TIGHT)
             self._undo = partial(_map_from, _MAPPED_USUALLY)
-        elif self._trimmer and resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
-            self._undo = self._trimmer.start()  # a thread takes 72 MB of address space
+        elif self._trimmer:
+            self._undo = self._trimmer.start()
         soft, hard = self._before = resource.getrlimit(resource.RLIMIT_DATA)
         if soft == resource.RLIM_INFINITY or self._most < soft:
             resource.setrlimit(resource.RLIMIT_DATA, (self._most, hard))
@@ -127,16 +127,19 @@ class HostLimit:
 
     def _refresh(self) -> None:
         _start_threads(torch.get_num_threads())
-        self._expires, self._most, self._room = time.monotonic() + _REFRESH, sys.maxsize, sys.maxsize
+        self._expires, self._most = time.monotonic() + _REFRESH, sys.maxsize
         if (available := available_memory()) is None or not (sizes := _sizes()).data:
             return
         # A step may fill the holes that were trimmed, and they count as data already.
         holes = self._trimmer.holes(sizes) if self._trimmer else 0
-        self._room = max(available // self._processes - holes, _LEAST_ROOM)
-        self._most = sizes.data + self._room
-        for kind, used in ((resource.RLIMIT_AS, sizes.mapped), (resource.RLIMIT_DATA, sizes.data)):
-            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-                self._room = min(self._room, limit - used)
+        self._most = sizes.data + max(available // self._processes - holes, _LEAST_ROOM)
+
+
+def _ulimit_rooms() -> list[int]:
+    sizes = _sizes()
+    used = {resource.RLIMIT_AS: sizes.mapped, resource.RLIMIT_DATA: sizes.data}
+    limits = {kind: resource.getrlimit(kind)[0] for kind in used}
+    return [limit - used[kind] for kind, limit in limits.items() if limit != resource.RLIM_INFINITY]
 
 
 class _Sizes(NamedTuple):
