@@ -318,7 +318,9 @@ def test_a_step_that_goes_on_after_a_change_inside_its_update_stays_eager(device
 
         def train_step(self, batch):
             loss = super().train_step(batch)
-            self.log("weight", self.weight * self.optimizers["model"].param_groups[0]["lr"])
+            if cause == "a scheduler":
+                self.log("rate", self.optimizers["model"].param_groups[0]["lr"])
+            self.log("weight", self.weight)
             return loss
 
     added = {"callbacks": lambda: [At(5, lambda trainer: trainer.callbacks.append(Annealing()))]}
@@ -423,7 +425,7 @@ def obstacles():
         return h * (2 if m.calls % 7 == 0 else 1)
 
     def keeping(m, h):
-        sys.kept_out_of_sight = (h * 2).detach()
+        setattr(sys, f"kept_{h.ndim}", (h * 2).detach())  # out of any guard's sight
         return h
 
     def decaying(m, h):

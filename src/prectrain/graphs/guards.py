@@ -40,7 +40,7 @@ import torch
 from torch import Tensor, nn
 
 from prectrain.base.errors import user_line
-from prectrain.base.torch_internals import no_torch_function
+from prectrain.base.torch_internals import GLOBAL_HOOKS, no_torch_function
 from prectrain.graphs.trace import WAITS, Tracer
 
 Reader = Callable[[], object]
@@ -258,8 +258,7 @@ class _Walk:
         roots = {"self": self.trainer, "train_step": method, "os.environ": os.environ}
         self.waiting += [(_Place(name), root) for name, root in roots.items()]
         self.waiting += [(_Place(name), sys.modules.get(name)) for name in reads.imported]
-        for name in ("_global_forward_pre_hooks", "_global_forward_hooks", "_global_backward_hooks"):
-            self.waiting.append((_Place("the hooks on all modules"), getattr(nn.modules.module, name, None)))
+        self.waiting += [(_Place("the hooks on all modules"), hooks) for hooks in GLOBAL_HOOKS]
         for code, namespace, _, variables in reads.functions.values():
             for name in variables.keys() - {*code.co_freevars, *code.co_cellvars}:
                 self._follow(_Place(name, variables[name]), partial(namespace.get, name, _ABSENT))

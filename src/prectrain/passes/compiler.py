@@ -10,7 +10,7 @@ from torch import nn
 
 from prectrain.base.errors import PrectrainError, did_you_mean, warn
 from prectrain.base.modules import Patch, entry_modules
-from prectrain.base.torch_internals import CALL, graph_break_error
+from prectrain.base.torch_internals import CALL, COMPILED_CALL, graph_break_error
 from prectrain.passes.context import PrecisionContext
 from prectrain.rules.compiling import compiled
 
@@ -51,11 +51,8 @@ class Compiler:
         if self.by_block:
             return []
         if not self._modules:
-            self._modules = [
-                # The private attribute that Module.compile sets for good.
-                (module, "_compiled_call_impl", self.compile(_call_of(module)))
-                for module in entry_modules(self.context.plan.roots.values())
-            ]
+            modules = entry_modules(self.context.plan.roots.values())
+            self._modules = [(module, COMPILED_CALL, self.compile(_call_of(module))) for module in modules]
             self._loss = self.compile(_call)
         if self._loss is None or (compute_loss := getattr(trainer, "compute_loss", None)) is None:
             return self._modules
