@@ -14,10 +14,10 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-import torchvision
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
+from torchvision.models.resnet import BasicBlock, resnet18
 
 from prectrain import Callback, PrecisionPolicy, PrectrainError, Trainer, diagnose, tune
 from prectrain.cli.main import main
@@ -87,6 +87,11 @@ def mlp(*middle):
 
 def transformer():
     return Tokens(nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), 2))
+
+
+def resnet():
+    blocks = [BasicBlock(16, 16) for _ in range(5)]
+    return nn.Sequential(nn.Conv2d(3, 16, 8, 8), *blocks, nn.AvgPool2d(4), nn.Flatten(), nn.Linear(16, 4))
 
 
 def vectors(count=2):
@@ -182,11 +187,11 @@ def test_an_error_that_only_the_policy_raises_is_a_fault():
 
 
 def test_faults_in_real_architectures():
-    model = torchvision.models.resnet18(num_classes=4)
-    model.layer2[1].bn1 = nn.Sequential(Apply(cancel), model.layer2[1].bn1)
+    model = resnet()
+    model[2].bn1 = nn.Sequential(Apply(cancel), model[2].bn1)
     report = diagnose(make(model, "bf16-amp"), [(torch.randn(4, 3, 32, 32), torch.randint(4, (4,)))])
-    assert report.policy.layers == {"layer2.1.bn1.0": "fp32"}
-    assert report.layers["layer3.0.conv1"].role == "inherits"
+    assert report.policy.layers == {"2.bn1.0": "fp32"}
+    assert report.layers["4.conv1"].role == "inherits"
 
     model = transformer()
     model.body.layers[1].linear1 = nn.Sequential(model.body.layers[1].linear1, Apply(rms_norm))
@@ -213,7 +218,10 @@ def test_a_healthy_model_has_nothing_to_change(kind, precision):
 
 @pytest.mark.parametrize(("precision", "size"), [("bf16-pure", 4), ("fp16-amp", 2)])
 def test_batch_norm_over_a_tiny_batch_is_no_alarm(precision, size):
-    trainer = make(torchvision.models.resnet18(num_classes=4), precision)
+    model = resnet18(num_classes=4)
+    for conv in (each for each in (*model.layer3.modules(), *model.layer4.modules()) if isinstance(each, nn.Conv2d)):
+        conv.requires_grad_(False)  # they hold nearly all of the weights, and would take most of the time
+    trainer = make(model, precision)
     report = diagnose(trainer, [(torch.randn(size, 3, 32, 32), torch.randint(4, (size,)))])
     assert report.error > 0.1 and report.healthy
     assert len(pickle.dumps(report)) < 50_000

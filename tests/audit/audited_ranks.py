@@ -1,6 +1,9 @@
-"""Run under torchrun on two ranks, of which only the second has data that shows a fault."""
+"""Train on two ranks, of which only the second has data that shows a fault."""
 
+import importlib
 import logging
+import os
+import sys
 
 import pytest
 import torch
@@ -25,8 +28,7 @@ def batches(offsets):
     return [({"x": x, "offset": torch.full((8,), each)}, x[:, :3].argmax(1)) for each in offsets * 4]
 
 
-logging.disable()
-for strategy in ("ddp", "fsdp"):
+def check(strategy):
     audited, plain = build("warn", strategy), build("off", strategy)
     for trainer in (audited, plain):
         trainer.fit(batches([0.0, 3008.0]))
@@ -44,3 +46,17 @@ for strategy in ("ddp", "fsdp"):
     late = build("widen", strategy)
     late.fit(batches([0.0, 0.0]) * 9 + batches([0.0, 300000.0]) * 5)
     assert [(finding.step, finding.layer) for finding in late.findings] == [(41, "odd")], late.findings
+
+
+def run(rank, store):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    check("ddp")
+    check("fsdp")
+    dist.barrier()
+
+
+if __name__ == "__main__":
+    logging.disable()
+    importlib.import_module("prectrain.parallel.sharded")  # once, before the ranks are forked
+    torch.multiprocessing.start_processes(run, (sys.argv[1],), nprocs=2, start_method="fork")

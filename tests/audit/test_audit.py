@@ -242,6 +242,31 @@ def test_a_run_that_converges_is_left_alone(kind):
     assert not trainer.findings
 
 
+def policy_gradient(out, old):
+    """As in PPO's first step, the ratios are 1 and the advantages have mean 0, so the loss is 0."""
+    advantage = (torch.arange(len(out)) % 2 - 0.5)[:, None]
+    return -((out - old).exp() * advantage).mean()
+
+
+def decorrelation(out, _):
+    """As in Barlow Twins, the loss is a small difference from 1, which the rounding of a correlation blurs."""
+    first, second = (F.batch_norm(each, None, None, training=True) for each in (out, out + 0.01 * out.roll(1, 0)))
+    correlations = first.T @ second / len(out)
+    return (correlations.diagonal() - 1).square().sum() + 0.005 * correlations.triu(1).square().sum()
+
+
+@pytest.mark.parametrize("spelt_cast", [False, True])
+@pytest.mark.parametrize("loss", [policy_gradient, decorrelation])
+def test_a_loss_near_zero_with_a_sound_gradient_is_left_alone(loss, spelt_cast):
+    body = mlp(8)
+    model = Net(lambda m, x: m.loss(m.body(x.half().float() if spelt_cast else x), m.old), body=body)
+    x = torch.randn(32, 6)
+    model.loss, model.old = loss, body(x).detach()
+    trainer = trainer_for(model, "bf16-amp", lambda out, _: out)
+    trainer.fit([(x, x)], max_steps=4)
+    assert not trainer.findings
+
+
 def test_random_numbers_that_a_trial_cannot_repeat_are_no_fault():
     generator = torch.Generator().manual_seed(0)
     trainer = trainer_for(around(lambda m, h: h + 3 * torch.randn(8, generator=generator)), "bf16-amp")

@@ -363,14 +363,6 @@ def test_findings_are_in_the_summary_and_the_report_and_their_override_can_be_pa
     )
 
 
-def test_a_fault_on_one_of_two_ranks():
-    launch = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-    ]
-    done = run_python(*launch, Path(__file__).with_name("audited_ranks.py"))
+def test_a_fault_on_one_of_two_ranks(tmp_path):
+    done = run_python(Path(__file__).with_name("audited_ranks.py"), tmp_path / "store")
     assert done.returncode == 0, done.stderr[-3000:]

@@ -116,6 +116,14 @@ def offset_in_some_batches():
     return model, F.mse_loss, batches
 
 
+def offset_beside_noisy_labels():
+    """The error is at first below the noise, and then grows too slowly to stand out in the gradient."""
+    model = nn.Sequential(nn.Linear(6, 1))
+    nn.init.zeros_(model[0].weight)
+    nn.init.constant_(model[0].bias, 300.0)
+    return model, F.mse_loss, [(x, 300 + y + 2 * torch.randn_like(y)) for x, y in linear_data()]
+
+
 def difference_of_two_near_values():
     model = Net(lambda m, x: (m.body(1.002 * x) - m.body(x)) / 0.002, body=nn.Linear(6, 1))
     return model, F.mse_loss, linear_data()
@@ -200,6 +208,7 @@ KINDS = {  # the policy, and the layers that the cure puts in fp32, or else the 
     scores_that_tie: ("bf16-amp", None),
     offset_that_arrives_late: ("bf16-amp", {"first"}),
     offset_in_some_batches: ("bf16-amp", {"first"}),
+    offset_beside_noisy_labels: ("bf16-amp", {"0"}),
     difference_of_two_near_values: ("bf16-amp", {"body"}),
     gradient_summed_in_half: ("bf16-pure", "fp32"),
     gradient_given_by_hand: ("fp16-amp", "bf16-amp"),
@@ -213,16 +222,18 @@ def test_it_learns_as_in_fp32(kind):
     torch.manual_seed(0)
     (model, loss, batches), (name, cure) = kind(), KINDS[kind]
 
-    def mean_loss(model):
-        with torch.no_grad():
-            return sum(float(loss(model(x), y)) for x, y in batches) / len(batches)
+    def recorded(out, y):
+        losses.append(loss(out, y))
+        return losses[-1]
 
     def trained(precision):
         trainer = trainer_for(copy.deepcopy(model), precision, loss, ADAM)
         trainer.fit(batches, max_steps=STEPS)
         return trainer, trainer.history[-1]["train/loss"]
 
-    first, best = mean_loss(copy.deepcopy(model)), mean_loss(plain_loop(model, batches, ADAM, loss, STEPS // 4 - 1))
+    losses = []
+    plain_loop(model, batches, ADAM, recorded, STEPS // 4)
+    first, best = (sum(each.item() for each in epoch) / 4 for epoch in (losses[:4], losses[-4:]))
     (cured, last), (_, unaudited) = trained(name), trained(PrecisionPolicy(name, audit="off"))
     assert last <= best + 0.03 * (first - best) < unaudited
     (finding,) = cured.findings
@@ -231,3 +242,41 @@ def test_it_learns_as_in_fp32(kind):
         assert cured.policy == PrecisionPolicy(name, dict.fromkeys(cure, "fp32"))
     elif cure:
         assert cured.policy == PrecisionPolicy(cure)
+
+
+def test_a_task_with_a_faint_gradient_learns_as_in_fp32():
+    def loss(out, y):
+        return F.mse_loss(out[:, :1], y[:, :1]) + 1e-3 * F.mse_loss(out[:, 1:], y[:, 1:])
+
+    def error(model):
+        with torch.no_grad():
+            return sum(float(F.mse_loss(model.faint(x), y[:, 1:])) for x, y in batches) / len(batches)
+
+    model = Net(lambda m, x: torch.cat([m.noisy(x), m.faint(x)], 1), noisy=small_mlp(), faint=small_mlp())
+    nn.init.constant_(model.faint[2].bias, 500.0)
+    batches = [(x, torch.cat([torch.randn_like(y), 500 + y], 1)) for x, y in linear_data()]
+    best = error(plain_loop(model, batches, ADAM, loss, STEPS // 4))
+    cured, unaudited = (
+        trainer_for(copy.deepcopy(model), PrecisionPolicy("bf16-amp", audit=audit), loss) for audit in ("widen", "off")
+    )
+    for trainer in (cured, unaudited):
+        trainer.fit(batches, max_steps=STEPS)
+    assert cured.policy.layers == {"faint.2": "fp32"}
+    assert error(cured.model) < 1.2 * best < error(unaudited.model)
+
+
+def test_a_running_average_that_starts_as_an_activation_keeps_its_updates():
+    def forward(m, x):
+        out = m.body(x)
+        mean = out.detach().mean()
+        m.average = mean if m.average is None else m.average + 0.001 * (mean + 8 - m.average)
+        return out
+
+    model = Net(forward, body=nn.Linear(6, 1))
+    model.register_buffer("average", None)
+    nn.init.constant_(model.body.bias, 8.0)
+    batches = [(x, 8 + y) for x, y in linear_data()]
+    trainer = trainer_for(copy.deepcopy(model), "bf16-amp", F.mse_loss)
+    trainer.fit(batches, epochs=10)
+    expected = plain_loop(model, batches, ADAM, F.mse_loss, 10).average
+    assert float(trainer.model.average) == pytest.approx(float(expected), abs=0.05)

@@ -5,13 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from prectrain.analysis.layers import HARMLESS, Figures, Layer, table
-from prectrain.analysis.lost_updates import lost_updates
+from prectrain.analysis.layers import HARMLESS, Figures, Layer, lost_updates, table
 from prectrain.analysis.scratch import first_batches, steps_on
 from prectrain.analysis.tables import aligned
-from prectrain.audit.check import CLEAR, Check, History
-from prectrain.audit.explain import explain
-from prectrain.audit.findings import FP8_OF, Fault, percent
+from prectrain.audit.check import Check, History
+from prectrain.audit.findings import FP8_OF, Fault, percent, remedy
 from prectrain.audit.readings import in_fp32
 from prectrain.audit.search import Search
 from prectrain.audit.sites import Locator
@@ -31,7 +29,7 @@ class Diagnosis:
     """What `diagnose` found. Print it.
 
     Attributes:
-        policy: the policy to use, which has been replayed. For a healthy model, the trainer's own.
+        policy: the policy to use, which has been tried. For a healthy model, the trainer's own.
         causes: what goes wrong, by the name of the layer that causes it. The model itself is "".
         layers: a `Layer` by name, in the order in which they finish.
         error: of the whole gradient under the trainer's policy, or with no optimizer, of the outputs.
@@ -128,7 +126,7 @@ class _Checks:
             if check.exact is None and check.error and not isinstance(check.error, NotImplementedError):
                 raise check.error
             if check.exact and any(engine.world.gather(not check.exact.is_finite())):
-                found = explain(engine, check.step, engine.world)
+                found = engine.auditor.cause(check.step)
                 what = "These batches give NaN or infinity in fp32 too, so precision is not the cause."
                 raise PrectrainError(f"{what} {found.text}" if found else what)
         self._checks[0].shadow(in_fp32(engine.plan))
@@ -141,7 +139,7 @@ class _Checks:
         """Return the faults of the first batch that has any."""
         scales, faults = [], None
         for check in self._checks:
-            faults = check.faults(plan, CLEAR)
+            faults = check.faults_left(plan)
             scales.append(check.scale)
             if faults != []:
                 break
@@ -162,7 +160,7 @@ def _label(name: str) -> str:
 def _on_fix(engine: Engine, search: Search, checks: _Checks) -> list[str]:
     plan, cured = engine.plan, engine.plan.under(search.policy)
     if search.policy == plan.policy:
-        return ["No policy cures this: the code itself asks for the narrow dtype, so change it there."]
+        return [remedy(plan.policy, search.policy)]
     lines, change = [], f"{len(search.layers)} of {len(checks.called)} layers in fp32"
     others = [name for name in search.layers if all(name != fault.site.layer for fault in search.faults)]
     if search.layers and all(name.startswith(FP8_OF) for name in search.layers):

@@ -1,5 +1,6 @@
 """A diagnosis's figures for each layer."""
 
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,13 +10,15 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from prectrain.audit import measure
 from prectrain.audit.findings import percent
-from prectrain.audit.readings import Comparable, floats, in_fp32, new_shadow
+from prectrain.audit.readings import Comparable, floats, in_fp32
 from prectrain.audit.shadow import Shadow
 from prectrain.passes.outcome import Outcome, Step
 from prectrain.precision.plan import Plan
+from prectrain.precision.policy import HALF
 from prectrain.step.engine import Engine
 
 HARMLESS = 0.04  # a relative error that is not worth a mention
@@ -124,7 +127,7 @@ class Figures:
     def of(cls, engine: Engine, steps: Sequence[Step], plan: Plan, scale: float) -> "Figures":
         figures = cls()
         for step in steps:
-            shadow = new_shadow(engine, plan, restart=False)  # a fault's error is left to spread, as it does in a run
+            shadow = Shadow(engine.weights, plan, restart=False)  # a fault's error spreads, as it does in a run
             ours = _results(step, engine.trial(step, plan, scale=scale, around=figures._probing(shadow)))
             for name, exact in _results(step, engine.trial(step, in_fp32(plan), around=Comparable())).items():
                 real, factor = ours.pop(name, torch.zeros_like(exact)), scale if step.training else 1
@@ -187,3 +190,38 @@ def _results(step: Step, outcome: Outcome) -> dict[str, Tensor]:
         return {str(index): tensor.float() for index, tensor in enumerate(floats(outcome.results))}
     grads = {name: grad.to_dense() for name, grad in outcome.grads.items()}
     return {name: torch.view_as_real(g.resolve_conj()) if g.is_complex() else g for name, g in grads.items()}
+
+
+def lost_updates(engine: Engine, step: Step) -> tuple[dict[str, float], float]:
+    """Return by layer, and of all, the share of fp32's first updates that plain rounding would lose."""
+    plan, weights = engine.plan, engine.weights
+    if not any(entry.stored in HALF for entry in plan.entries.values()):
+        return {entry.layer: 0.0 for entry in plan.entries.values()}, 0.0
+    grads = engine.trial(step, in_fp32(plan)).grads
+    held = (param for each in weights.optimizers for group in each.param_groups for param in group["params"])
+    copies = {param: nn.Parameter(weights.precise(param).to(torch.float32, copy=True)) for param in held}
+    trained = {name: weights.params[name] for name in grads if name in plan.entries and weights.params[name] in copies}
+    for name, param in trained.items():
+        copies[param].grad = grads.pop(name)
+    for optimizer in weights.optimizers:
+        _step_copy(optimizer, copies)
+    counts: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2))
+    for name, param in trained.items():
+        change, stored = copies[param].detach() - weights.precise(param), param.detach()
+        lost = (change != 0) & ((stored + change).to(stored.dtype) == stored)
+        counts[plan.entries[name].layer] += torch.stack([lost.sum(), change.count_nonzero()]).cpu()
+    total = sum(counts.values(), torch.zeros(2))
+    shares = {layer: float(lost / moved) for layer, (lost, moved) in counts.items() if moved}
+    return shares, float(total[0] / total[1].clamp(min=1))
+
+
+def _step_copy(optimizer: Optimizer, copies: Mapping[Tensor, nn.Parameter]) -> None:
+    """Step the copies with a copy of `optimizer`, which has its options, and neither its state nor its hooks."""
+    replaced: dict[int, object] = {id(param): each for param, each in copies.items()}
+    replaced[id(optimizer.state)] = defaultdict(dict)
+    replaced |= {id(value): type(value)() for key, value in vars(optimizer).items() if key.endswith("_hooks")}
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(copy.deepcopy({key: value for key, value in vars(optimizer).items() if key != "step"}, replaced))
+    if callable(train := getattr(twin, "train", None)):  # a schedule-free optimizer has modes
+        train()
+    twin.step(lambda: 0.0)  # some optimizers insist on a closure

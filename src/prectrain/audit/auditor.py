@@ -3,17 +3,26 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, replace
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from prectrain.audit.check import CLEAR, Check, History
-from prectrain.audit.explain import Explanation, advice, explain
-from prectrain.audit.findings import Fault, Finding, one_per_line, percent
+from prectrain.audit.check import Check, History
+from prectrain.audit.findings import (
+    Fault,
+    Finding,
+    advice,
+    first_non_finite,
+    input_fault,
+    one_per_line,
+    percent,
+    remedy,
+)
 from prectrain.audit.measure import sample
 from prectrain.audit.readings import Audited, rows_of
-from prectrain.audit.schedule import Jumps, Schedule
+from prectrain.audit.schedule import CheckSchedule, Jumps
 from prectrain.audit.search import Search
 from prectrain.audit.sites import Site, user_place
 from prectrain.audit.tape import Tape
@@ -24,20 +33,29 @@ from prectrain.precision.plan import Plan
 from prectrain.precision.policy import HALF, PrecisionPolicy
 
 _NO_MEMORY = "audit: a check ran out of memory, even on fewer rows, so that step was not compared with fp32."
+_NO_LABELS = (
+    "A mean over no labels is NaN, so look for a batch in which every label is ignored. Leave it out, "
+    "or have batch_weight return the number of labels that count."
+)
 _MOST_STRIDE = 64
+
+
+class Explanation(NamedTuple):
+    text: str
+    is_precision: bool  # whether fp32 would have been finite
 
 
 class Auditor:
     """Owns the schedule of checks and the findings. Call its methods on every rank, unless they take a `world`."""
 
     def __init__(self, engine: Audited) -> None:
-        self.engine, self.schedule = engine, Schedule()
+        self.engine, self.schedule = engine, CheckSchedule()
         self.findings: list[Finding] = []
         self._tape: Tape | None = None
         self._tape_began = 0  # after so many steps
         self._jumped: Step | None = None
         self._has_checked_alone = False
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
         self._warnings = 0
         self._before_update: dict[str, Tensor] | None = None
 
@@ -76,7 +94,7 @@ class Auditor:
         if self._before_update is not None:
             before, self._before_update = self._before_update, None
             self._check_update(before, number, bool(applied))
-        # A cure would spoil a graph that another optimizer has yet to use, as a GAN's generator does.
+        # A cure would invalidate a graph that another optimizer has yet to use, as a GAN's generator does.
         if self._tape and (self._tape.is_full or number > self._tape_began + 1):
             self._end_tape()
         self.schedule.after_step(number, self.engine.world)
@@ -118,7 +136,7 @@ class Auditor:
         check, faults = self._checked(step, plan, history, world)
         if not faults:  # if the step raises an error, it is about to do so again
             return False
-        search = Search(plan, faults, check.called, lambda other: check.faults(other, CLEAR))
+        search = Search(plan, faults, check.called, check.faults_left)
         if search.policy == plan.policy and check.is_out_of_memory:
             what = f"At step {number}, {faults[0].describe()}, and the search for a cure ran out of memory."
             raise PrectrainError(f"{what} Pass a smaller batch to prectrain.diagnose, or to go on, set audit=off.")
@@ -142,7 +160,7 @@ class Auditor:
                 continue
             stride = 2 * max(history.stride, 1)
             if stride > _MOST_STRIDE or any(world.gather(rows_of(step, stride) is None)):
-                self._say(_NO_MEMORY, _NO_MEMORY)
+                self._warn(_NO_MEMORY, _NO_MEMORY)
                 return check, None
             history.stride = stride
 
@@ -229,12 +247,29 @@ class Auditor:
 
     def cause(self, step: Step | None, world: World | None = None) -> Explanation | None:
         """Return where a step goes non-finite, if it does again. None stands for that of the user's own loop."""
-        if step is not None:
-            return explain(self.engine, step, world or self.engine.world)
-        if self._tape is None:
-            return None
+        if step is None and self._tape:
+            step = self._tape.step()
         with self.unrecorded():
-            return explain(self.engine, self._tape.step(), self.engine.world)
+            return step and self._cause(step, world or self.engine.world)
+
+    def _cause(self, step: Step, world: World) -> Explanation | None:
+        plan = self.engine.plan
+        inputs = world.gather([input_fault(each.batch, plan) for each in step.micro_batches])
+        if fault := next(filter(None, chain.from_iterable(inputs)), None):
+            return Explanation(fault, is_precision=True)
+        check = Check(self.engine, step, History(), world)
+        shadow = check.shadow(plan, trace=True)
+        cause = shadow.flow.non_finite
+        own = cause and (first_non_finite(cause, shadow.locator.modules), cause.in_fp32, cause.value.site.op)
+        if (found := next(filter(None, world.gather(own)), None)) is None:
+            return None
+        text, in_fp32, op = found
+        if op.startswith("nll_loss") and in_fp32:
+            return Explanation(f"{text} {_NO_LABELS}", is_precision=False)
+        if not plan.halves or not (faults := check.faults(plan)):
+            return Explanation(f"{text} {advice(plan, in_fp32=True)}", is_precision=False)
+        cure = Search(plan, faults, check.called, check.faults_left).policy
+        return Explanation(f"{text} {remedy(plan.policy, cure)}", is_precision=True)
 
     def explain(self, step: Step | None) -> str:
         """Say where a step goes non-finite, and what to try."""
@@ -249,11 +284,11 @@ class Auditor:
 
     def say_once(self, what: str, cause: Explanation | None) -> None:
         text = cause.text if cause else f"It was finite when run again, or could not be. {advice(self.engine.plan)}"
-        self._say(text, f"{what}. {text}")
+        self._warn(text, f"{what}. {text}")
 
-    def _say(self, key: str, message: str) -> None:
-        if key not in self._said:
-            self._said.add(key)
+    def _warn(self, key: str, message: str) -> None:
+        if key not in self._warned:
+            self._warned.add(key)
             warn(message)
 
     # Checkpoints.
@@ -276,13 +311,13 @@ class Auditor:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         began, saved = self._began_under(state), state.get("audit", {})
-        self.schedule, self._history, self._advised = Schedule(state["global_step"]), History(), None
+        self.schedule, self._history, self._advised = CheckSchedule(state["global_step"]), History(), None
         self._tape = self._jumped = None
         if began and replace(began, audit=self._chosen.audit) == self._chosen:
             self.findings = [Finding.from_dict(each) for each in saved["findings"]]
         if began == self._chosen and "checks" in saved:  # format 2 has none, and its next step is checked
             series = {key: Jumps(**saved["checks"][key]) for key in ("loss", "norm")}
-            self.schedule, self._history = Schedule(**saved["checks"] | series), History(**saved["history"])
+            self.schedule, self._history = CheckSchedule(**saved["checks"] | series), History(**saved["history"])
             self._advised = saved["advised"] and PrecisionPolicy(**saved["advised"])
             if self.schedule.step < state["global_step"]:  # it was saved at the end of a step
                 self.schedule.after_step(state["global_step"], self.engine.world)

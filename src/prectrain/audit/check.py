@@ -16,7 +16,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from prectrain.audit.findings import Fault, percent
-from prectrain.audit.readings import LOSS, Audited, Part, Reading, in_fp32, new_shadow, read, rows_of, watch
+from prectrain.audit.readings import LOSS, Audited, Part, Reading, in_fp32, read, rows_of, watch
 from prectrain.audit.shadow import Shadow
 from prectrain.audit.sites import Site, user_place
 from prectrain.base.memory import is_out_of_memory
@@ -28,14 +28,14 @@ from prectrain.precision.plan import STATISTICS_NORM, Plan
 T = TypeVar("T")
 
 # After changing a figure here or in flow.py, run scripts/false_alarms.py.
-_SUSPECT = 0.1  # of a part's size and of its noise, from where an error is worth a look. A third of a loss's size
+_SUSPECT = 0.1  # of a part's size and of its noise, from where an error is worth a look
 _OFF, _OFF_NOISE = 0.25, 0.7  # of the same, from where it is a fault by itself
 _LOST = 0.25  # of fp32's gradient: what is smaller is lost, whatever the noise
 _FAINT = 0.005  # of the whole gradient, now or at the start: an error below this is no fault by itself
 _NEGLIGIBLE = 1e-8  # Adam's epsilon. Gradients below it hardly move a weight, as behind a layer scale of 1e-6
-_FALL = 0.03  # of the loss's fall so far, from where a floor under the loss matters
+_FALL = 0.03  # of the loss's fall so far, from where an error in the loss matters
 _HEADROOM, _LEAST_HEADROOM = 0.25, 16 * 2**20  # beyond the step's own memory: a share of it, and bytes
-CLEAR = 0.5  # a cure has to keep to this share of the limits, so that the next check does not find the fault again
+_CLEAR = 0.5  # a cure has to keep to this share of the limits, so that the next check does not find the fault again
 
 
 @dataclass
@@ -55,16 +55,21 @@ class History:
 
 
 class _Gap(NamedTuple):
-    """How far one part of an outcome is from fp32's."""
+    """How far one part of an outcome is from fp32's.
+
+    Attributes:
+        unit: what the error is held against, where the noise is smaller.
+        is_faint: whether the error is too small, beside the rest of the outcome, to be a fault by itself.
+    """
 
     error: float
-    size: float  # of fp32's, though a faint gradient is held only to the standard of the whole
-    is_lost: bool
-    is_faint: bool
+    size: float
+    unit: float
+    is_lost: bool = False
+    is_faint: bool = False
 
-    def level(self, part: Part, noise: float = 0.0) -> float:
-        size = self.size / 3 if part.kind in ("loss", "output") else self.size
-        return self.error / max(size, noise, 1e-300)
+    def level(self, noise: float = 0.0) -> float:
+        return self.error / max(self.unit, noise, 1e-300)
 
 
 class Check:
@@ -82,7 +87,7 @@ class Check:
         self.engine, self.step, self.history, self.world = engine, step, history, world
         self.called: list[str] = []
         self.error: Exception | None = None
-        self.scale, self.is_out_of_memory = 1.0, False
+        self.scale, self.is_out_of_memory = engine.scaler.value, False
         self._thorough, self._fp32 = thorough, in_fp32(engine.plan)
         self._off: set[Part] = set()  # under any plan so far
         self._repeats: dict[bool, Reading | None] = {}
@@ -100,11 +105,22 @@ class Check:
             self.history.loss, self.history.gradient_norm = exact.size(LOSS), exact.gradient_norm
         if self._any(not ours.is_finite()):
             faults = self._non_finite(plan, margin)
-        elif exact is None or self._any(exact.casts_to_half):  # there is no true fp32 step, so the shadow has to do
+        elif exact is None:  # the step cannot run in fp32, so the shadow has to do
             faults = _counted(self.shadow(plan, margin))
+        elif self._any(exact.casts_to_half) and self._any(bool(self._shared)):
+            faults = [fault for fault in _counted(self.shadow(plan, margin)) if fault.site.where in self._shared]
         if exact and not self._any(bool(faults) or not ours.is_finite()):
             faults = self._compared(plan, ours, exact, margin)
         return [fault for own in self.world.gather(faults) for fault in own]
+
+    def faults_left(self, plan: Plan) -> list[Fault] | None:
+        """Return the faults under a plan that is meant as a cure, and so has to keep well within the limits."""
+        return self.faults(plan, _CLEAR)
+
+    @cached_property
+    def _shared(self) -> set[str]:
+        """The lines that a cast spelt out in the code, such as `.half()`, damages in the fp32 step too."""
+        return {fault.site.where for fault in _counted(self.shadow(self._fp32))}
 
     def _non_finite(self, plan: Plan, margin: float) -> list[Fault]:
         shadow = self.shadow(plan, margin, trace=True)
@@ -115,14 +131,14 @@ class Check:
     def _compared(self, plan: Plan, ours: Reading, exact: Reading, margin: float) -> list[Fault]:
         gaps = self._gaps(ours, exact)
         lost = {part for part, gap in gaps.items() if gap.is_lost}
-        if not self._any(bool(lost) or any(gap.level(part) > _SUSPECT * margin for part, gap in gaps.items())):
+        if not self._any(bool(lost) or any(gap.level() > _SUSPECT * margin for gap in gaps.values())):
             return []
 
         noise = {part: self._noise(part, exact) for part in gaps}
-        levels = {part: gap.level(part, noise[part]) for part, gap in gaps.items()}
+        levels = {part: gap.level(noise[part]) for part, gap in gaps.items()}
         suspect = lost | {part for part in gaps if levels[part] > _SUSPECT * margin}
         off = self._beyond_noise(ours, exact, gaps, noise, margin) | {part for part in lost if not gaps[part].is_faint}
-        is_news = margin < 1 or max(levels.values()) > 1.5 * self.history.ordinary
+        is_news = margin < 1 or LOSS in suspect or max(levels.values()) > 1.5 * self.history.ordinary
         if not self._any(bool(off or lost or (suspect and is_news))):
             return []
         if plan.loss_scaling and self.step.training and self._scale_effect:
@@ -156,9 +172,16 @@ class Check:
             if part.kind == "gradient":
                 matters = self._thorough or error > min(faint, _NEGLIGIBLE * math.sqrt(counts[part.layer]))
                 is_lost = matters and ours.size(part) < _LOST * size
-                gaps[part] = _Gap(error, max(size, faint / _OFF), is_lost, error <= faint)
+                unit = size
+                if error <= faint:  # Adam gives a faint gradient its full step, but many are pure noise
+                    unit = max(size * _OFF / _SUSPECT, error / _OFF) if matters else math.inf
+                gaps[part] = _Gap(error, size, unit, is_lost, error <= faint)
+            elif part == LOSS:
+                # Its own size is no measure where its terms cancel, as in PPO, or once it has all but converged.
+                least = max(faint, _FALL * ((self.history.loss or 0.0) - size))
+                gaps[part] = _Gap(error, size, max(size / 3, least / _SUSPECT), is_faint=error <= faint)
             else:
-                gaps[part] = _Gap(error, size, False, False)
+                gaps[part] = _Gap(error, size, size / 3 if part.kind == "output" else size)
         return gaps
 
     def _beyond_noise(
@@ -169,7 +192,7 @@ class Check:
         off = set()
         for part, gap in gaps.items():
             limit = max(_OFF * gap.size, _OFF_NOISE * noise[part], _FAINT * at_start.get(part.kind, 0.0))
-            if self.step.training and gap.error > limit * (margin if part in self._off else 1):
+            if self.step.training and not gap.is_faint and gap.error > limit * (margin if part in self._off else 1):
                 off.add(part)
         # What also differs between two trials in fp32 is no error, as when a kernel has dropout masks of its own.
         if self._any(bool(off)) and (again := self._repeat(reseed=self._any(ours.draws != exact.draws))):
@@ -180,12 +203,12 @@ class Check:
         """Every prediction ends on its rounding. That is a fault only if fp32 would get much further."""
         first = self.history.loss or 0.0
         fall = first - loss.size
-        return fall > max(0.4 * first, 2 * noise) and loss.error > max(_OFF * loss.size, _FALL * fall) * margin
+        return fall > max(0.4 * first, 2 * noise) and loss.error > max(_SUSPECT * loss.size, _FALL * fall) * margin
 
     @cached_property
     def _scale_effect(self) -> float:
         """By how much a loss scale changes fp32's own gradient, as it does where a hook clamps that. Else 0."""
-        exact, scaled = self.exact, self._try(read, self.step, self._fp32, 2.0**10)
+        exact, scaled = self.exact, self._read_fp32(self.step, scale=max(self.scale, 2.0**10))
         if not (exact and scaled):
             return 0.0
         errors = {part: scaled.distance(exact, part) for part in exact.parts if part.kind == "gradient"}
@@ -223,20 +246,20 @@ class Check:
     @cached_property
     def exact(self) -> Reading | None:
         """The step in fp32, unless that raises an error."""
-        return self._try(read, self.step, self._fp32)
+        return self._read_fp32(self.step)
 
     def _repeat(self, reseed: bool) -> Reading | None:
         if reseed not in self._repeats:
-            self._repeats[reseed] = self._try(read, self.step, self._fp32, None, 1 if reseed else None)
+            self._repeats[reseed] = self._read_fp32(self.step, seed=1 if reseed else None)
         return self._repeats[reseed]
 
     @cached_property
     def _halves(self) -> tuple[Reading, Reading] | None:
         even, odd = (rows_of(self.step, 2, start) for start in (0, 1))
-        if self._any(not (self.step.training and even and odd)):
+        if self._any(not (self.step.training and even and odd)) or not (even and odd):
             return None
-        first = self._try(read, even, self._fp32)
-        second = first and self._try(read, odd, self._fp32)
+        first = self._read_fp32(even)
+        second = first and self._read_fp32(odd)
         return (first, second) if first and second and first.is_finite() and second.is_finite() else None
 
     def _noise(self, part: Part, exact: Reading) -> float:
@@ -245,12 +268,15 @@ class Check:
             return self._halves[0].distance(self._halves[1], part) / math.sqrt(2)
         return exact.size(part) if part.kind in ("gradient", "buffers") else 0.0
 
+    def _read_fp32(self, step: Step, scale: float | None = None, seed: int | None = None) -> Reading | None:
+        return self._try(lambda: read(self.engine, step, self._fp32, scale, seed))
+
     def _read(self, plan: Plan, peak: bool = False) -> Reading | None:
         """Read the step under `plan`, at a lower loss scale if its gradients overflow."""
         self.scale = self.engine.scaler.value if plan.loss_scaling else 1.0
-        while (reading := self._try(read, self.step, plan, self.scale, None, peak)) and plan.loss_scaling:
+        while reading := self._try(lambda: read(self.engine, self.step, plan, self.scale, peak=peak)):
             overflows = self._any(not reading.is_finite()) and not self._any(not reading.is_finite("loss", "output"))
-            if not overflows or self.scale <= FLOOR:
+            if not (overflows and plan.loss_scaling) or self.scale <= FLOOR:
                 break
             self.scale = max(self.scale / (2 if self._thorough else 16), FLOOR)
         return reading
@@ -259,17 +285,17 @@ class Check:
         self, plan: Plan, margin: float = 1.0, layers: Collection[str] | None = None, trace: bool = False
     ) -> Shadow:
         """Return the shadow of the step. If that runs out of memory, it holds what it found until then."""
-        shadow = new_shadow(self.engine, plan, margin=margin, trace=trace)
-        self._try(watch, self.step, plan, shadow, self.scale if plan.loss_scaling else 1.0, layers)
+        shadow = Shadow(self.engine.weights, plan, margin=margin, trace=trace)
+        self._try(lambda: watch(self.engine, self.step, plan, shadow, self.scale if plan.loss_scaling else 1.0, layers))
         called = (name for own in self.world.gather(shadow.locator.called) for name in own)
         self.called = list(dict.fromkeys([*self.called, *called]))
         return shadow
 
-    def _try(self, run: Callable[..., T], *args: object) -> T | None:
-        """Return `run(engine, *args)`, or None if it raises on any rank. The user's code may raise anything."""
+    def _try(self, trial: Callable[[], T]) -> T | None:
+        """Return a trial's result, or None if it raises on any rank. The user's code may raise anything."""
         result, failed, is_full = None, False, False
         try:
-            result = run(self.engine, *args)
+            result = trial()
         except Exception as error:
             failed, is_full = True, is_out_of_memory(error)
             self.error = error if self._thorough and not is_full else None  # its traceback holds the activations

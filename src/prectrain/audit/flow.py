@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from prectrain.audit import measure
-from prectrain.audit.operators import NARROW, Args, Operator
+from prectrain.audit.operators import LOW_PRECISION, Operator
 from prectrain.audit.sites import Site
+from prectrain.precision.calls import Args
 
 # After changing a figure here or in check.py, run scripts/false_alarms.py.
 _JUMP, _FP8_JUMP = 0.06, 0.2  # the relative error beyond which a value is damaged,
@@ -165,7 +166,7 @@ class Flow:
             value.damage = self._add(self._jumped(value, exact))
         if value.site.backward:
             return
-        if op.is_product and value.damage is None and value.dtype in NARROW:
+        if op.is_product and value.damage is None and value.dtype in LOW_PRECISION:
             value.drift = max(value.drift, value.error)
             self.amplifies |= value.depth >= _DEEP and value.error > _AMPLIFIED * torch.finfo(value.dtype).eps
         # Attention near its start averages its values, and so hides what is wrong with its queries.
@@ -187,7 +188,9 @@ class Flow:
         if overflows or (value.size < info.tiny and value.rounding > 0.3 * value.error):
             value.rounding = value.error
             return Damage("overflow" if overflows else "underflow", value, largest)
-        return Damage("rounding", value, largest, value.grain)
+        # One task's coarse prediction may be lost from sight in the sum with the others.
+        is_coarse = value.site.in_loss and not value.site.backward and value.grain > _COARSE
+        return Damage("rounding", value, largest, value.grain, counts=is_coarse)
 
     def see_choice(self, site: Site, real: Tensor, exact: Tensor, operands: Sequence[Operand]) -> None:
         """Compare the indices or the mask that an operation gave with those that fp32 gives."""
@@ -205,13 +208,12 @@ class Flow:
         if (damage := value.damage) is None or not is_off:
             return
         site, grain = damage.value.site, damage.grain
-        is_loss = not site.in_model or "loss" in site.op
         if damage.kind != "rounding" or value.error == math.inf:
             damage.counts = True
         elif 0 < grain <= _COARSE:
-            damage.is_floor = is_loss or (site.op in ("sub", "add", "log_softmax") and not site.backward)
+            damage.is_floor = site.in_loss or (site.op in ("sub", "add", "log_softmax") and not site.backward)
         else:  # gradients cancel in the backward pass of any model, as before a norm or a softmax
-            damage.counts |= is_loss or not site.backward
+            damage.counts |= site.in_loss or not site.backward
 
     def trace(self, value: Value, real: Tensor, exact: Tensor | None, operands: Sequence[Operand], args: Args) -> None:
         """Follow NaN and infinity. The first is not always the cause: masks hold -inf, and `where` discards."""

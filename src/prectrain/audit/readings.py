@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from prectrain.audit import measure
-from prectrain.audit.operators import Args, Kwargs, operator
+from prectrain.audit.operators import operator
 from prectrain.audit.shadow import Shadow
 from prectrain.base.tensors import map_tensors, tensors_in, upcast_half
 from prectrain.base.torch_internals import OpOverload, TorchDispatchMode, current_autograd_node, no_torch_function
@@ -19,6 +19,7 @@ from prectrain.optim.scale import LossScaler
 from prectrain.optim.weights import Weights
 from prectrain.parallel.world import World
 from prectrain.passes.outcome import MicroBatch, Step, Trial
+from prectrain.precision.calls import Args, Kwargs
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import HALF
 
@@ -123,10 +124,6 @@ def read(
             see_output(tensor)
     parts = {part: torch.cat([each.cpu() for each in known]).double() for part, known in found.items() if known}
     return Reading(parts, outcome.peak or 0, mode.draws, mode.casts_to_half)
-
-
-def new_shadow(engine: Audited, plan: Plan, **options: float | bool) -> Shadow:
-    return Shadow({**plan.roots, **engine.weights.modules}, engine.weights.precise, **options)  # type: ignore[arg-type]
 
 
 def watch(

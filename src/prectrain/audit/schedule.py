@@ -40,7 +40,7 @@ class Jumps:
 
 
 @dataclass
-class Schedule:
+class CheckSchedule:
     """It follows from the run's own numbers, so a resumed run checks the same steps.
 
     Attributes:

@@ -33,6 +33,10 @@ class Site(NamedTuple):
         return self.in_module and self.layer.partition(".")[0] != "loss_fn"
 
     @property
+    def in_loss(self) -> bool:
+        return not self.in_model or "loss" in self.op
+
+    @property
     def where(self) -> str:
         inside = self.file.startswith(os.getcwd() + os.sep)
         return f"{os.path.relpath(self.file) if inside else self.file}:{self.line}" if self.file else "the recipe"

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from prectrain.audit.operators import Args, Kwargs
 from prectrain.audit.sites import user_place
 from prectrain.base.modules import patched
 from prectrain.base.tensors import map_tensors, tensors_in
 from prectrain.base.torch_internals import CALL, no_torch_function
 from prectrain.passes.outcome import MicroBatch, Step
+from prectrain.precision.calls import Args, Function, Kwargs
 
 _MOST_BLOCKS = 8
 
@@ -27,7 +27,7 @@ class _Ref:
 
 
 class _Call(NamedTuple):
-    function: Callable[..., object]
+    function: Function
     arguments: tuple[Args, Kwargs]
     results: list[_Ref]
     grad_enabled: bool
@@ -54,7 +54,7 @@ class Tape(TorchFunctionMode):
 
     @property
     def is_full(self) -> bool:
-        """A replay keeps all that it computes, so the further batches of an accumulation step are left out."""
+        """A rerun keeps all that it computes, so the further batches of an accumulation step are left out."""
         return self._backwards >= self._most_backwards or self._blocks > _MOST_BLOCKS
 
     @contextmanager
@@ -98,13 +98,15 @@ class Tape(TorchFunctionMode):
             if was_on:
                 self._start()
 
-    def __torch_function__(self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         result = func(*args, **kwargs or {})
         if not torch.compiler.is_compiling() and (func is Tensor.__setitem__ or tensors_in(result)):
             self._record(func, args, kwargs or {}, result)
         return result
 
-    def _record(self, function: Callable[..., object], args: Args, kwargs: Kwargs, result: object) -> None:
+    def _record(self, function: Function, args: Args, kwargs: Kwargs, result: object) -> None:
         arguments, results = map_tensors(self._ref, (args, kwargs)), []
         for tensor in tensors_in(result):
             results.append(_Ref())
@@ -124,7 +126,7 @@ class Tape(TorchFunctionMode):
         return ref
 
     def add_backward(self, loss: Tensor, backward: Callable[[Tensor], None]) -> None:
-        """Record a backward pass. Where the loss cannot be replayed, record its gradient at the modules' outputs."""
+        """Record a backward pass. Where the loss cannot be rerun, record its gradient at the modules' outputs."""
         if self.is_full:
             return
         with self.paused(), no_torch_function():
@@ -138,17 +140,17 @@ class Tape(TorchFunctionMode):
                 self._backwards += 1
 
     def step(self) -> Step:
-        return Step(self._replay, [MicroBatch(list(self._inputs.values()))], self._backwards > 0, moved=True)
+        return Step(self._rerun, [MicroBatch(list(self._inputs.values()))], self._backwards > 0, moved=True)
 
-    def _replay(self, inputs: Any) -> object:
+    def _rerun(self, inputs: Any) -> object:
         values, result = dict(zip(self._inputs, inputs, strict=True)), None
         for call in self._calls:
             args, kwargs = map_tensors(lambda t: t, call.arguments, lambda v: values[v] if isinstance(v, _Ref) else v)
-            result = self._replay_call(call, args, kwargs, call.place)
+            result = self._rerun_call(call, args, kwargs, call.place)
             values.update(zip(call.results, tensors_in(result), strict=True))
         return result
 
-    def _replay_call(self, call: _Call, args: Args, kwargs: Kwargs, recorded_at: tuple[str, int]) -> object:
+    def _rerun_call(self, call: _Call, args: Args, kwargs: Kwargs, recorded_at: tuple[str, int]) -> object:
         """The Locator reads `recorded_at` from this frame."""
         with ExitStack() as modes:
             modes.enter_context(torch.set_grad_enabled(call.grad_enabled))

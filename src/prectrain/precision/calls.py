@@ -14,6 +14,11 @@ from torch import Tensor
 
 from prectrain.base import torch_internals
 
+# What a function mode or a dispatch mode is handed.
+Function = Callable[..., Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "pow", "matmul", "and", "or", "xor")
 _ALIASES = {
     **{f"__{side}{name}__": name for name in _OPERATORS for side in ("", "r")},
@@ -50,12 +55,17 @@ def _written_arguments(func: object) -> tuple[tuple[int, str], ...]:
     return torch_internals.written_arguments(getattr(operator, "default", operator))
 
 
+def among(tensor: Tensor, others: Iterable[object]) -> bool:
+    """`in` would compare values."""
+    return any([tensor is other for other in others])  # noqa: C419
+
+
 def with_in_place(names: Iterable[str]) -> frozenset[str]:
     return frozenset(name + suffix for name in names for suffix in ("", "_"))
 
 
 class Call:
-    def __init__(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, name: str, func: Function, args: Args, kwargs: Kwargs) -> None:
         self.name, self.func, self.args, self.kwargs = name, func, args, kwargs
         self.autocast: tuple[str, torch.dtype] | None = None  # set to run under another autocast
         self.write_to: list[Tensor] = []  # set where copies stand in for what the call writes to
@@ -118,7 +128,7 @@ class Call:
                 return self.kwargs[keyword]
         return self.args[position] if position < len(self.args) else None
 
-    def with_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
+    def with_arguments(self, args: Args, kwargs: Kwargs) -> "Call":
         call = Call(self.name, self.func, args, kwargs)
         call.autocast, call.write_to = self.autocast, self.write_to
         return call

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -14,8 +15,7 @@ from prectrain.base.errors import PrectrainError, did_you_mean
 from prectrain.base.modules import dotted, is_stock, overlapping
 from prectrain.base.tensors import is_castable
 from prectrain.precision import fp8, originals
-from prectrain.precision.patterns import matches, widened_policy
-from prectrain.precision.policy import FORMATS, HALF, PrecisionPolicy, dtype_name
+from prectrain.precision.policy import FORMATS, HALF, PrecisionPolicy, dtype_name, matches, widened_policy
 from prectrain.precision.savings import Savings
 
 # BatchNorm and InstanceNorm: their running statistics stall in half precision.
@@ -174,6 +174,15 @@ class Plan:
                 yield name, "", "0", "", dtype_name(self.regions[name]), "layers"
 
 
+class _Use(NamedTuple):
+    """One of the places that hold a parameter."""
+
+    rule: int
+    path: str
+    layer: str
+    module: nn.Module
+
+
 class _Resolver:
     """Walks the modules, and finds the last of the policy's rules that matches each."""
 
@@ -182,55 +191,54 @@ class _Resolver:
         self.regions: dict[str, torch.dtype] = {}
         self.weight_dtypes: dict[str, torch.dtype] = {}
         self.loss_scaling = False
-        self._rules = [("", policy.name), *policy.layers.items()]  # rule 0 is the default
         self.fp8_layers: dict[str, nn.Module] = {}
+        self._rules = [("", policy.name), *policy.layers.items()]  # rule 0 is the default
+        self._matched = {0}
+        self._names: set[str] = set()  # all that a pattern could match
+        self._uses: dict[nn.Parameter, list[_Use]] = {}
         self._linears: dict[str, tuple[nn.Linear, int]] = {}  # with the rule for each one's weight
-        self._resolve(roots)
+        for name, root in roots.items():
+            self._visit(name, root, 0, trained=not name)
+        self._require_matches()
+        buffers = [buffer for root in roots.values() for buffer in root.buffers()]
+        sharing = {tensor for group in overlapping([*self._uses, *buffers]) for tensor in group}
+        for param, uses in self._uses.items():
+            self._add_entries(param, uses, param in sharing)
         self._choose_fp8(roots)
 
-    def _resolve(self, roots: Mapping[str, nn.Module]) -> None:
-        matched: set[int] = set()
-        names: set[str] = set()
-        uses: dict[nn.Parameter, list[tuple[int, str, str, nn.Module]]] = {}
+    def _last_rule(self, name: str, module: nn.Module | None, inherited: int) -> int:
+        self._names.update([name, type(module).__name__] if module is not None else [name])
+        hits = [n for n, (pattern, _) in enumerate(self._rules) if n and matches(pattern, name, module)]
+        self._matched.update(hits)
+        return max([inherited, *hits])
 
-        def last_rule(name: str, module: nn.Module | None, inherited: int) -> int:
-            names.update([name, type(module).__name__] if module is not None else [name])
-            hits = [n for n, (pattern, _) in enumerate(self._rules) if n and matches(pattern, name, module)]
-            matched.update(hits)
-            return max([inherited, *hits])
+    def _visit(self, name: str, module: nn.Module, parent: int, trained: bool) -> None:
+        rule = self._last_rule(name, module, parent)
+        compute = self._compute_of(rule)
+        if compute != self._compute_of(parent):
+            self.regions[name] = compute
+        # A forward of the user's own may multiply matrices although it has no parameters.
+        self.loss_scaling |= trained and compute == torch.float16 and not is_stock(module)
+        for key, param in module.named_parameters(recurse=False, remove_duplicate=False):
+            own = self._last_rule(dotted(name, key), None, rule)
+            if not is_castable(param):
+                continue
+            if isinstance(module, nn.Linear) and key == "weight":
+                self._linears[name] = module, own
+            self._uses.setdefault(param, []).append(_Use(own, dotted(name, key), name, module))
+            if not isinstance(module, STATISTICS_NORM):
+                self.loss_scaling |= trained and self._compute_of(own) == torch.float16
+                if own != rule:
+                    self.weight_dtypes[dotted(name, key)] = self._compute_of(own)
+        for key, child in torch_internals.all_children(module):
+            self._visit(dotted(name, key), child, rule, trained)
 
-        def visit(name: str, module: nn.Module, parent: int, trained: bool) -> None:
-            rule = last_rule(name, module, parent)
-            compute = self._compute_of(rule)
-            if compute != self._compute_of(parent):
-                self.regions[name] = compute
-            # A forward of the user's own may multiply matrices although it has no parameters.
-            self.loss_scaling |= trained and compute == torch.float16 and not is_stock(module)
-            for key, param in module.named_parameters(recurse=False, remove_duplicate=False):
-                own = last_rule(dotted(name, key), None, rule)
-                if not is_castable(param):
-                    continue
-                if isinstance(module, nn.Linear) and key == "weight":
-                    self._linears[name] = module, own
-                uses.setdefault(param, []).append((own, dotted(name, key), name, module))
-                if not isinstance(module, STATISTICS_NORM):
-                    self.loss_scaling |= trained and self._compute_of(own) == torch.float16
-                    if own != rule:
-                        self.weight_dtypes[dotted(name, key)] = self._compute_of(own)
-            for key, child in torch_internals.all_children(module):
-                visit(dotted(name, key), child, rule, trained)
-
-        for name, root in roots.items():
-            visit(name, root, 0, trained=not name)
+    def _require_matches(self) -> None:
         for index, (pattern, _) in enumerate(self._rules):
-            if index and index not in matched:
-                known = sorted(names - {""}, key=lambda name: (len(name), name))
+            if index not in self._matched:
+                known = sorted(self._names - {""}, key=lambda name: (len(name), name))
                 hint = did_you_mean(pattern, known, 3) or f" Names include {', '.join(known[:12])}."
                 raise PrectrainError(f"The layers pattern {pattern!r} matches no module, parameter or class.{hint}")
-        buffers = [buffer for root in roots.values() for buffer in root.buffers()]
-        sharing = {tensor for group in overlapping([*uses, *buffers]) for tensor in group}
-        for param, places in uses.items():
-            self._add_entries(param, places, param in sharing)
 
     def _choose_fp8(self, roots: Mapping[str, nn.Module]) -> None:
         """The policy's own name takes the layers that gain. An entry of `layers` takes all that can run."""
@@ -253,9 +261,9 @@ class _Resolver:
     def _compute_of(self, rule: int) -> torch.dtype:
         return FORMATS[self._rules[rule][1]].compute
 
-    def _add_entries(self, param: nn.Parameter, places: list[tuple[int, str, str, nn.Module]], shares: bool) -> None:
+    def _add_entries(self, param: nn.Parameter, uses: list[_Use], shares: bool) -> None:
         """A tied parameter is stored once, as its last rule says, and computed as each of its places says."""
-        pattern, name = self._rules[max(place[0] for place in places)]
+        pattern, name = self._rules[max(use.rule for use in uses)]
         stored, why = FORMATS[name].stored, f"layers[{pattern!r}]" if pattern else "policy"
         if (
             not param.requires_grad
@@ -267,16 +275,16 @@ class _Resolver:
         if shares:  # one dtype keeps the tie, and two half-precision views could not share a residual
             stored, why = torch.float32, "shares memory with another tensor"
         size = 0 if nn.parameter.is_lazy(param) else param.numel()
-        for index, (rule, path, layer, module) in enumerate(places):
+        for index, (rule, path, layer, module) in enumerate(uses):
             kind, compute = type(module).__name__, self._compute_of(rule)
             if isinstance(module, STATISTICS_NORM):
                 self.entries[path] = Entry(layer, kind, size, torch.float32, torch.float32, "always fp32")
                 continue
-            reason = f"tied to {places[0][1]}" if index else why
+            reason = f"tied to {uses[0].path}" if index else why
             self.entries[path] = Entry(layer, kind, 0 if index else size, stored, compute, reason)
             only_adds_fp8 = FORMATS[self._rules[rule][1]] == (*FORMATS[self._rules[0][1]][:2], True)
             # The parent may use the weight without calling its module.
-            if rule and len(places) == 1 and not only_adds_fp8:
+            if rule and len(uses) == 1 and not only_adds_fp8:
                 self.weight_dtypes.setdefault(path, compute)
 
 

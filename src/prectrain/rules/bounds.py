@@ -1,7 +1,7 @@
 """Ids and labels out of range. The CPU raises for them, but CUDA aborts the process and MPS returns zeros."""
 
 import traceback
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -145,7 +145,7 @@ class Bounds(RuleSet):
         self.records = not self.on_cpu
 
     @rule(*GUARDED, *losses.PARAMETERS, when=repairs, stage=Stage.BOUNDS)
-    def ids_in_range(self, run_next: Run, call: Call) -> Any:
+    def ids_in_range(self, run_next: Run, call: Call) -> object:
         if not torch.compiler.is_compiling():
             if self.report.careful:
                 check(call, self.report)

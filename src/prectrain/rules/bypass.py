@@ -20,7 +20,7 @@ from torch.utils.hooks import RemovableHandle
 
 from prectrain.base.errors import is_user_frame
 from prectrain.base.tensors import leaves
-from prectrain.precision.calls import Call, op_name
+from prectrain.precision.calls import Args, Call, Function, Kwargs, op_name
 from prectrain.precision.policy import HALF
 from prectrain.rules import bounds
 from prectrain.rules.mode import PrecisionMode
@@ -118,12 +118,14 @@ class _Probe(PrecisionMode):
             self._is_needed = True
             sys.setprofile(self._profiler)
 
-    def _run_last(self, call: Call) -> Any:
+    def _run_last(self, call: Call) -> object:
         result = call.run()
         self._ran.append((call, result))
         return result
 
-    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         asked = Call(op_name(func), func, args, kwargs or {})
         result = super().__torch_function__(func, types, args, kwargs)
         ran, self._ran = self._ran, []

@@ -1,6 +1,5 @@
 """The casts that a plan implies and autocast does not make. They are no repairs, so they are not reported."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +8,15 @@ from torch import Tensor
 from prectrain.base.device import pack_rnn_weights
 from prectrain.base.tensors import map_tensors, upcast_half
 from prectrain.base.torch_internals import view_base
-from prectrain.precision.calls import Call, Run, autocast, current_compute, size, with_in_place
+from prectrain.precision.calls import (
+    Call,
+    Function,
+    Run,
+    autocast,
+    current_compute,
+    size,
+    with_in_place,
+)
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import FORMATS, HALF
 from prectrain.rules.reporter import Reporter
@@ -17,6 +24,7 @@ from prectrain.rules.rule import RuleSet, Stage, always, rule, uses_half
 
 NORMS = ("layer_norm", "group_norm", "rms_norm", "batch_norm", "instance_norm")
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
 CONVOLUTIONS = tuple(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))
 WITH_WEIGHTS = (
     *("linear", "bilinear", "matmul", "mm", "bmm", "mv", "addmm", "baddbmm", "einsum", "prelu"),
@@ -59,11 +67,11 @@ class Casts(RuleSet):
         }
 
     @rule(lambda plan: with_in_place(plan.policy.fp32_ops), when=always, stage=Stage.OVERRIDES)
-    def fp32_ops(self, run_next: Run, call: Call) -> Any:
+    def fp32_ops(self, run_next: Run, call: Call) -> object:
         return run_next(call.in_fp32())
 
     @rule(_with_weights, when=lambda plan: bool(plan.weight_dtypes), stage=Stage.OVERRIDES)
-    def with_planned_weight(self, run_next: Run, call: Call) -> Any:
+    def with_planned_weight(self, run_next: Run, call: Call) -> object:
         """Run a call in the dtype that the plan gives its weight. A bias alone keeps the caller's."""
         weights = [weight for weight in parameters_in(call) if id(weight) in self.weights]
         if not weights:
@@ -79,11 +87,11 @@ class Casts(RuleSet):
             return hand_over(run_next(call), outer)
 
     @rule(*ALWAYS_FP32, when=uses_half, stage=Stage.UPCAST)
-    def always_fp32(self, run_next: Run, call: Call) -> Any:
+    def always_fp32(self, run_next: Run, call: Call) -> object:
         return run_next(call.in_fp32())
 
     @rule(*NORMS, when=uses_half, stage=Stage.UPCAST)
-    def norm(self, run_next: Run, call: Call) -> Any:
+    def norm(self, run_next: Run, call: Call) -> object:
         """Only some devices accept an input and weights of different dtypes, and MPS returns garbage."""
         source = call.get(0, "input")
         if call.name == "batch_norm" and (source.is_cpu or source.is_cuda):
@@ -94,7 +102,7 @@ class Casts(RuleSet):
         return result.to(source.dtype) if source.dtype in HALF else result
 
     @rule(*RECURRENT, when=uses_half, stage=Stage.UPCAST)
-    def recurrent(self, run_next: Run, call: Call) -> Any:
+    def recurrent(self, run_next: Run, call: Call) -> object:
         """Autocast crashes on an RNN with fp32 input on the CPU, and stock half RNNs there are slow."""
         dtype = call.compute()
         if dtype == torch.float32:
@@ -109,7 +117,7 @@ class Casts(RuleSet):
         return run_next(half)
 
     @rule("bilinear", "embedding_bag", when=uses_half, stage=Stage.UPCAST)
-    def without_autocast(self, run_next: Run, call: Call) -> Any:
+    def without_autocast(self, run_next: Run, call: Call) -> object:
         """CPU autocast passes over these stock layers, whose weights then meet an input of another dtype."""
         tensors = call.tensors()
         if len({tensor.dtype for tensor in tensors if tensor.is_floating_point()}) < 2:
@@ -117,7 +125,7 @@ class Casts(RuleSet):
         return run_next(_all_in(call, call.compute()))
 
     @rule(*_LEAN, when=lambda plan: FORMATS[plan.policy.name].stored == torch.bfloat16, stage=Stage.FP32_LIST)
-    def lean(self, run_next: Run, call: Call) -> Any:
+    def lean(self, run_next: Run, call: Call) -> object:
         """Under bf16-pure, which is chosen for its memory, keep attention and hand-written norms and GELUs in bf16."""
         source = call.get(0, "input")
         if not isinstance(source, Tensor) or source.dtype != torch.bfloat16:
@@ -129,7 +137,7 @@ class Casts(RuleSet):
         return run_next(call.computing_in(torch.float32) if lean else call)  # with autocast off, no list applies
 
     @rule(_missing_from_autocast, when=uses_half, stage=Stage.FP32_LIST)
-    def listed(self, run_next: Run, call: Call) -> Any:
+    def listed(self, run_next: Run, call: Call) -> object:
         """Run an operation of the fp32 list as CUDA's autocast does: an explicit dtype or `out` is respected."""
         if not any([isinstance(arg, Tensor) and arg.dtype in HALF for arg in call.args or call.tensors()]):  # noqa: C419
             return run_next(call)
@@ -147,10 +155,10 @@ def hand_over(value: Any, compute: torch.dtype) -> Any:
     return map_tensors(lambda t: t.float() if t.dtype in HALF and t.dtype != compute else t, value)
 
 
-def in_region(fn: Callable[..., Any], device_type: str, compute: torch.dtype) -> Callable[..., Any]:
+def in_region(fn: Function, device_type: str, compute: torch.dtype) -> Function:
     """Return `fn` computing in `compute`, whatever its caller computes in."""
 
-    def region(*args: Any, **kwargs: Any) -> Any:
+    def region(*args: object, **kwargs: object) -> object:
         outer = current_compute(device_type)
         with autocast(device_type, compute):
             result = fn(*hand_over(args, compute), **hand_over(kwargs, compute))

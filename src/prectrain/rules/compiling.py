@@ -1,7 +1,7 @@
 """torch.compile for a model that runs under the precision mode, whose rules it traces into the graph."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import FunctionType
 from typing import Any
@@ -10,16 +10,15 @@ import torch
 from torch import Tensor
 
 from prectrain.base import torch_internals
-from prectrain.precision.calls import op_name, written_arguments
+from prectrain.precision.calls import Function, op_name, written_arguments
 from prectrain.precision.policy import HALF
 from prectrain.rules.kept import FACTORIES
-from prectrain.rules.mode import PrecisionMode
+from prectrain.rules.mode import PrecisionMode, Rulebook
 from prectrain.rules.ranges import nearest
 from prectrain.rules.rule import repairs_half
-from prectrain.rules.rulebook import Rulebook
 
 
-def compiled(call: Any, options: Mapping[str, Any], repairs_assignments: bool) -> Callable[..., Any]:
+def compiled(call: Function, options: Mapping[str, Any], repairs_assignments: bool) -> Function:
     if repairs_assignments:
         options = {**options, "backend": _repairing_assignments(options.get("backend", "inductor"))}
     # The compiler gives up after a few graphs for one code object, and every model here would share one.
@@ -53,10 +52,10 @@ def tracing(rulebook: Rulebook) -> Iterator[None]:
         yield
 
 
-def _repairing_assignments(backend: Any) -> Callable[..., Any]:
+def _repairing_assignments(backend: str | Function) -> Function:
     """The tracer keeps `tensor[index] = value` from function modes, so that one is repaired in the graph."""
 
-    def compile_graph(graph: torch.fx.GraphModule, inputs: list[Tensor], **settings: Any) -> Any:
+    def compile_graph(graph: torch.fx.GraphModule, inputs: list[Tensor], **settings: object) -> Function:
         for module in graph.modules():
             if isinstance(module, torch.fx.GraphModule):
                 for node in module.graph.find_nodes(op="call_function", target=operator.setitem):
@@ -67,7 +66,7 @@ def _repairing_assignments(backend: Any) -> Callable[..., Any]:
     return compile_graph
 
 
-def _assign(tensor: Tensor, index: Any, value: Any) -> None:
+def _assign(tensor: Tensor, index: Any, value: Tensor | float) -> None:
     if isinstance(value, Tensor):
         value = value.to(tensor.device, tensor.dtype)
     elif tensor.dtype in HALF and 0 < abs(value) < float("inf"):

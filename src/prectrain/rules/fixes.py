@@ -6,7 +6,6 @@ Fixes look at dtypes and devices rather than at the function, so they hold for e
 
 import re
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,10 +14,10 @@ from torch import Tensor
 from prectrain.base.device import held_dtype
 from prectrain.base.errors import PrectrainError
 from prectrain.base.memory import is_out_of_memory
-from prectrain.precision.calls import Call, Run, with_in_place
+from prectrain.precision.calls import Call, Run, among, with_in_place
 from prectrain.precision.policy import HALF, dtype_name
 from prectrain.rules import bounds, kept, losses
-from prectrain.rules.casts import CONVOLUTIONS
+from prectrain.rules.casts import ATTENTION, CONVOLUTIONS, RECURRENT
 from prectrain.rules.reporter import Reporter
 from prectrain.rules.rule import RuleSet, Stage, rule
 
@@ -51,10 +50,9 @@ _MASKS: dict[str, tuple[_Place, ...]] = {
     "bitwise_not": ((0, "input"),),
     "where": ((0, "condition"),),
 }
-_ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
 _ABORTING = with_in_place(
     ("linear", "bilinear", "matmul", "mm", "bmm", "mv", "dot", "einsum", "tensordot", *CONVOLUTIONS)
-) | with_in_place(("addmm", "addmv", "addbmm", "baddbmm", _ATTENTION[0]))
+) | with_in_place(("addmm", "addmv", "addbmm", "baddbmm", ATTENTION[0]))
 ATTENTION_MASK_ADVICE = (
     "An integer mask has no single meaning: a bool mask selects, a float mask is added to the scores, and True "
     "means keep in scaled_dot_product_attention but ignore in nn.MultiheadAttention and nn.Transformer. For a "
@@ -69,21 +67,17 @@ def _in_role(call: Call, table: dict[str, tuple[_Place, ...]]) -> list[Tensor]:
     return call.with_arguments(tuple([call.get(*role) for role in roles]), {}).tensors()
 
 
-def _among(tensor: Tensor, tensors: list[Tensor]) -> bool:
-    return any([tensor is other for other in tensors])  # noqa: C419 (torch.compile traces lists best)
-
-
 def _operands(call: Call) -> list[Tensor]:
     """The tensors that the call computes with: not its indices or masks."""
     others = _in_role(call, _INDICES) + _in_role(call, _MASKS)
-    keeps_bool = call.name in _ATTENTION
-    return [t for t in call.tensors() if not _among(t, others) and not (keeps_bool and t.dtype == torch.bool)]
+    keeps_bool = call.name in ATTENTION
+    return [t for t in call.tensors() if not among(t, others) and not (keeps_bool and t.dtype == torch.bool)]
 
 
 def _cast(call: Call, tensors: list[Tensor], dtype: torch.dtype) -> Call:
     """Cast `tensors`, but not the destination, nor integers that the call writes to and fp32 might round."""
     fixed = [t for t in call.written() if t is call.destination or not t.is_floating_point()]
-    return call.map(lambda t: t.to(dtype) if _among(t, tensors) and not _among(t, fixed) else t)
+    return call.map(lambda t: t.to(dtype) if among(t, tensors) and not among(t, fixed) else t)
 
 
 def _as_asked(call: Call, report: Reporter) -> Call:
@@ -109,7 +103,7 @@ def _one_device(call: Call, report: Reporter) -> Call:
     if call.name == "_pack_padded_sequence":  # the lengths belong on the CPU
         return call.map(lambda tensor: tensor.cpu() if tensor is call.args[1] else tensor)
     device = devices[0] if call.destination is None else call.destination.device
-    packed = call.args[1] if call.name in ("lstm", "gru", "rnn_tanh", "rnn_relu") and len(call.args) > 1 else None
+    packed = call.args[1] if call.name in RECURRENT and len(call.args) > 1 else None
 
     def moved(tensor: Tensor) -> Tensor:
         if tensor.device == device or tensor is packed:  # a PackedSequence's batch sizes stay on the CPU
@@ -158,7 +152,7 @@ def _one_dtype(call: Call, report: Reporter) -> Call:
     if any([dtype.is_complex for dtype in dtypes]):  # noqa: C419
         return _cast(call, operands, torch.complex64)
     floats = [dtype for dtype in dtypes if dtype.is_floating_point]
-    if call.name in _ATTENTION:  # an integer here is a mask
+    if call.name in ATTENTION:  # an integer here is a mask
         operands = [tensor for tensor in operands if tensor.is_floating_point()]
     return _cast(call, operands, torch.float32 if floats else torch.int64)
 
@@ -170,7 +164,7 @@ def _fp32_kernel(call: Call, report: Reporter) -> Call:
 
 def _float_kernel(call: Call, report: Reporter) -> Call:
     """For a function with no integer kernel, such as the mean of a bool tensor."""
-    if call.name in losses.PARAMETERS or call.name in _ATTENTION:
+    if call.name in losses.PARAMETERS or call.name in ATTENTION:
         return call
     whole = [t for t in _operands(call) if not t.is_floating_point() and not t.is_complex()]
     return _cast(call, whole, torch.float32)
@@ -191,7 +185,7 @@ _FIXES: dict[Fix, str] = {
 
 class AbortingDevices(RuleSet):
     @rule(*_ABORTING, when=lambda plan: plan.device.type not in ("cpu", "cuda"), stage=Stage.DEVICE)
-    def compare_dtypes(self, run_next: Run, call: Call) -> Any:
+    def compare_dtypes(self, run_next: Run, call: Call) -> object:
         """Raise for mixed operands as the CPU and CUDA do. On MPS the call would abort the process."""
         # An fp8 operand goes by the dtype that it was cast from.
         dtypes = {tensor.dtype for tensor in _operands(call) if not type(tensor).__module__.startswith("torchao")}
@@ -203,11 +197,11 @@ class AbortingDevices(RuleSet):
         raise RuntimeError(f"{call.name} expected operands of the same dtype, but got {found}")
 
 
-def retry(call: Call, error: Exception, run: Run, report: Reporter) -> tuple[Any, tuple[Fix, ...]]:
+def retry(call: Call, error: Exception, run: Run, report: Reporter) -> tuple[object, tuple[Fix, ...]]:
     """Return the result of a repaired `call`, which raised `error`, and the fixes that it took."""
     applied: list[tuple[Fix, str]] = []
     latest = error
-    _refuse_integer_mask(call, report)
+    _raise_for_integer_mask(call, report)
     for fix in _FIXES:
         if is_out_of_memory(latest) or not _REPAIRABLE.search(str(latest)):
             break
@@ -253,9 +247,9 @@ def is_integer_mask_error(error: BaseException) -> bool:
     return isinstance(error, AssertionError) and "only bool and floating types of" in str(error)
 
 
-def _refuse_integer_mask(call: Call, report: Reporter) -> None:
-    if call.name in _ATTENTION:
-        masks = [call.kwargs.get("key_padding_mask"), call.get(3 if call.name == _ATTENTION[0] else 99, "attn_mask")]
+def _raise_for_integer_mask(call: Call, report: Reporter) -> None:
+    if call.name in ATTENTION:
+        masks = [call.kwargs.get("key_padding_mask"), call.get(3 if call.name == ATTENTION[0] else 99, "attn_mask")]
         for mask in masks:
             if isinstance(mask, Tensor) and not mask.is_floating_point() and mask.dtype != torch.bool:
-                report.refuse(call.name, f"an attention mask of dtype {dtype_name(mask.dtype)}", ATTENTION_MASK_ADVICE)
+                report.fail(call.name, f"an attention mask of dtype {dtype_name(mask.dtype)}", ATTENTION_MASK_ADVICE)

@@ -7,7 +7,7 @@ tensor, and reports it if rounding would have changed a result.
 """
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -127,7 +127,7 @@ class Kept(RuleSet):
     # The calls whose results are kept.
 
     @rule(*FACTORIES, when=repairs_half, stage=Stage.KEPT_RESULTS)
-    def factory(self, run_next: Run, call: Call) -> Any:
+    def factory(self, run_next: Run, call: Call) -> object:
         """Positions beyond 256 are not whole numbers in bf16, and a uniform draw is 0 once in 256."""
         dtype = call.kwargs.get("dtype")
         if dtype is None and (call.name.endswith("_like") or call.name.startswith("new_")):
@@ -151,7 +151,7 @@ class Kept(RuleSet):
         return result
 
     @rule("uniform_", "exponential_", when=repairs_half, stage=Stage.KEPT_RESULTS)
-    def draw_in_place(self, run_next: Run, call: Call) -> Any:
+    def draw_in_place(self, run_next: Run, call: Call) -> object:
         """The destination keeps its dtype, but rounding an fp32 draw at least leaves small values their odds."""
         destination = call.destination  # none for nn.init's namesake
         if destination is None or destination.dtype not in self.halves or isinstance(destination, torch.nn.Parameter):
@@ -166,7 +166,7 @@ class Kept(RuleSet):
         return destination.copy_(exact)
 
     @rule("to", "type", "type_as", *_NAMED_CASTS, when=repairs_half, stage=Stage.KEPT_RESULTS)
-    def small_cast(self, run_next: Run, call: Call) -> Any:
+    def small_cast(self, run_next: Run, call: Call) -> object:
         """A schedule, timestep or box is cast to match another tensor, not to be rounded."""
         source = call.args[0]
         if source.dtype not in _ROUNDED or source.requires_grad or isinstance(source, torch.nn.Parameter):
@@ -194,7 +194,7 @@ class Kept(RuleSet):
         when=repairs_half,
         stage=Stage.KEPT_RESULTS,
     )
-    def weightless_product(self, run_next: Run, call: Call) -> Any:
+    def weightless_product(self, run_next: Run, call: Call) -> object:
         """Autocast is for products with weights and for attention, not for rotary angles or a fixed blur."""
         for arg in call.args[:2]:  # nearly every product is settled here, at little cost
             if isinstance(arg, Tensor) and (
@@ -212,7 +212,7 @@ class Kept(RuleSet):
     # The calls that take a kept tensor.
 
     @rule(when=repairs_half, stage=Stage.KEPT_OPERANDS)
-    def with_kept_operand(self, run_next: Run, call: Call) -> Any:
+    def with_kept_operand(self, run_next: Run, call: Call) -> object:
         tensors = call.tensors()
         dtypes = [dtype for dtype in map(asked_dtype, tensors) if dtype is not None]
         result = self._run_kept(run_next, call, tensors, dtypes[0]) if dtypes else run_next(call)
@@ -220,7 +220,7 @@ class Kept(RuleSet):
             self._compare(call, tensors, result)
         return result
 
-    def _run_kept(self, run_next: Run, call: Call, tensors: list[Tensor], dtype: torch.dtype) -> Any:
+    def _run_kept(self, run_next: Run, call: Call, tensors: list[Tensor], dtype: torch.dtype) -> object:
         destination, halves = call.destination, [tensor for tensor in tensors if tensor.dtype in HALF]
         if destination is not None:
             if asked_dtype(destination) is not None:
@@ -243,7 +243,7 @@ class Kept(RuleSet):
             return _downcast(result, dtype, call.name)
         return self._keep_all(result, dtype)
 
-    def _keep_all(self, result: Any, dtype: torch.dtype) -> Any:
+    def _keep_all(self, result: object, dtype: torch.dtype) -> object:
         if torch.compiler.is_dynamo_compiling() and isinstance(result, tuple | list):
             if type(result) is not tuple and type(result) is not list:
                 return result

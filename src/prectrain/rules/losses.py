@@ -1,14 +1,13 @@
 """What each stock loss needs of its arguments: fp32 predictions, and targets of the right dtype and shape."""
 
 import inspect
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from prectrain.base.tensors import upcast_half
-from prectrain.precision.calls import Call, Run
+from prectrain.precision.calls import Call, Kwargs, Run
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import dtype_name
 from prectrain.rules.reporter import Reporter
@@ -43,7 +42,7 @@ class Losses(RuleSet):
         self.repairs = repairs(plan)
 
     @rule(*PARAMETERS, when=always, stage=Stage.LOSS)
-    def loss_in_fp32(self, run_next: Run, call: Call) -> Any:
+    def loss_in_fp32(self, run_next: Run, call: Call) -> object:
         if call.func is not getattr(F, call.name):  # a namesake, such as torch.ctc_loss, with other arguments
             return run_next(call.in_fp32())
         if _needs_nothing(call):
@@ -56,7 +55,7 @@ class Losses(RuleSet):
         return run_next(call.with_arguments((), named).computing_in(torch.float32))
 
 
-def by_name(call: Call) -> dict[str, Any]:
+def by_name(call: Call) -> Kwargs:
     return {**dict(zip(PARAMETERS[call.name], call.args, strict=False)), **call.kwargs}
 
 
@@ -72,7 +71,7 @@ def _needs_nothing(call: Call) -> bool:
     return target.dtype == torch.float32 and target.shape == scores.shape
 
 
-def _repair(op: str, named: dict[str, Any], report: Reporter) -> None:
+def _repair(op: str, named: Kwargs, report: Reporter) -> None:
     first = PARAMETERS[op][0]
     # Double-precision scores are the user's choice. Integer ones have no gradient, which backward explains.
     if not named[first].is_floating_point() and not named[first].is_complex():
@@ -111,7 +110,7 @@ def _as_long(op: str, key: str, tensor: Tensor, report: Reporter, advice: str) -
     return tensor.long()
 
 
-def score_shape(op: str, named: dict[str, Any]) -> tuple[int, ...]:
+def score_shape(op: str, named: Kwargs) -> tuple[int, ...]:
     if op == "linear_cross_entropy":
         return (*named["input"].shape[:-1], *named["linear_weight"].shape[:-1])
     return tuple(named["input"].shape)
@@ -123,7 +122,7 @@ def _class_target(op: str, target: Tensor, scores: tuple[int, ...], dtype: torch
     takes_soft = op.endswith("cross_entropy")
     if tuple(target.shape) == scores:
         if scores[axis] == 1:
-            report.refuse(op, "scores for only one class", "For one logit and 0/1 labels, use BCEWithLogitsLoss.")
+            report.fail(op, "scores for only one class", "For one logit and 0/1 labels, use BCEWithLogitsLoss.")
         if takes_soft and target.is_floating_point():
             return _as_float(op, "target", target, dtype, report)
         advice = f"Pass class indices of shape {labels}, or use cross_entropy with float probabilities."
@@ -141,7 +140,7 @@ def _class_target(op: str, target: Tensor, scores: tuple[int, ...], dtype: torch
     return _as_long(op, "target", target, report, f"Class indices must be whole numbers{soft}.")
 
 
-def _element_target(op: str, named: dict[str, Any], scores: Tensor, report: Reporter) -> None:
+def _element_target(op: str, named: Kwargs, scores: Tensor, report: Reporter) -> None:
     target = named["target"]
     if op in _BINARY and not target.is_floating_point() and target.dtype != torch.bool:
         advice = "Binary labels are out of range otherwise: divide a 0/255 mask by 255, or use cross_entropy."

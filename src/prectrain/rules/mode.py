@@ -1,7 +1,8 @@
 """The function mode that sees each torch call of a step, and applies the plan and the repairs to it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from functools import partial
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, overrides
@@ -10,15 +11,43 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from prectrain.base import torch_internals
 from prectrain.base.torch_internals import function_mode_at, function_mode_count, pop_function_mode, push_function_mode
-from prectrain.precision.calls import Call, Run, autocast, op_name
+from prectrain.precision.calls import Args, Call, Function, Kwargs, Run, autocast, op_name
+from prectrain.precision.plan import Plan
 from prectrain.rules import fixes
-from prectrain.rules.kept import any_marked, asked_dtype
-from prectrain.rules.rule import repairs, repairs_half
-from prectrain.rules.rulebook import Rulebook
+from prectrain.rules.bounds import Bounds
+from prectrain.rules.casts import Casts
+from prectrain.rules.fixes import AbortingDevices
+from prectrain.rules.kept import Kept, any_marked, asked_dtype
+from prectrain.rules.losses import Losses
+from prectrain.rules.ranges import Ranges
+from prectrain.rules.reporter import Reporter
+from prectrain.rules.rule import Stage, repairs, repairs_half
+from prectrain.rules.teachers import Teachers
 
 Signature = tuple[tuple[torch.dtype, str, torch.dtype | None], ...]
 
 _DIFFERENTIATING = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+
+
+class Rulebook:
+    """The rules that a plan needs, in their order."""
+
+    def __init__(self, plan: Plan, report: Reporter) -> None:
+        self.plan, self.report = plan, report
+        self.kept = Kept(plan, report)
+        self.teachers = Teachers(plan, report)
+        self.bounds = Bounds(plan, report)
+        stateless = [kind(plan, report) for kind in (Casts, Losses, Ranges, AbortingDevices)]
+        sets = (self.kept, self.teachers, self.bounds, *stateless)
+        self.rules = sorted((rule for each in sets for rule in each.rules()), key=lambda rule: rule.stage)
+
+    def chain(self, name: str, marked: bool, last: Run = Call.run) -> Run:
+        """Return what runs an operation through its rules. `marked` says that it takes a tensor kept in fp32."""
+        run = last
+        for rule in reversed(self.rules):
+            if name in rule.names or (marked and rule.stage == Stage.KEPT_OPERANDS):
+                run = partial(rule.run, run)
+        return run
 
 
 class _Route(NamedTuple):
@@ -45,7 +74,9 @@ class PrecisionMode(overrides.TorchFunctionMode):
     def resume(self) -> None:
         push_function_mode(self)
 
-    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         if is_dynamo_compiling() or (self.learned and is_compiling()):  # the second is for an export
             return self._traced(Call(op_name(func), func, args, kwargs or {}))
         name, run, run_marked = self._routes.get(func) or self._add_route(func)
@@ -75,7 +106,7 @@ class PrecisionMode(overrides.TorchFunctionMode):
         self._routes[func] = _Route(name, None if run is self._last else run, run_marked)
         return self._routes[func]
 
-    def _traced(self, call: Call) -> Any:
+    def _traced(self, call: Call) -> object:
         if call.name == "tag_activation_checkpoint":
             return self._traced_checkpoint(call)
         if call.name in self.learned:
@@ -84,10 +115,10 @@ class PrecisionMode(overrides.TorchFunctionMode):
         marked = self._keeps and any_marked((call.args, tuple(call.kwargs.values())))
         return self.rulebook.chain(call.name, marked)(call)
 
-    def _traced_checkpoint(self, call: Call) -> Any:
+    def _traced_checkpoint(self, call: Call) -> object:
         """To the tracer a checkpointed block is one call, and the mode is off while it handles a call."""
 
-        def block(*args: Any, **kwargs: Any) -> Any:
+        def block(*args: object, **kwargs: object) -> object:
             torch_internals.call_allowing_side_effects(self.__enter__)
             result = call.args[0](*args, **kwargs)
             torch_internals.call_allowing_side_effects(self.__exit__, None, None, None)
@@ -95,7 +126,7 @@ class PrecisionMode(overrides.TorchFunctionMode):
 
         return call.func(block, *call.args[1:], **call.kwargs)
 
-    def _differentiate(self, call: Call) -> Any:
+    def _differentiate(self, call: Call) -> object:
         """Run a backward pass that the user starts, as for a gradient penalty, the way that ours runs.
 
         The mode stays on. Autocast is off, or it would downcast the gradients of the layers that are in fp32.

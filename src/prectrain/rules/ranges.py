@@ -1,13 +1,12 @@
 """Repairs for values that half precision cannot hold. Most of these would not raise, but turn into NaN later."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from prectrain.base.torch_internals import is_functorch_tensor
-from prectrain.precision.calls import Call, Run, with_in_place
+from prectrain.precision.calls import Call, Run, among, with_in_place
 from prectrain.precision.policy import HALF, dtype_name
+from prectrain.rules.casts import ATTENTION
 from prectrain.rules.reporter import Reporter, probing
 from prectrain.rules.rule import RuleSet, Stage, repairs_fp16, repairs_half, rule
 
@@ -17,7 +16,6 @@ _EXTREMES = ("maximum", "minimum", "max", "min")
 _SHIFTS = ("add", "sub", "rsub", "normalize", "cosine_similarity", "pairwise_distance")
 _LITERALS = ("tensor", "as_tensor", "new_tensor", "scalar_tensor", "indexed assignment")
 _WITH_CONSTANTS = (*_FILLS, *_CLAMPS, *_SHIFTS, *_LITERALS, *_EXTREMES, "mul")
-_ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
 
 FP16_MAX = 65504.0
 _FP16_TINY = 2.0**-24
@@ -27,8 +25,8 @@ _ROUNDS_TO_ONE = {torch.float16: 1 - 2.0**-12, torch.bfloat16: 1 - 2.0**-9}
 
 
 class Ranges(RuleSet):
-    @rule("add_", "baddbmm", *_ATTENTION, when=repairs_fp16, stage=Stage.RANGE, by_value=True)
-    def mask_in_range(self, run_next: Run, call: Call) -> Any:
+    @rule("add_", "baddbmm", *ATTENTION, when=repairs_fp16, stage=Stage.RANGE, by_value=True)
+    def mask_in_range(self, run_next: Run, call: Call) -> object:
         """An fp32 mask of -1e9 becomes -inf in fp16, and a row that is all masked then gives NaN."""
         if call.name == "add_":
             is_fp16, masks = call.args[0].dtype == torch.float16, [call.get(1, "other")]
@@ -38,7 +36,7 @@ class Ranges(RuleSet):
             masks = [call.get(position, "attn_mask"), call.kwargs.get("key_padding_mask")]
 
         def in_range(tensor: Tensor) -> Tensor:
-            if tensor.dtype != torch.float32 or not any([tensor is mask for mask in masks]):  # noqa: C419
+            if tensor.dtype != torch.float32 or not among(tensor, masks):
                 return tensor
             beyond = (tensor < -FP16_MAX) & tensor.isfinite()
             if self.report.may_read and beyond.any():
@@ -50,7 +48,7 @@ class Ranges(RuleSet):
         return run_next(call.map(in_range) if is_fp16 else call)
 
     @rule("normalize", "cosine_similarity", when=repairs_fp16, stage=Stage.RANGE, by_value=True)
-    def zero_vectors(self, run_next: Run, call: Call) -> Any:
+    def zero_vectors(self, run_next: Run, call: Call) -> object:
         """A zero vector, such as padding, has no direction, and 1 / eps as its gradient, which is infinite in fp16.
 
         Scaling such vectors by eps changes no value, and gives them the gradient of a vector of length 1.
@@ -63,7 +61,7 @@ class Ranges(RuleSet):
             return run_next(call)
 
         def scaled(tensor: Tensor) -> Tensor:
-            if not any([tensor is vector for vector in vectors]):  # noqa: C419
+            if not among(tensor, vectors):
                 return tensor
             nonzero = tensor.any(dim, keepdim=True)
             if self.report.may_read:
@@ -76,14 +74,14 @@ class Ranges(RuleSet):
         return run_next(call.map(scaled))
 
     @rule(*with_in_place(_WITH_CONSTANTS), when=repairs_half, stage=Stage.RANGE, by_value=True)
-    def constants(self, run_next: Run, call: Call) -> Any:
+    def constants(self, run_next: Run, call: Call) -> object:
         for arg in (*call.args, *call.kwargs.values()):  # most calls are on tensors alone, and should cost little
             if not isinstance(arg, Tensor) or not arg.ndim:
                 return run_next(_with_constants_in_range(call, self.report))
         return run_next(_with_constants_in_range(call, self.report) if call.name == "cosine_similarity" else call)
 
     @rule("view_as_complex", "complex", "polar", when=repairs_half, stage=Stage.RANGE)
-    def complex_in_fp32(self, run_next: Run, call: Call) -> Any:
+    def complex_in_fp32(self, run_next: Run, call: Call) -> object:
         """Upcast the inputs, since complex32 has almost no kernels."""
         if call.tensors()[0].dtype not in HALF:
             return run_next(call)
@@ -135,10 +133,11 @@ def _constants(call: Call, name: str) -> list[float]:
     return [v for v in given if isinstance(v, float) or (isinstance(v, int) and (v < 0 or name in _FILLS))]
 
 
-def _is_constant(value: Any) -> bool:
+def _is_constant(value: object) -> bool:
     """Such as torch.tensor(1e-8), which takes the dtype of the other operand as a Python number does."""
-    plain = type(value) is Tensor and not value.dim() and value.is_cpu and not value.requires_grad
-    return plain and value.dtype == torch.float32 and not is_functorch_tensor(value)
+    if type(value) is not Tensor or value.dim() or not value.is_cpu or value.requires_grad:
+        return False
+    return value.dtype == torch.float32 and not is_functorch_tensor(value)
 
 
 def _fits(value: float, dtype: torch.dtype, name: str) -> bool:

@@ -45,7 +45,7 @@ class Reporter:
         self.repairs: list[Repair] = []
         self.careful = True  # whether values are checked even where that makes the host wait
         self.failure: BaseException | None = None  # set while a call is explained after its error has left it
-        self._said: set[tuple[object, ...]] = set()
+        self._reported: set[tuple[object, ...]] = set()
 
     @property
     def may_read(self) -> bool:
@@ -63,10 +63,10 @@ class Reporter:
         if self.quiet and not self.strict:
             return None
         key = (op, what, _line_within_step())
-        return None if key in self._said else Draft(key, Repair(op, self.where(), what, fix))
+        return None if key in self._reported else Draft(key, Repair(op, self.where(), what, fix))
 
     def publish(self, draft: Draft) -> None:
-        if draft.key in self._said:
+        if draft.key in self._reported:
             return
         repair = draft.repair
         if self.strict:
@@ -74,11 +74,11 @@ class Reporter:
                 f"{repair.op} at {repair.where} needs a repair, which repair=strict forbids: {repair.what}. "
                 f"Either {repair.fix}, or set repair=auto."
             )
-        self._said.add(draft.key)
+        self._reported.add(draft.key)
         self.repairs.append(repair)
         warn(f"repaired {repair}")
 
-    def refuse(self, op: str, found: str, fix: str) -> NoReturn:
+    def fail(self, op: str, found: str, fix: str) -> NoReturn:
         raise PrectrainError(f"{op} at {self.where()} got {found}.\n{fix}")
 
     def require(self, holds: Tensor, values: Tensor, op: str, found: str, fix: str) -> None:
@@ -87,7 +87,7 @@ class Reporter:
             torch_internals.assert_async(holds.all(), f"{op} got {found}. {fix}")  # an `if` would split the graph
         elif not holds.all():
             examples = values.detach().cpu()[~holds.cpu()].flatten()[:3].tolist()
-            self.refuse(op, f"{found} ({', '.join(f'{value:.6g}' for value in examples)}, ...)", fix)
+            self.fail(op, f"{found} ({', '.join(f'{value:.6g}' for value in examples)}, ...)", fix)
 
     def require_whole(self, tensor: Tensor, op: str, noun: str, fix: str) -> None:
         if tensor.is_floating_point():

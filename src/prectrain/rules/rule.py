@@ -6,7 +6,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum, auto
 from types import MethodType
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -37,7 +37,7 @@ class Rule(NamedTuple):
     names: frozenset[str]
     stage: Stage
     by_value: bool
-    run: Callable[[Run, Call], Any]
+    run: Callable[[Run, Call], object]
 
 
 def always(plan: Plan) -> bool:

@@ -6,6 +6,7 @@ parameters that could be a teacher's take a class that shows their calls to the 
 when it is repeated, since loading weights is a write too.
 """
 
+import inspect
 import sys
 import weakref
 from collections.abc import Callable, Mapping
@@ -13,7 +14,7 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from types import FrameType, MethodType, SimpleNamespace
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +25,7 @@ from prectrain.base.errors import is_user_frame
 from prectrain.base.modules import extent, named_parameters, storage_of
 from prectrain.base.torch_internals import no_subclass_torch_function
 from prectrain.precision import originals
-from prectrain.precision.calls import Call, Run, op_name
+from prectrain.precision.calls import Args, Call, Function, Kwargs, Run, op_name
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import HALF, dtype_name
 from prectrain.rules.reporter import Draft, Reporter
@@ -39,8 +40,9 @@ _UPDATES = frozenset(
     )
 )
 _IN_PLACE = [name for name in dir(Tensor) if name.endswith("_") and not name.startswith("_")]
+_SET_DATA = inspect.getattr_static(Tensor, "data").__set__
 _UPCASTS = ("float", "to", "type", "type_as")
-_REPEAT_WITHIN = 64  # passes
+_FIRST_PASSES, _REPEAT_WITHIN = 3, 64  # passes
 
 _watchers: "weakref.WeakSet[Teachers]" = weakref.WeakSet()
 
@@ -81,7 +83,7 @@ class Teachers(RuleSet):
     # Seeing a write.
 
     @rule(*_UPDATES, *_IN_PLACE, *_UPCASTS, when=_stores_half, stage=Stage.WRITES)
-    def see(self, run_next: Run, call: Call) -> Any:
+    def see(self, run_next: Run, call: Call) -> object:
         if call.name in _UPCASTS:
             source, result = call.args[0], run_next(call)
             if source.dtype in HALF and isinstance(result, Tensor) and result.dtype == torch.float32:
@@ -94,7 +96,7 @@ class Teachers(RuleSet):
         if torch.compiler.is_compiling():
             return run_next(call)
         if call.name == "__set__":
-            return self._assign(run_next, call) if call.func.__self__.__name__ == "data" else run_next(call)
+            return self._assign(run_next, call) if call.func == _SET_DATA else run_next(call)
         written = call.write_to or call.written()
         for tensor in written if call.name in _UPDATES else []:
             self._note_write(call, tensor)
@@ -103,13 +105,14 @@ class Teachers(RuleSet):
             self._write_back(call, tensor)
         return result
 
-    def _assign(self, run_next: Run, call: Call) -> None:
+    def _assign(self, run_next: Run, call: Call) -> object:
         """`weight.data = value` gives the weight another storage."""
         name = self._name_of(tensor := call.args[0])
         self._note_write(call, tensor)
-        run_next(call)
+        result = run_next(call)
         if name is not None and tensor is self.params[name] and self._name_of(tensor) != name:
             self._by_storage.setdefault(tensor.untyped_storage(), []).append((name, extent(tensor)))
+        return result
 
     def _note_write(self, call: Call, tensor: Tensor) -> None:
         if tensor.dtype not in HALF or tensor.grad_fn is not None or (name := self._name_of(tensor)) is None:
@@ -175,7 +178,7 @@ class Teachers(RuleSet):
     @property
     def needs_eager(self) -> bool:
         """Whether the next training pass has to run in Python, where its writes can be seen."""
-        return self.writes_back or bool(self._due) or (self._passes < 3 and bool(self._followers))
+        return self.writes_back or bool(self._due) or (self._passes < _FIRST_PASSES and bool(self._followers))
 
     def start_pass(self, training: bool) -> None:
         if self.run is not None:
@@ -191,8 +194,17 @@ class Teachers(RuleSet):
         self._passes += training
 
     def end_pass(self) -> None:
+        if self.run is None and 0 < self._passes <= _FIRST_PASSES and repairs(self.plan):
+            self._upcast_buffers()
         if self.run is None or self._resume_watching:
             (self.run or self).watch()
+
+    def _upcast_buffers(self) -> None:
+        """A running average that starts as an activation has that one's dtype, and would lose its updates too."""
+        for module in (each for root in self.plan.roots.values() for each in root.modules()):
+            for key, buffer in list(module.named_buffers(recurse=False)):
+                if buffer.dtype in HALF:
+                    setattr(module, key, buffer.float())
 
     def end_backward(self) -> None:
         self._had_backward = True
@@ -285,7 +297,7 @@ class _Watched:
     __slots__ = ()
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:
         with no_subclass_torch_function():
             call = Call(op_name(func), func, args, kwargs or {})
             if torch.compiler.is_compiling() or not _is_called_by_user():
@@ -301,13 +313,13 @@ class _Watched:
                     result.__class__ = _watched(type(result))
             return result
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return _as_plain(self, lambda tensor: tensor.__reduce_ex__(protocol))
 
     def __repr__(self) -> str:
         return _as_plain(self, repr)
 
-    def __deepcopy__(self, memo: dict[int, object]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
         return _as_plain(self, partial(deepcopy, memo=memo))
 
 
