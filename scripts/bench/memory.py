@@ -7,7 +7,6 @@ memory.py POLICY UPDATE DEVICE WIDTH STEPS             one MLP's peak bytes, and
 import argparse
 import json
 import logging
-import os
 import resource
 import statistics
 import subprocess
@@ -27,8 +26,6 @@ ADAM = partial(torch.optim.Adam, lr=1e-3)
 MODELS = ("qwen3", "gemma2", "vit")
 STEPS = 4  # the first and the fourth are audited
 BUDGETS = (0.7, 0.4)  # as shares of the peak of bf16-amp with "off"
-# glibc keeps freed blocks below this size, and by default raises it to 32 MB, which makes a resident size noisy.
-RETURNING_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
 
 def peak(device):
@@ -89,7 +86,7 @@ def one_run(name, precision, memory, device, steps=STEPS):
 
 def measured(*arguments):
     command = [sys.executable, __file__, "run", *arguments]
-    done = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=os.environ | RETURNING_MEMORY)
+    done = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True)
     return json.loads(done.stdout.splitlines()[-1])
 
 

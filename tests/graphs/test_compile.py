@@ -8,7 +8,7 @@ from torch._dynamo.backends.debugging import aot_eager
 from toys import COMPUTE, POLICIES, Net, assert_same, classes, mlp, precise_state, trainer_for
 
 from prectrain import PrecisionPolicy, PrectrainError, Trainer
-from prectrain.passes import compiler
+from prectrain.passes import compiler, verification
 
 
 class Awkward(nn.Module):
@@ -174,6 +174,16 @@ def test_compiled_code_that_is_wrong_here_never_touches_the_run(backend, policy,
     monkeypatch.setattr(compiler, "compiled", lambda call, _, assigns: compiled(call, {"backend": backend}, assigns))
     assert_same(fit(compile="auto"), fit())
     assert caplog.text.count("goes on without torch.compile") == 1
+
+
+def test_auto_never_runs_compiled_code_that_it_could_not_compare(monkeypatch, caplog):
+    def no_room(*_):
+        raise verification.Undecided("there is too little memory for that")
+
+    monkeypatch.setattr(verification, "disagreement", no_room)
+    monkeypatch.setattr(compiler, "compiled", lambda *_: lambda *_: pytest.fail("it ran"))
+    trainer_for(mlp(), compile="auto").fit(classes((2,) * 12))
+    assert "goes on without torch.compile, since the compiled step could not be compared" in caplog.text
 
 
 @pytest.mark.parametrize("seed", range(3))

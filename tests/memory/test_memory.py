@@ -456,9 +456,10 @@ def test_a_step_stays_within_what_the_host_has_and_leaves_no_limit_behind(monkey
 
 @linux
 def test_the_allocator_is_left_alone_until_the_host_runs_short(monkeypatch):
-    thresholds, room = [], 2**30
+    thresholds = []
     monkeypatch.setattr(limits, "_map_from", thresholds.append)
-    monkeypatch.setattr(limits, "available_memory", lambda: room)
+    monkeypatch.setattr(limits, "available_memory", lambda: 2**30)
+    monkeypatch.setattr(limits, "_ulimit_rooms", list)
     for memory in ("auto", "min"):
         trained(with_room_for(stack(depth=1), 8) if memory == "auto" else stack(depth=1), classes(), memory)
     assert not thresholds
@@ -469,21 +470,26 @@ def test_the_allocator_is_left_alone_until_the_host_runs_short(monkeypatch):
 
     trained(Net(forward, body=nn.Linear(6, 3)), classes(), "auto")
     assert set(thresholds[::2]) == {2**20} and set(thresholds[1::2]) == {2**25}
+    thresholds.clear()
+    monkeypatch.setattr(limits, "_ulimit_rooms", lambda: [2**20])  # of which each update takes a good part
+    trained(nn.Linear(6, 10_000), classes(), "auto", optimizer=torch.optim.Adam)
+    assert thresholds == [2**20, 2**25] * len(classes())
 
 
 @linux
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators keep no such heap")
 @pytest.mark.apart(MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**30))  # so that the heap keeps all
-def test_freed_tensors_leave_the_resident_size_while_a_step_saves_memory():
+def test_freed_tensors_leave_the_resident_size_while_a_step_saves_memory(monkeypatch):
+    monkeypatch.setattr(limits, "_ulimit_rooms", list)
     trained(stack(depth=1), classes((2,)), "min")  # which imports all that a step needs
     threads, before = threading.active_count(), limits._sizes().resident
-    blocks = [torch.ones(2**22, dtype=torch.uint8) for _ in range(50)]
+    blocks = [torch.ones(2**22, dtype=torch.uint8) for _ in range(100)]
     del blocks
-    assert limits._sizes().resident > before + 150e6
+    assert limits._sizes().resident > before + 300e6
 
     def loss(output, target):
         for _ in range(60_000):
-            if limits._sizes().resident < before + 100e6:
+            if limits._sizes().resident < before + 200e6:
                 return F.cross_entropy(output, target)
             time.sleep(0.001)
         pytest.fail("the heap was not trimmed")

@@ -2,10 +2,9 @@
 
 import os
 import statistics
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
@@ -15,19 +14,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prectrain.analysis.scratch import first_batches, scratch_run
+from prectrain.analysis.scratch import OWN, Stopwatch, first_batches, scratch_run
 from prectrain.analysis.tables import aligned
 from prectrain.base.device import has_native_kernels
 from prectrain.base.errors import PrectrainError, whole_number
 from prectrain.base.memory import format_bytes
 from prectrain.base.modules import patched
-from prectrain.base.torch_internals import is_profiling, no_torch_function, tree_leaves
+from prectrain.base.torch_internals import OpOverload, no_torch_function, tree_leaves
 from prectrain.memory.measure import Meter, held_bytes
 from prectrain.precision.plan import Plan
-from prectrain.run.callback import Callback
 from prectrain.trainer import Trainer, engine_of
 
-OWN = "prectrain"  # the phase of all that lies between the others
 _PHASES = ("data", "forward", "backward", "update", OWN)
 _METHODS = {"to_device": "data", "train_step": "forward", "backward": "backward", "step": "update"}
 _WARM_UP, _WARM_UP_COMPILED, _TRACED = 2, 5, 2  # steps
@@ -72,28 +69,28 @@ class Profile:
         return "\n".join([*lines, advice, f"Open {self.trace} in Perfetto or chrome://tracing."])
 
 
-def profile(trainer: Trainer, batches: Iterable[Any], folder: str | os.PathLike[str], steps: int = 5) -> Profile:
+def profile(trainer: Trainer, batches: Iterable[object], folder: str | os.PathLike[str], steps: int = 5) -> Profile:
     """Time `steps` training steps on copies of the weights, and write trace.json in `folder`."""
     steps = whole_number("profile.steps", steps)
     if not trainer.optimizers:
         raise PrectrainError("profile measures a training step, so it needs an optimizer.")
     if not isinstance(batches, Iterator):
         first_batches(trainer, batches, 1)  # which refuses what is no data
-    phases, trace = _Phases(trainer.device), Path(folder) / "trace.json"
-    data = _endless(batches, phases)
-    with scratch_run(trainer, cuda_graph=False), phases.around(trainer):  # a graph's replay has no phases
+    trace = Path(folder) / "trace.json"
+    with scratch_run(trainer, cuda_graph=False) as watch, _timing(trainer, watch):  # a graph's replay has no phases
+        data = _endless(batches, watch)
 
-        def train(count: int) -> list[Counter[str]]:
-            phases.steps = []
+        def train(count: int) -> list[dict[str, float]]:
+            watch.steps = []
             trainer.fit(data, max_steps=trainer.global_step + count)
-            return phases.steps
+            return watch.steps
 
         engine = engine_of(trainer)
         train(_WARM_UP_COMPILED if engine.settings.compile else _WARM_UP)
         timed = train(steps + 1)[1:]  # the first has the start of `fit` in it
         with torch.profiler.profile(record_shapes=True, profile_memory=True) as profiler:
             train(_TRACED)
-        with _PhaseMeter(trainer.device, phases) as meter:
+        with _PhaseMeter(trainer.device, watch) as meter:
             train(1)
         plan, held = engine.plan, held_bytes(engine.plan, engine.weights)
     trace.parent.mkdir(parents=True, exist_ok=True)
@@ -112,65 +109,31 @@ def profile(trainer: Trainer, batches: Iterable[Any], folder: str | os.PathLike[
     )
 
 
-class _Phases(Callback):
-    """Gives each moment of a step to the innermost phase that it lies in."""
+def _timing(trainer: Trainer, watch: Stopwatch) -> AbstractContextManager[None]:
+    def timed(method: Callable[..., object], name: str) -> MethodType:
+        @wraps(method)
+        def call(_: Trainer, /, *args: object, **kwargs: object) -> object:
+            with watch.phase(name):
+                return method(*args, **kwargs)
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.open = device, [OWN]
-        self.steps: list[Counter[str]] = []
-        self._seconds: Any = Counter()
-        self._since = time.perf_counter()
+        return MethodType(call, trainer)
 
-    def on_step_end(self, trainer: Trainer, logs: Mapping[str, float]) -> None:
-        self._lap()
-        self.steps.append(self._seconds)
-        self._seconds = Counter()
-
-    def _lap(self) -> None:
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize(self.device)
-        before, self._since = self._since, time.perf_counter()
-        self._seconds[self.open[-1]] += self._since - before
-
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        self._lap()
-        self.open.append(name)
-        try:
-            with torch.profiler.record_function(name) if is_profiling() else nullcontext():
-                yield
-        finally:
-            self._lap()
-            self.open.pop()
-
-    @contextmanager
-    def around(self, trainer: Trainer) -> Iterator[None]:
-        def timed(method: Callable[..., Any], name: str) -> MethodType:
-            @wraps(method)
-            def call(_: Trainer, /, *args: Any, **kwargs: Any) -> Any:
-                with self.phase(name):
-                    return method(*args, **kwargs)
-
-            return MethodType(call, trainer)
-
-        methods = [(trainer, key, timed(getattr(trainer, key), name)) for key, name in _METHODS.items()]
-        with patched([*methods, (trainer, "callbacks", [self])]):
-            yield
+    return patched([(trainer, key, timed(getattr(trainer, key), name)) for key, name in _METHODS.items()])
 
 
 class _PhaseMeter(Meter):
     """Notes each phase's peak, and the operators of the passes that compute in fp32."""
 
-    def __init__(self, device: torch.device, phases: _Phases) -> None:
+    def __init__(self, device: torch.device, watch: Stopwatch) -> None:
         super().__init__(device)
-        self.phases = phases
+        self.watch = watch
         self.peaks: dict[str, int] = defaultdict(int)
         self.calls: Counter[str] = Counter()
         self.elements: Counter[str] = Counter()
 
-    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+    def __torch_dispatch__(self, func: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> object:
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        phase, name = self.phases.open[-1], func.__name__.partition(".")[0]
+        phase, name = self.watch.open[-1], func.__name__.partition(".")[0]
         self.peaks[phase] = max(self.peaks[phase], self.live)
         if phase in ("forward", "backward") and name not in _COPIES and not getattr(func, "is_view", False):
             with no_torch_function():
@@ -181,11 +144,12 @@ class _PhaseMeter(Meter):
         return result
 
 
-def _endless(batches: Iterable[Any], phases: _Phases) -> Iterator[Any]:
+def _endless(batches: Iterable[object], watch: Stopwatch) -> Iterator[object]:
     """Go round the data, so that a short epoch's start counts as it does in a run."""
-    iterator, end = iter(()), object()
+    iterator: Iterator[object] = iter(())
+    end = object()
     while True:
-        with phases.phase("data"):
+        with watch.phase("data"):
             if (batch := next(iterator, end)) is end and (batch := next(iterator := iter(batches), end)) is end:
                 raise PrectrainError("The data ended before the profile did. Pass a list or a DataLoader.")
         yield batch

@@ -3,16 +3,14 @@
 import math
 import os
 import statistics
-import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import cycle, islice, pairwise
+from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from prectrain.analysis.scratch import first_batches, scratch_run, steps_on
+from prectrain.analysis.scratch import OWN, Stopwatch, first_batches, scratch_run, steps_on
 from prectrain.analysis.tables import aligned
 from prectrain.audit.findings import percent
 from prectrain.audit.readings import Reading, read
@@ -26,7 +24,6 @@ from prectrain.memory.measure import Meter, held_bytes
 from prectrain.passes.outcome import Step
 from prectrain.precision import fp8
 from prectrain.precision.policy import FORMATS, PrecisionPolicy
-from prectrain.run.callback import Callback
 from prectrain.trainer import Trainer, engine_of
 
 _GOALS = {"speed": "fastest", "memory": "smallest"}
@@ -53,7 +50,7 @@ class Measurement:
     memory: int | None = None
     error: float | None = None
     problem: str | None = None
-    options: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, bool] = field(default_factory=dict)
     savings: str = ""
 
 
@@ -67,7 +64,7 @@ class Tuning:
     budget: float
     _setting: str
     _measure: str
-    options: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, bool] = field(default_factory=dict)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the policy as YAML, for `precision=PATH` or `PrecisionPolicy(**yaml.safe_load(text))`."""
@@ -86,8 +83,8 @@ class Tuning:
         if name == "fp32":
             better = "faster" if self.goal == "speed" else "smaller"
             return f"fp32 wins: no other policy {within} is {better} here."
-        exact: Any = self.measurements["fp32"]
-        if exact.problem:
+        exact = self.measurements["fp32"]
+        if not (exact.step_time and exact.memory and best.step_time and best.memory):
             return f"{name} is the {_GOALS[self.goal]} policy {within}. fp32 cannot run."
         seconds, size = best.step_time / exact.step_time, best.memory / exact.memory
         gains = f"{seconds:.2f}x the time and {size:.2f}x the memory"
@@ -109,7 +106,7 @@ class Tuning:
 
 def tune(
     trainer: Trainer,
-    batches: Iterable[Any],
+    batches: Iterable[object],
     *,
     goal: str = "speed",
     budget: float = 0.1,
@@ -147,15 +144,15 @@ def tune(
 def _candidates(own: PrecisionPolicy, device: torch.device) -> dict[str, PrecisionPolicy]:
     """The policies, with the trainer's options and its layers in fp32. A mix of its own runs too."""
     names = [name for name, form in FORMATS.items() if not form.fp8 or fp8.is_native(device)]
-    wide = {pattern: name for pattern, name in own.layers.items() if name == "fp32"}
-    policies = {name: replace(own, name=name, layers={} if name == "fp32" else wide) for name in names}
-    return policies if wide == dict(own.layers) else policies | {f"{own.name} with its layers": own}
+    kept = {pattern: name for pattern, name in own.layers.items() if name == "fp32"}
+    policies = {name: replace(own, name=name, layers={} if name == "fp32" else kept) for name in names}
+    return policies if kept == dict(own.layers) else policies | {f"{own.name} with its layers": own}
 
 
 class _Bench:
     """Fills the table, one row at a time."""
 
-    def __init__(self, trainer: Trainer, batches: list[Any], budget: float) -> None:
+    def __init__(self, trainer: Trainer, batches: list[object], budget: float) -> None:
         self.trainer, self.batches, self.budget = trainer, batches, budget
         self.rows: dict[str, Measurement] = {}
 
@@ -169,7 +166,7 @@ class _Bench:
             for name, policy in policies.items():
                 try:
                     error = 0.0 if name == "fp32" else self._error(policy, steps, exact)
-                    self.rows[name] = replace(self._run(policy, error), error=error)
+                    self.rows[name] = self._run(policy, error)
                 except Exception as failure:  # fp32's trial ran, so the policy or its memory is the cause
                     self.rows[name] = Measurement(policy, problem=first_line(failure))
         if not self._usable():
@@ -191,8 +188,8 @@ class _Bench:
         return min(self._usable(), key=lambda name: getattr(self.rows[name], _FIGURES[goal]))
 
     def _usable(self) -> list[str]:
-        errors = {name: each.error for name, each in self.rows.items() if each.error not in (None, math.inf)}
-        return [name for name, error in errors.items() if error is not None and error <= self.budget]
+        rows = self.rows.items()
+        return [name for name, each in rows if each.step_time and each.error is not None and each.error <= self.budget]
 
     def _error(self, policy: PrecisionPolicy, steps: list[Step], exact: list[Reading]) -> float:
         """Compare trials under `policy` with those in fp32, at the largest loss scale that is finite."""
@@ -210,8 +207,10 @@ class _Bench:
         """Add a row for a policy with `options`. Its memory and its error are taken to be the policy's."""
         plain = self.rows[name]
         try:
-            with scratch_run(self.trainer, policy=plain.policy, accumulate=1, **{"cuda_graph": False, **options}):
-                seconds = _step_time(self.trainer, self.batches, _WARM_UP_OF_OPTIONS)
+            with scratch_run(
+                self.trainer, policy=plain.policy, accumulate=1, **{"cuda_graph": False, **options}
+            ) as watch:
+                seconds = self._step_time(watch, _WARM_UP_OF_OPTIONS)
             row = replace(plain, step_time=seconds, options=options)
         except Exception as error:
             row = Measurement(plain.policy, problem=first_line(error), options=options)
@@ -221,39 +220,26 @@ class _Bench:
     def _run(self, policy: PrecisionPolicy, error: float) -> Measurement:
         if error == math.inf:
             return Measurement(policy, error=error, problem="it gives NaN or infinity")
-        with scratch_run(self.trainer, policy=policy, cuda_graph=False, accumulate=1):
+        with scratch_run(self.trainer, policy=policy, cuda_graph=False, accumulate=1) as watch:
             engine = engine_of(self.trainer)
-            seconds = _step_time(self.trainer, self.batches, _WARM_UP)
+            seconds = self._step_time(watch, _WARM_UP)
             with Meter(self.trainer.device) as meter:
-                _clock(self.trainer, self.batches, len(self.batches))
+                self._take_steps(watch, len(self.batches))
             memory, savings = sum(held_bytes(engine.plan, engine.weights).values()) + meter.peak, engine.plan.savings
-        return Measurement(policy, seconds, memory, savings=str(savings) if savings else "")
+        return Measurement(policy, seconds, memory, error, savings=str(savings) if savings else "")
 
+    def _step_time(self, watch: Stopwatch, warm_up: int) -> float:
+        *_, estimate = self._take_steps(watch, warm_up)
+        count = min(max(math.ceil(_SECONDS / estimate), _LEAST_STEPS), _MOST_STEPS)
+        return statistics.median(self._take_steps(watch, count))
 
-def _step_time(trainer: Trainer, batches: list[Any], warm_up: int) -> float:
-    *_, estimate = _clock(trainer, batches, warm_up)
-    count = min(max(math.ceil(_SECONDS / estimate), _LEAST_STEPS), _MOST_STEPS)
-    return statistics.median(_clock(trainer, batches, count))
-
-
-def _clock(trainer: Trainer, batches: list[Any], count: int) -> list[float]:
-    """Take `count` steps of a scratch run, and return the seconds of each."""
-    watch, data = _Stopwatch(), map(copied, islice(cycle(batches), count))  # a step may write to its batch
-    if trainer.optimizers:
-        trainer.callbacks = [watch]
-        trainer.fit(data)
-    else:
-        for batch in data:
-            trainer.predict([batch])
-            watch.on_step_end(trainer, {})
-    return [end - start for start, end in pairwise(watch.times)]
-
-
-class _Stopwatch(Callback):
-    def __init__(self) -> None:
-        self.times = [time.perf_counter()]
-
-    def on_step_end(self, trainer: Trainer, logs: Mapping[str, float]) -> None:
-        if trainer.device.type != "cpu":
-            torch.accelerator.synchronize(trainer.device)
-        self.times.append(time.perf_counter())
+    def _take_steps(self, watch: Stopwatch, count: int) -> list[float]:
+        """Return the seconds of each."""
+        data = map(copied, islice(cycle(self.batches), count))  # a step may write to its batch
+        if self.trainer.optimizers:
+            self.trainer.fit(data)
+        else:
+            for batch in data:
+                self.trainer.predict([batch])
+                watch.on_step_end(self.trainer, {})
+        return [step[OWN] for step in watch.steps[-count:]]

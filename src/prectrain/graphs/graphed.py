@@ -92,7 +92,7 @@ class GraphedRunner(Runner):
         self._slots: dict[Hashable, _Slot] = {}
         self._recent: deque[Hashable] = deque(maxlen=_RECENT)  # the kinds of batch that had no slot
         self._pass = _NO_PASS
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
     def train(self, method: Method, batch: object, last: bool, logged: Logged) -> object:
         if self.reason and self.required:
@@ -131,19 +131,19 @@ class GraphedRunner(Runner):
         """Return the batch's tensors, and a slot if batches like it recur and there is room."""
         if self.context.plan.savings:
             self._slots.clear()
-            self._notice(fallback("it has to save memory, and a graph would need more"))
+            self._warn_once(fallback("it has to save memory, and a graph would need more"))
             return [], None
         try:
             inputs, signature = _signature(batch, self.backend.device)
-        except Uncapturable as obstacle:
-            self._give_up(str(obstacle))
+        except Uncapturable as blocker:
+            self._give_up(str(blocker))
             return [], None
         key = method, last, signature  # what `step` returns depends on `last`, and the code after it may too
         if key not in self._slots and len(self._slots) < MOST_GRAPHS:
             if key in self._recent:
                 self._slots[key] = _Slot()
             elif len(self._recent) == _RECENT and not self._slots:
-                self._notice(
+                self._warn_once(
                     "batches differ in their shapes or in values that are not on the device, so the steps run without "
                     "a CUDA graph. Pad them to a few sizes, and leave out names and the like."
                 )
@@ -164,18 +164,18 @@ class GraphedRunner(Runner):
         late_change = slot.guards.changed(before) if slot.guards else None
         guards = Guards(traced.reads, method)
         guards.add("a repair", partial(getattr, self.context, "revision"))
-        obstacle = traced.tracer.obstacle or guards.obstacle
+        blocker = traced.tracer.blocker or guards.blocker
         if at := traced.trace.goes_on_at:
             trainer = getattr(method, "__self__", None)
             if cause := guards.add("the callbacks", partial(changes_in_step, trainer, traced.reads)):
-                obstacle = obstacle or f"it goes on after step at {at}, where {cause} may change what it reads"
+                blocker = blocker or f"it goes on after step at {at}, where {cause} may change what it reads"
         differs = slot.trace and difference(slot.trace.tracer.ops, traced.tracer.ops)
         was_replayed = slot.is_verified
-        if slot.recording and (obstacle or differs):
+        if slot.recording and (blocker or differs):
             self._drop_graphs()
-        if obstacle:
+        if blocker:
             slot.trace, slot.guards, slot.agrees = None, guards, False
-            self._fail(slot, obstacle)
+            self._fail(slot, blocker)
             return result
         slot.agrees = bool(slot.trace and not differs and not late_change)
         slot.trace, slot.guards = traced.trace, guards
@@ -185,7 +185,7 @@ class GraphedRunner(Runner):
         if change:
             self._count_change(slot, change, life)
             if differs and was_replayed and not self.reason:
-                self._notice(f"{change} has changed, so the step's CUDA graph is recorded anew: {differs}.", change)
+                self._warn_once(f"{change} has changed, so the step's CUDA graph is recorded anew: {differs}.", change)
         elif differs and was_replayed:
             self._give_up(f"it has changed unseen, which up to {life} replays may have missed: {differs}")
         elif differs:
@@ -283,9 +283,9 @@ class GraphedRunner(Runner):
         if not self.required:
             warn(fallback(reason))
 
-    def _notice(self, message: str, about: str | None = None) -> None:
-        if (topic := about or message) not in self._said:
-            self._said.add(topic)
+    def _warn_once(self, message: str, about: str | None = None) -> None:
+        if (topic := about or message) not in self._warned:
+            self._warned.add(topic)
             warn(message)
 
     # What the rest of the run tells a runner.

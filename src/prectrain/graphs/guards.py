@@ -44,6 +44,7 @@ from prectrain.base.torch_internals import GLOBAL_HOOKS, no_torch_function
 from prectrain.graphs.trace import WAITS, Tracer
 
 Reader = Callable[[], object]
+TraceFunction = Callable[[FrameType, str, Any], Any]
 
 _MOST_GUARDS, _MOST_BYTES = 100_000, 2**20  # checking more before each replay would cost what the graph saves
 _LIBRARIES = {"prectrain", "torch", "torchao", "numpy", *sys.stdlib_module_names}
@@ -124,12 +125,12 @@ class Reads:
             if sys.gettrace() == self._on_call:
                 sys.settrace(debugger)
             else:
-                self.tracer.refuse("a debugger has stopped in it")
+                self.tracer.block("a debugger has stopped in it")
             while self._spied:
                 namespace, name = self._spied.pop()
                 del namespace[name]
 
-    def _on_call(self, frame: FrameType, event: str, _: object) -> Any:
+    def _on_call(self, frame: FrameType, event: str, _: object) -> TraceFunction | None:
         code, module = frame.f_code, frame.f_globals.get("__name__", "")
         if self.tracer.in_operator or module == self.backend:
             return None
@@ -145,7 +146,7 @@ class Reads:
                 self._note_call(code.co_name)
         return None
 
-    def _on_line(self, frame: FrameType, event: str, _: object) -> Any:
+    def _on_line(self, frame: FrameType, event: str, _: object) -> TraceFunction | None:
         (code, _, lines, variables), line = self.functions[id(frame.f_code)], frame.f_lineno
         if event != "line" or line in lines:
             return self._on_line
@@ -168,7 +169,7 @@ class Reads:
 
     def _note_call(self, name: str) -> None:
         if name in _CAPTURE_BLOCKERS:
-            self.tracer.refuse(f"the code at {user_line()} calls {name}{_CAPTURE_BLOCKERS[name]}")
+            self.tracer.block(f"the code at {user_line()} calls {name}{_CAPTURE_BLOCKERS[name]}")
 
     def _spy_on_lookups(self, code: CodeType, namespace: dict[str, Any]) -> None:
         """A computed name is on no line, so the two built-ins are shadowed in the module that uses them."""
@@ -194,11 +195,11 @@ class Guards:
     """The values that a pass may have read. Each is fetched by one call of C, so checking thousands takes little time.
 
     Attributes:
-        obstacle: names something that the pass used and that cannot be guarded, if there is any.
+        blocker: names something that the pass used and that cannot be guarded, if there is any.
     """
 
     def __init__(self, reads: Reads, method: object) -> None:
-        self.obstacle: str | None = None
+        self.blocker: str | None = None
         self._readers: list[Reader] = []
         self._places: list[_Place] = []
         self._values: list[object] = []
@@ -210,7 +211,7 @@ class Guards:
         self._readers.append(reader)
         self._places.append(_Place(place) if isinstance(place, str) else place)
         if len(self._readers) == _MOST_GUARDS:
-            self.obstacle = f"it can reach too many Python values to check before each replay, such as {place}"
+            self.blocker = f"it can reach too many Python values to check before each replay, such as {place}"
         return self._values[-1]
 
     def values(self) -> list[object]:
@@ -263,7 +264,7 @@ class _Walk:
             for name in variables.keys() - {*code.co_freevars, *code.co_cellvars}:
                 self._follow(_Place(name, variables[name]), partial(namespace.get, name, _ABSENT))
                 if name in ("print", "input", "open", "globals", "eval") and name not in namespace:
-                    self._refuse(f"the code at {variables[name]} calls {name}, which a replay would not do")
+                    self._block(f"the code at {variables[name]} calls {name}, which a replay would not do")
         self._finish()
         # What is left was called by torch's C++, or from inside a library's wrapper. This searches the whole heap.
         known = self.found | {id(nested) for each in reads.functions.values() for nested in each.code.co_consts}
@@ -273,7 +274,7 @@ class _Walk:
             self._finish()
 
     def _finish(self) -> None:
-        while self.waiting and not self.guards.obstacle:
+        while self.waiting and not self.guards.blocker:
             place, value = self.waiting.popleft()
             if id(value) not in self.seen and value is not _ABSENT and not isinstance(value, _VALUES):
                 self.seen[id(value)] = value
@@ -282,12 +283,12 @@ class _Walk:
     def _follow(self, place: _Place, reader: Reader) -> None:
         self.waiting.append((place, self.guards.add(place, reader)))
 
-    def _refuse(self, obstacle: str) -> None:
-        self.guards.obstacle = self.guards.obstacle or obstacle
+    def _block(self, blocker: str) -> None:
+        self.guards.blocker = self.guards.blocker or blocker
 
     def _visit(self, place: _Place, value: Any) -> None:
         if isinstance(value, _HIDDEN_STATE) or _origin(value) in _OUTSIDE:
-            self._refuse(f"{place} can give another value at each step, which a replay would not ask for")
+            self._block(f"{place} can give another value at each step, which a replay would not ask for")
         elif isinstance(value, Tensor | np.ndarray | bytearray | array.array):
             self._array(place, value)
         elif isinstance(value, _WRAPPERS):
@@ -331,7 +332,7 @@ class _Walk:
         elif isinstance(values, np.ndarray) and values.dtype == object:
             self.waiting += [(place, item) for item in values.flat]
         if (values.nbytes if hasattr(values, "nbytes") else len(values)) > _MOST_BYTES:
-            self._refuse(f"{place} is on the CPU, and too large to check before each replay")
+            self._block(f"{place} is on the CPU, and too large to check before each replay")
         else:
             self.guards.add(place, partial(_bytes_of, values))
 

@@ -97,7 +97,7 @@ class TracedPass(Pass):
         if tracer.survivor(tensors_in(outputs)):
             gc.collect()
         if origin := tracer.survivor(tensors_in(outputs)):
-            tracer.refuse(f"a tensor from {origin.where} is kept after the step, which a replay would not do")
+            tracer.block(f"a tensor from {origin.where} is kept after the step, which a replay would not do")
         trace.compiled = self.reads.compiled
         return result
 
@@ -109,9 +109,9 @@ class TracedPass(Pass):
         with self._watched():
             yield
         if any(param.grad is not grad for param, grad in zip(params, grads, strict=True)):
-            tracer.refuse(f"the code up to {user_line()} sets .grad, which a replay would not do")
+            tracer.block(f"the code up to {user_line()} sets .grad, which a replay would not do")
         if tracer.busy and self._decided_at:
-            tracer.refuse(f"step at {self._decided_at} waits to learn whether it is skipped, and more follows")
+            tracer.block(f"step at {self._decided_at} waits to learn whether it is skipped, and more follows")
         if self._stepped_at and (tracer.busy or self.reads.lookups > lookups):
             self.trace.goes_on_at = self.trace.goes_on_at or self._stepped_at
         self.trace.busy.append(tracer.busy)
@@ -124,14 +124,14 @@ class TracedPass(Pass):
         capturing = patched([(torch.cuda, "is_current_stream_capturing", lambda: True)])
 
         def on_sync() -> None:
-            tracer.refuse(f"the code at {user_line()} {WAITS}")
+            tracer.block(f"the code at {user_line()} {WAITS}")
 
         with self.resources.backend.reporting_syncs(on_sync), capturing, tracing(tracer), self.reads.watching():
             yield
         if guards and (change := guards.changed(before)):
-            tracer.refuse(f"the code up to {user_line()} changes {change}, which a replay would not do")
+            tracer.block(f"the code up to {user_line()} changes {change}, which a replay would not do")
         if _host_randomness() != drawn:
-            tracer.refuse(f"the code up to {user_line()} draws from Python's or NumPy's random numbers")
+            tracer.block(f"the code up to {user_line()} draws from Python's or NumPy's random numbers")
 
     @contextmanager
     def _on_host(self, name: str, arguments: object) -> Iterator[None]:
@@ -176,7 +176,7 @@ class TracedPass(Pass):
 
     def note_pass(self) -> None:
         if self.tracer.paused:
-            self.tracer.refuse(f"step at {user_line()} runs the model again, as a closure does")
+            self.tracer.block(f"step at {user_line()} runs the model again, as a closure does")
 
 
 def _host_randomness() -> object:
@@ -189,7 +189,7 @@ class Recording(Pass):
 
     def __init__(self, batch: object) -> None:
         self.inputs = tensors_in(batch)
-        self.actions: list[Callable[[], None]] = []
+        self.actions: list[Callable[[], object]] = []
         self.backwards: list[tuple[Tensor, Graph, Grads]] = []  # the seed that each reads, its graph, its gradients
         self.result: object = None
         self.logged: Logged = {}
@@ -289,8 +289,7 @@ class RecordedPass(Pass):
             if isinstance(result, Tensor):
                 result = result.clone()
                 self.tracer.mark([result], "input")
-                call = partial(_step_into, result, call)
-            self.recording.actions.append(call)
+            self.recording.actions.append(partial(_step_into, result, call) if isinstance(result, Tensor) else call)
         return result
 
 
@@ -302,7 +301,7 @@ class RerunPass(Pass):
 
     def around_step(self, call: Callable[[], Moved]) -> Moved:
         result, traced = call(), _as_traced(self._stepped)
-        return torch.full_like(traced, result) if isinstance(traced, Tensor) else traced
+        return torch.full_like(traced, bool(result)) if isinstance(traced, Tensor) else traced
 
 
 def _step_into(flag: Tensor, step: Callable[[], Moved]) -> None:

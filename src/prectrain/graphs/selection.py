@@ -31,18 +31,18 @@ def runner_for(settings: Settings, context: PrecisionContext, weights: Weights, 
     )
     if not settings.cuda_graph or device.type not in BACKENDS or not weights.optimizers:
         return Runner(context, compiler)
-    if obstacle := _obstacle(weights, compiler, required):
+    if blocker := _blocker(weights, compiler, required):
         if required:
-            raise PrectrainError(refusal(obstacle))
+            raise PrectrainError(refusal(blocker))
         if weights.strategy.world.is_main:
-            warn(fallback(obstacle))
+            warn(fallback(blocker))
         return Runner(context, compiler)
     # A replay fires no autograd hook, and the ranks must exchange alike whether each replays or not.
     weights.strategy.overlap = False
     return GraphedRunner(context, compiler, BACKENDS[device.type](device), weights, trial, required)
 
 
-def _obstacle(weights: Weights, compiler: Compiler | None, required: bool) -> str | None:
+def _blocker(weights: Weights, compiler: Compiler | None, required: bool) -> str | None:
     if compiler and compiler.makes_cuda_graphs:
         return "these options have torch.compile make CUDA graphs of its own"
     if weights.strategy.shards:

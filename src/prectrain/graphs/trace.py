@@ -1,6 +1,6 @@
 """The operations of one pass, in a form that is equal for two passes when one graph can stand for both."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -10,7 +10,13 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from prectrain.base.errors import user_line
-from prectrain.base.torch_internals import TorchDispatchMode, no_torch_function, tree_leaves, written_arguments
+from prectrain.base.torch_internals import (
+    OpOverload,
+    TorchDispatchMode,
+    no_torch_function,
+    tree_leaves,
+    written_arguments,
+)
 
 aten = torch.ops.aten
 WAITS = "makes the host wait for the device"
@@ -44,7 +50,7 @@ class Origin:
 @dataclass(frozen=True)
 class Op:
     name: str
-    arguments: tuple[Any, ...]  # a TensorRef for each tensor on the device, and the repr of all else
+    arguments: tuple[TensorRef | str, ...]  # all but a tensor on the device stands by its repr
     where: str = field(compare=False)
 
     def __str__(self) -> str:
@@ -66,7 +72,7 @@ def difference(before: list[Op], now: list[Op]) -> str | None:
 
 
 class Tracer(TorchDispatchMode):
-    """Notes each operation on the device, and the first thing that a graph could not hold.
+    """Notes each operation on the device, and the first capture `blocker`: what a graph could not hold.
 
     Attributes:
         paused: whether operations are those of the host's part of a step, which is never recorded.
@@ -80,32 +86,32 @@ class Tracer(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, device: torch.device, on_stream: Callable[[], bool], strict: bool) -> None:
-        """If `strict`, an obstacle is raised in place of running its operation."""
+        """If `strict`, a capture blocker is raised in place of running its operation."""
         super().__init__()
         self.device, self.on_stream, self.strict = device, on_stream, strict
         self.ops: list[Op] = []
-        self.obstacle: str | None = None
+        self.blocker: str | None = None
         self.paused, self.busy, self.expects_work = True, False, True
         self.in_operator = False
         self.held: dict[int, UntypedStorage] = {}
         self.written: list[Tensor] = []
-        self._origins: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()  # by storage
+        self._origins: WeakKeyDictionary[UntypedStorage, Origin] = WeakKeyDictionary()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # or a function that the user has compiled would be recorded uncompiled
 
-    def refuse(self, obstacle: str) -> None:
-        self.obstacle = self.obstacle or obstacle
+    def block(self, blocker: str) -> None:
+        self.blocker = self.blocker or blocker
         if self.strict:
-            raise Uncapturable(obstacle)
+            raise Uncapturable(blocker)
 
     def mark(self, tensors: Iterable[Tensor], kind: str) -> None:
         for index, tensor in enumerate(_leaves(list(tensors))):
             if _is_plain(tensor):
                 self._origins[tensor.untyped_storage()] = Origin(kind, (len(self.ops), index))
 
-    def note(self, name: str, arguments: Any, where: str | None = None) -> None:
+    def note(self, name: str, arguments: object, where: str | None = None) -> None:
         """Add an operation, or anything else that two passes must have in common."""
         where = where or user_line()
         described = [self._describe(each, name, where) for each in _leaves(arguments)]
@@ -117,24 +123,24 @@ class Tracer(TorchDispatchMode):
         alive = (origin for storage, origin in self._origins.items() if id(storage) not in known and len(storage))
         return next((origin for origin in alive if origin.kind == "device"), None)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
         self.in_operator = func.namespace in ("aten", "prim")
         try:
-            if self.paused or self.obstacle or func.namespace == "profiler":
+            if self.paused or self.blocker or func.namespace == "profiler":
                 return func(*args, **kwargs)
             with no_torch_function():  # in a backward pass, the policy's mode is still on here
                 return self._traced(func, args, kwargs)
         finally:
             self.in_operator = False
 
-    def _traced(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _traced(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         leaves, name, where = _leaves((args, kwargs)), func.__name__.partition(".")[0], user_line()
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         target = kwargs.get("device")
         on_device = any(not tensor.is_cpu for tensor in tensors) or bool(target and target.type != "cpu")
         if problem := self._problem(func, args, kwargs, tensors, on_device):
-            self.refuse(f"{name} at {where} {problem}")
+            self.block(f"{name} at {where} {problem}")
             return func(*args, **kwargs)
         if on_device and not func.is_view:  # a view shows in the strides of what uses it
             self.note(name, leaves, where)
@@ -145,13 +151,13 @@ class Tracer(TorchDispatchMode):
         result = func(*args, **kwargs)
         for index, part in enumerate(_leaves(result)):
             if isinstance(part, Tensor) and not _is_plain(part):
-                self.refuse(f"{name} at {where} makes a sparse or nested tensor, whose size can vary")
+                self.block(f"{name} at {where} makes a sparse or nested tensor, whose size can vary")
             elif isinstance(part, Tensor) and id(storage := part.untyped_storage()) not in given:
                 self._origins[storage] = Origin("device" if on_device else "host", (len(self.ops), index), where)
         return result
 
     def _problem(
-        self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], on_device: bool
+        self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tensor], on_device: bool
     ) -> str | None:
         if not hasattr(func, "overloadpacket"):
             return "runs Python of its own"
@@ -185,7 +191,7 @@ class Tracer(TorchDispatchMode):
         origin = self._origins.get(tensor.untyped_storage())
         return origin is not None and origin.kind == "device"
 
-    def _describe(self, value: Any, name: str, where: str) -> TensorRef | str:
+    def _describe(self, value: object, name: str, where: str) -> TensorRef | str:
         if isinstance(value, UntypedStorage):  # from cuDNN's RNNs. Its repr would read it byte by byte.
             return TensorRef(self._source(value, torch.uint8), (value.nbytes(),), (1,), 0)
         if not isinstance(value, Tensor):
@@ -198,7 +204,7 @@ class Tracer(TorchDispatchMode):
             return repr(value.tolist())
         source = self._source(value.untyped_storage(), value.dtype)
         if isinstance(source, Origin) and source.kind == "gradient":
-            self.refuse(f"{name} at {where} uses a gradient, which clip_norm or on_before_step can do instead")
+            self.block(f"{name} at {where} uses a gradient, which clip_norm or on_before_step can do instead")
         return TensorRef(source, tuple(value.shape), value.stride(), int(value.storage_offset()))
 
     def _source(self, storage: UntypedStorage, dtype: torch.dtype) -> object:
@@ -208,7 +214,7 @@ class Tracer(TorchDispatchMode):
         return id(storage), dtype
 
 
-def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def _written(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors whose values an operation changes."""
     if torch.Tag.inplace_view in func.tags:
         return []
@@ -216,7 +222,7 @@ def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     return [leaf for leaf in written if isinstance(leaf, Tensor)]
 
 
-def _leaves(value: Any) -> list[Any]:
+def _leaves(value: object) -> list[Any]:
     """A tensor subclass that wraps others, as torchao's for fp8 does, stands for those."""
     leaves = []
     for leaf in tree_leaves(value):
@@ -230,7 +236,7 @@ def _is_plain(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
 
 
-def _waits(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+def _waits(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether an operation on the device gives the host a value, or a tensor whose shape depends on values."""
     packet = func.overloadpacket
     if packet in _INDEXING:

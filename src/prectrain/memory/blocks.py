@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from prectrain.base.randomness import random_state, set_random_state
 from prectrain.base.tensors import tensors_in
 from prectrain.base.torch_internals import all_children, own_tensors, tree_flatten, tree_unflatten, version_of
 
-Forward = Callable[..., Any]
+Forward = Callable[..., object]
 
 _LARGE_BUFFER = 2**16  # elements. BatchNorm writes its statistics without raising their version, but those are small
 _SAMPLE, _TOLERANCE = 1024, 0.01  # for comparing a block's two outputs, which a GPU may round differently
@@ -101,15 +101,15 @@ def _is_trunk(module: nn.Module, parent: nn.Module, total: int) -> bool:
     return not isinstance(parent, nn.ModuleList) and 2 * _size(module) > total
 
 
-def _spans(layers: Any, heads: Collection[nn.Module] = ()) -> list[tuple[int, int]]:
+def _spans(sequential: nn.Module, heads: Collection[nn.Module] = ()) -> list[tuple[int, int]]:
     """Cut a Sequential's plain layers into about the square root of their number, which holds the least.
 
     Each slice starts at a layer with a weight matrix, since an activation may overwrite its input.
     """
-    plain = [layer is not None and not _is_composite(layer) and layer not in heads for layer in layers]
+    plain = [layer is not None and not _is_composite(layer) and layer not in heads for layer in _layers(sequential)]
     starts = [
         index
-        for index, layer in enumerate(layers)
+        for index, layer in enumerate(_layers(sequential))
         if plain[index] and any(nn.parameter.is_lazy(param) or param.ndim > 1 for param in layer.parameters())
     ]
     spans = []
@@ -118,6 +118,10 @@ def _spans(layers: Any, heads: Collection[nn.Module] = ()) -> list[tuple[int, in
         if stop - start > 1:
             spans.append((start, stop))
     return spans
+
+
+def _layers(sequential: nn.Module) -> list[nn.Module]:
+    return list(cast(nn.Sequential, sequential))
 
 
 def _size(module: nn.Module) -> int:
@@ -142,7 +146,7 @@ def block_patches(
     for name, (module, span) in blocks.items():
         if name not in recomputed and compiled is None:
             continue
-        layers = [module] if span is None else list(module)[slice(*span)]  # type: ignore[call-overload]
+        layers = [module] if span is None else _layers(module)[slice(*span)]
         forward: Forward = module.forward if span is None else partial(_in_turn, layers)
         if compiled is not None:
             forward = compiled(name, forward)
@@ -154,29 +158,29 @@ def block_patches(
         else:
             slices.setdefault(module, {})[span] = forward
     for sequential, forwards in slices.items():
-        steps: list[Forward] = list(sequential)  # type: ignore[call-overload]
+        steps: list[Forward] = [*_layers(sequential)]
         for (start, stop), forward in sorted(forwards.items(), reverse=True):
             steps[start:stop] = [forward]
         patches.append((sequential, "forward", partial(_in_turn, steps)))
     return patches
 
 
-def _in_turn(steps: Sequence[Forward], input: Any) -> Any:
+def _in_turn(steps: Sequence[Forward], input: object) -> object:
     for step in steps:
         input = step(input)
     return input
 
 
 def _checkpointed(
-    name: str, modules: list[nn.Module], forward: Forward, survey: Survey | None, /, *args: Any, **kwargs: Any
-) -> Any:
+    name: str, modules: list[nn.Module], forward: Forward, survey: Survey | None, /, *args: object, **kwargs: object
+) -> object:
     """Call `forward` under torch's checkpointing. In a `survey`, check that its second run equals the first."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     leaves, structure = tree_flatten((args, kwargs))  # a list among them may grow before the second run
     first, before, sample = [(args, kwargs)], _ModuleState(modules), list[Tensor]()
 
-    def run(*leaves: Any) -> Any:
+    def run(*leaves: object) -> object:
         args, kwargs = first.pop() if (is_first := bool(first)) else tree_unflatten(leaves, structure)
         with nullcontext() if is_first else before.restored(), _blaming(name, None if is_first else survey):
             output = forward(*args, **kwargs)

@@ -94,7 +94,7 @@ class HostLimit:
         self._undo: Callable[[], None] | None = None
 
     def expect(self, size: int) -> None:
-        """Leave room for an update that allocates `size` bytes, since that cannot be taken again."""
+        """From now on, leave room for updates that allocate `size` bytes, since those cannot be taken again."""
         if self._applies:
             self._refresh()
             self._is_tight = size > _TIGHT * min([self._most - _sizes().data, *_ulimit_rooms()])

@@ -42,6 +42,7 @@ _METADATA = {
 }
 _RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous")
 _TRANSPOSES = ("transpose", "permute", "movedim", "swapaxes", "mT")
+_MATRIX_TRANSPOSE = inspect.getattr_static(Tensor, "mT").__get__
 _CASTS = ("float", "double", "half", "bfloat16", "to", "type", "type_as")
 _ARITHMETIC = (
     *("add", "sub", "mul", "div", "truediv", "radd", "rsub", "rmul", "multiply", "divide", "true_divide", "neg"),
@@ -236,7 +237,7 @@ class Logits(Tensor):
 def _deferred(logits: Logits, call: _Call) -> Any:
     """Return the result of a call on `logits` without computing them whole, or NotImplemented."""
     func, args, kwargs = call
-    name = "mT" if func == Tensor.mT.__get__ else getattr(func, "__name__", "")
+    name = "mT" if func == _MATRIX_TRANSPOSE else getattr(func, "__name__", "")
     name = name[2:-2] if name.startswith("__") else name  # one that works in place keeps its underscore
     if name == "aminmax" and len(args) == 1 and not kwargs:  # fp16's check for an overflow
         rows, shared, compute = logits.formula

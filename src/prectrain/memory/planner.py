@@ -11,14 +11,14 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from prectrain.base.errors import warn
-from prectrain.base.memory import format_bytes, is_out_of_memory
+from prectrain.base.memory import is_out_of_memory
 from prectrain.base.modules import patched
 from prectrain.base.tensors import count_examples
 from prectrain.memory import errors
 from prectrain.memory.blocks import Survey
 from prectrain.memory.errors import OutOfMemory
 from prectrain.memory.limits import HostLimit
-from prectrain.memory.measure import coming_bytes, footprint_of
+from prectrain.memory.measure import footprint_of
 from prectrain.memory.micro_batches import Call, run_in_parts
 from prectrain.memory.saver import Saver
 from prectrain.memory.search import NOT_FINITE, DoesNotFit, Fit, Search, count_elements, largest_batch
@@ -85,7 +85,7 @@ class Planner:
         self._upcoming: Step | None = None  # which has been prepared and not yet taken
         self._trying: tuple[Savings, Survey | None] | None = None  # during a trial
         self._is_splitting = False
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
         self._start()
 
     def _start(self) -> None:
@@ -127,8 +127,9 @@ class Planner:
             return
         choice, weights = self._choice(step), self.host.weights
         choice.steps += 1
-        if step.training and choice.steps <= 2:
-            self._limit.expect(coming_bytes(weights) if choice.steps == 1 else 0)
+        if step.training and choice.steps <= 2:  # the first update makes the optimizer's state
+            footprint = footprint_of(self.host.plan, weights, training=True)
+            self._limit.expect(footprint.coming + footprint.update)
         elif step.training and not self._plans_ahead:
             self._is_idle = not any(each.savings for each in self._choices.values())
         if choice.steps == 1 and any(map(torch.nn.parameter.is_lazy, weights.params.values())):
@@ -206,10 +207,10 @@ class Planner:
             else:
                 fit = search.most(current) if self._setting == "min" else search.cheapest(current, ran_out)
         except DoesNotFit as failure:
-            raise self._refusal(search, failure, cause) from None
+            raise self._error_for(search, failure, cause) from None
         choice.expected, choice.for_trials = search.footprint.held + search.footprint.coming, {}
         if ran_out or (step.training and fit.savings and fit.savings != choice.savings):
-            self._announce(search, fit, ran_out)
+            self._report(search, fit, ran_out)
         self._adopt(choice, fit.savings)
 
     def _recheck(self, step: Step, choice: _Choice) -> None:
@@ -219,7 +220,7 @@ class Planner:
             self._adopt(choice, verdict)
         elif verdict not in (None, NOT_FINITE):
             self._adopt(choice, replace(choice.savings, micro_batches=1, shared_draws=False))
-            self._say(f"batches are no longer split to save memory, since {verdict}.")
+            self._warn_once(f"batches are no longer split to save memory, since {verdict}.")
             choice.for_trials = {}
             if self._budget:
                 choice.sizes = []
@@ -229,31 +230,21 @@ class Planner:
         if choice is self._choices[_TRAINING] and savings != self.host.plan.savings:
             self.host.set_savings(savings)
 
-    def _announce(self, search: Search, fit: Fit, ran_out: bool) -> None:
-        what, savings = "the step" if search.step.training else "evaluation", fit.savings
+    def _report(self, search: Search, fit: Fit, ran_out: bool) -> None:
+        what = "the step" if search.step.training else "evaluation"
         why = f"{what} ran out of memory on {self.host.device}" if ran_out else f"with memory={self._setting!r}"
-        if not savings:
-            self._say(f"{why}, but fitted when it was taken again.")
-            return
-        costs = ["a second forward pass of the head"] if savings.chunked_loss and search.step.training else []
-        if savings.recomputed:
-            share = len(savings.recomputed) / len(search.blocks)
-            costs.append(f"about {share / 3:.0%} more computation in the blocks")
-        if savings.micro_batches > 1:
-            costs.append(f"{savings.micro_batches} smaller passes in place of each")
-        self._say(
-            f"{why}, {'so it now' if ran_out else what} uses {savings}, and needs about "
-            f"{format_bytes(search.footprint.held + fit.peak)}. The result is the same up to rounding. "
-            f"It costs {' and '.join(costs) or 'next to no time'}.",
-            about=f"{what}: {savings}",
-        )
+        if fit.savings:
+            found = f"{why}, {'so it now' if ran_out else what} uses {search.described(fit)}"
+            self._warn_once(found, about=f"{what}: {fit.savings}")
+        else:
+            self._warn_once(f"{why}, but fitted when it was taken again.")
 
-    def _say(self, message: str, about: str | None = None) -> None:
-        if (about or message) not in self._said and self.host.world.is_main:
-            self._said.add(about or message)
+    def _warn_once(self, message: str, about: str | None = None) -> None:
+        if (about or message) not in self._warned and self.host.world.is_main:
+            self._warned.add(about or message)
             warn(message)
 
-    def _refusal(self, search: Search, failure: DoesNotFit, cause: str | None) -> OutOfMemory:
+    def _error_for(self, search: Search, failure: DoesNotFit, cause: str | None) -> OutOfMemory:
         fixes = []
         if cause is None and self._budget and (least := search.least()) is not None:
             fixes.append(f'memory="{errors.rounded_up(search.footprint.held + least)}", the least that would do')
@@ -261,7 +252,7 @@ class Planner:
             fixes.append(f"a batch size of {failure.examples} with a larger accumulate, which may train differently")
         over_budget = cause is None and self._budget
         first = f"memory={self._setting!r} cannot be met." if over_budget else cause or "No trial of the step fits."
-        split = f". The batch cannot be split, since {failure.obstacle}" if failure.obstacle else ""
+        split = f". The batch cannot be split, since {failure.why_whole}" if failure.why_whole else ""
         return self._explained(search.step, first, f"with every saving that leaves the result the same{split}", *fixes)
 
     def _explained(self, step: Step, cause: str, when: str, *fixes: str) -> OutOfMemory:

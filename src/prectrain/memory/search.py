@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from prectrain.base.memory import is_out_of_memory
+from prectrain.base.memory import format_bytes, is_out_of_memory
 from prectrain.base.randomness import random_state
 from prectrain.base.tensors import count_examples, is_finite, map_tensors, tensors_in
 from prectrain.base.torch_internals import OpOverload, no_torch_function
@@ -40,12 +40,12 @@ class Fit(NamedTuple):
 
 class DoesNotFit(Exception):
     """Attributes:
-    obstacle: why the batch cannot be split, if that is so.
+    why_whole: why the batch cannot be split, if that is so.
     examples: in that case, how many examples would fit in a batch, if that is known.
     """
 
-    def __init__(self, obstacle: str | None = None, examples: int | None = None) -> None:
-        self.obstacle, self.examples = obstacle, examples
+    def __init__(self, why_whole: str | None = None, examples: int | None = None) -> None:
+        self.why_whole, self.examples = why_whole, examples
 
 
 @dataclass(frozen=True)
@@ -138,6 +138,18 @@ class Search:
                 if isinstance(exact := self._compare(savings, few, in_fp32(self.plan)), str) and exact != NOT_FINITE:
                     return exact
         return verdict
+
+    def described(self, fit: Fit) -> str:
+        savings = fit.savings
+        costs = ["a second forward pass of the head"] if savings.chunked_loss and self.step.training else []
+        if savings.recomputed:
+            costs.append(f"about {len(savings.recomputed) / len(self.blocks) / 3:.0%} more computation in the blocks")
+        if savings.micro_batches > 1:
+            costs.append(f"{savings.micro_batches} smaller passes in place of each")
+        return (
+            f"{savings}, and needs about {format_bytes(self.footprint.held + fit.peak)}. "
+            f"The result is the same up to rounding. It costs {' and '.join(costs) or 'next to no time'}."
+        )
 
     # Trials.
 

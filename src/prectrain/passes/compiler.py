@@ -14,6 +14,8 @@ from prectrain.base.torch_internals import CALL, COMPILED_CALL, graph_break_erro
 from prectrain.passes.context import PrecisionContext
 from prectrain.rules.compiling import compiled
 
+Function = Callable[..., object]
+
 
 class Compiler:
     """Compiles `compute_loss` as a whole, and each outermost module for the calls from elsewhere.
@@ -33,7 +35,7 @@ class Compiler:
         context.prepare_compiler()
         self.by_block = False
         self._modules: list[Patch] = []
-        self._loss: Callable[..., Any] | None = None
+        self._loss: Function | None = None
 
     @property
     def makes_cuda_graphs(self) -> bool:
@@ -41,7 +43,7 @@ class Compiler:
         by_mode = self.options.get("mode") in ("reduce-overhead", "max-autotune")
         return bool(by_option or by_mode or self.options.get("backend") == "cudagraphs")
 
-    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def compile(self, function: Function) -> Function:
         """`function` is a plain Python function, which is compiled with the repairs found so far."""
         assigns = any(repair.op == "indexed assignment" for repair in self.context.report.repairs)
         return compiled(function, self.options, assigns)
@@ -58,7 +60,7 @@ class Compiler:
             return self._modules
         return [*self._modules, (trainer, "compute_loss", partial(self._compute_loss, compute_loss))]
 
-    def _compute_loss(self, compute_loss: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _compute_loss(self, compute_loss: Function, *args: object, **kwargs: object) -> object:
         if self._loss is not None:
             try:
                 return self._loss(compute_loss, *args, **kwargs)
@@ -68,12 +70,12 @@ class Compiler:
         return compute_loss(*args, **kwargs)
 
 
-def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call(function: Function, /, *args: object, **kwargs: object) -> object:
     return function(*args, **kwargs)
 
 
-def _call_of(module: nn.Module) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
+def _call_of(module: nn.Module) -> Function:
+    def call(*args: object, **kwargs: object) -> object:
         return getattr(module, CALL)(*args, **kwargs)
 
     return call

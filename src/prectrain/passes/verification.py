@@ -61,8 +61,10 @@ def verify(step: Step, runner: Runner, trial: Trial, world: World) -> Plan | Non
             if runner.unverified[path] < MOST_TRIES:
                 runner.holds_compiler = "compile" in runner.unverified
                 return None
-            fault = None
-            _warn(world, f"{path} is used without a comparison with the plain path, since {why}.")
+            fault = f"could not be compared with the eager one, as {why}"
+            if path == "fp8" or (runner.compiler and runner.compiler.required):
+                fault = None
+                _warn(world, f"{path} is used without a comparison with the plain path, since {why}.")
         if fault and path == "fp8":
             return _without_fp8(runner.context.plan, fault, world)
         if fault:
