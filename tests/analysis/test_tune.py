@@ -82,9 +82,9 @@ def test_error_and_memory_match_plain_torch(model, batches):
     error = float((grads[0] - grads[1]).norm() / grads[1].norm())
     assert measured["bf16-amp"].error == pytest.approx(error, rel=0.05)
     assert measured["fp32"].error == 0
-    # Adam holds 16 bytes a parameter, or 10 with compensation. torch's own has two temporaries for each weight.
+    # Adam holds 16 bytes a parameter, or 10 with compensation. torch's own has a temporary for each.
     size = len(grads[0])
-    assert measured["fp32"].memory == pytest.approx(16 * size + 2 * (model[0].weight.nbytes + x.nbytes), rel=0.01)
+    assert measured["fp32"].memory == pytest.approx(20 * size + 2 * x.nbytes, rel=0.01)
     assert 10 * size + x.nbytes < measured["bf16-pure"].memory < 10 * size + 4 * x.nbytes  # and the batch's activations
 
 
@@ -132,11 +132,12 @@ def test_the_task_writes_a_file_that_a_run_can_pin(tmp_path, capsys):
 
 
 def test_compiling_is_a_row_when_asked_for(model, batches, monkeypatch):
-    def step_time(trainer, batches, warm_up):
+    def step_time(bench, watch, warm_up):
+        trainer = bench.trainer
         return {"bf16-amp": 2.0}.get(trainer.policy.name, 3.0) - bool(engine_of(trainer).settings.compile)
 
-    monkeypatch.setattr("prectrain.analysis.tuning._step_time", step_time)
-    monkeypatch.setattr("prectrain.analysis.tuning._clock", lambda *_: [])
+    monkeypatch.setattr("prectrain.analysis.tuning._Bench._step_time", step_time)
+    monkeypatch.setattr("prectrain.analysis.tuning._Bench._take_steps", lambda *_: [])
     result = tune(make(model), batches, compile=True)
     assert list(result.measurements) == [*NAMES, "bf16-amp + compile"]
     assert (result.policy.name, result.options) == ("bf16-amp", {"compile": True})
