@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import gc
 import weakref
 from functools import partial
 
@@ -351,12 +352,19 @@ def test_misuse_is_explained(call, message):
         call()
 
 
-def test_a_trainer_is_freed_without_a_collection():
-    trainer = trainer_for(mlp(), "fp16-pure")
-    trainer.fit(classes(), classes())
-    alive = weakref.ref(trainer)
-    del trainer
-    assert alive() is None
+@pytest.mark.parametrize("policy", ["fp32", "bf16-amp", "fp16-pure"])
+def test_a_trainer_and_its_weights_are_freed_without_a_collection(policy):
+    def run():
+        trainer = trainer_for(mlp(), policy)
+        trainer.fit(classes(), classes())
+        return [weakref.ref(each) for each in (trainer, trainer.model, trainer.optimizers["model"])]
+
+    run()  # the frames of a first import hold what called it
+    gc.disable()
+    try:
+        assert [alive() for alive in run()] == [None] * 3
+    finally:
+        gc.enable()
 
 
 def test_the_import_is_light():

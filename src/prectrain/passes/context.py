@@ -23,10 +23,9 @@ from prectrain.precision.plan import Plan
 from prectrain.rules import bounds, compiling, fixes
 from prectrain.rules.bypass import Bypass
 from prectrain.rules.casts import in_region
-from prectrain.rules.mode import Lifted, PrecisionMode
+from prectrain.rules.mode import Lifted, PrecisionMode, Rulebook
 from prectrain.rules.reporter import Reporter
 from prectrain.rules.rule import repairs
-from prectrain.rules.rulebook import Rulebook
 
 ModuleCall = Callable[..., Any]  # takes the module, and then its arguments
 

@@ -82,7 +82,7 @@ class _Probe(PrecisionMode):
     """The mode for one pass, which also notes whether anything in that pass could need it."""
 
     def __init__(self, mode: PrecisionMode, report_verdict: Callable[[bool], None]) -> None:
-        super().__init__(mode.rulebook, self._run_last)
+        super().__init__(mode.rulebook, partial(_Probe._run_last, weakref.proxy(self)))  # a cycle would keep the model
         self.learned, self._report_verdict = mode.learned, report_verdict
         self._by_value = {name for rule in mode.rulebook.rules if rule.by_value for name in rule.names}
         self._ran: list[tuple[Call, object]] = []

@@ -1,7 +1,7 @@
 """From a loss to new weights: scale, accumulate, all-reduce, unscale, clip, step and schedule."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
@@ -56,7 +56,8 @@ class Updater:
         self.is_stepping = False  # stays true if an optimizer fails in its step, which nothing can undo
         self._carried = 1.0  # the loss scale that is in `.grad` now
         self._losses: dict[str, Tensor | float] = {}  # by optimizer, from its `backward` until its `step`
-        self.strategy.follow(partial(_params_of, self.updates), len(self.updates))
+        self._optimizers = [update.optimizer for update in self.updates.values()]
+        self.strategy.follow(partial(_params_of, self._optimizers), len(self.updates))
         self.look_again()
 
     def look_again(self) -> None:
@@ -67,7 +68,7 @@ class Updater:
 
     @property
     def params(self) -> list[Tensor]:
-        return _params_of(self.updates)
+        return _params_of(self._optimizers)
 
     def names(self, optimizer: Optimizer | str | None) -> list[str]:
         if not self.updates:
@@ -317,5 +318,6 @@ class Updater:
                 param.grad = grad
 
 
-def _params_of(updates: Mapping[str, Update]) -> list[Tensor]:
-    return list(dict.fromkeys(param for update in updates.values() for param in update.params))
+def _params_of(optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return list(dict.fromkeys(param for group in groups for param in group["params"]))

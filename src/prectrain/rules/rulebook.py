@@ -1,1 +1,0 @@
-from prectrain.rules.mode import Rulebook as Rulebook
