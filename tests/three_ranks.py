@@ -190,11 +190,11 @@ def check_a_second_backward_on_some_ranks_counts(world, folder):
     assert_same(model, expected, rtol=1e-4, atol=1e-6)
 
 
-@cases("two_optimizers", "sparse", "unfrozen", "rebuilt")
+@cases("two_optimizers", "sparse", "sparse_fsdp", "unfrozen", "rebuilt")
 def check_other_setups_match_one_process(name, world, folder):
-    model = nn.Sequential(nn.Embedding(5, 6, sparse=name == "sparse"), mlp())
+    model = nn.Sequential(nn.Embedding(5, 6, sparse="sparse" in name), mlp())
     batches = [(y + (x[:, 0] > 0), y) for x, y in classes([4] * 18)]
-    plain = torch.optim.SGD if name == "sparse" else SGD
+    plain = torch.optim.SGD if "sparse" in name else SGD
     optimizer = {"0": plain, "1": plain} if name == "two_optimizers" else plain
     model[0].requires_grad_(name != "unfrozen")
 
@@ -212,7 +212,19 @@ def check_other_setups_match_one_process(name, world, folder):
 
     with mock.patch("prectrain.trainer.join_job", return_value=type(world)()):
         expected = run(accumulate=3)
-    assert_same(run(), expected, rtol=0, atol=0.01 if name == "rebuilt" else 1e-5)
+    actual = run(strategy="fsdp" if "fsdp" in name else "ddp")
+    assert_same(actual, expected, rtol=0, atol=0.01 if name == "rebuilt" else 1e-5)
+
+
+@cases("fp32", "bf16-pure")
+def check_lazy_weights_start_alike(policy, world, folder):
+    torch.manual_seed(world.rank)
+    with pytest.raises(PrectrainError, match=r"'1\.weight' is lazy"):
+        trainer_for(mlp(3, nn.LazyLinear(16)), strategy="fsdp")
+    trainer = trainer_for(mlp(3, nn.LazyLinear(16), nn.LazyLinear(16)), unaudited(policy))
+    trainer.fit(classes([4] * 6))
+    assert_same(precise_state(trainer), world.broadcast(precise_state(trainer)))
+    assert (trainer.model[1].weight - trainer.model[2].weight).abs().mean() > 0.1
 
 
 def check_fsdp_predicts_uneven_batches(world, folder):

@@ -139,6 +139,7 @@ def test_what_is_no_running_value_is_left_alone(tmp_path):
     trainer.loop = {"file": sys.stdout}
     trainer.loop["self"] = trainer.loop
     trainer.corpus = np.memmap(tmp_path / "corpus", np.uint16, "w+", shape=10**6)
+    trainer.arrays = [np.array(["text"]), np.ones(2, np.longdouble), np.broadcast_to(1.0, 10**6)]
     trainer.graph = torch.sparse_coo_tensor([[0], [0]], [1.0], (10**6, 10**6), check_invariants=True)
     trainer.save(tmp_path / "a.pt")
     assert (tmp_path / "a.pt").stat().st_size < 100_000
@@ -238,6 +239,15 @@ def test_what_only_code_reaches_is_restored(setup, policy, tmp_path):
 
     run(3, "stopped"), run(4, "stopped")
     assert_same(run(6, "stopped"), run(6, "whole"))
+
+
+def test_a_trainer_that_only_evaluates_leaves_globals_alone(tmp_path):
+    trainer = trainer_for(model := mlp(), **a_global(model))
+    trainer.fit(classes())
+    trainer.save(tmp_path / "a.pt")
+    trainer.fit(classes())
+    Trainer(mlp(), trainer.loss_fn, device="cpu").load(tmp_path / "a.pt")
+    assert pytest.approx(0.9**8) == TEMPERATURE
 
 
 def test_a_log_in_a_closure_is_neither_saved_nor_replaced(tmp_path):

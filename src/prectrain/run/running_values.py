@@ -140,7 +140,9 @@ class _Search:
             self._visit(prefix or "model", root, in_network=False)
         self._add("trainer", vars(trainer), False, _TRAINER_KEYS)
         self._add("settings", _settings_of(trainer, engine.settings.model), False)
-        while self._found:  # last, so that an object is named after an attribute where it has one
+        # Last, so that an object is named after an attribute where it has one. A Trainer that only evaluates leaves
+        # globals and closures alone, as one that is training may share them.
+        while self._found and engine.optimizers:
             self._visit_code(*self._found.popleft())
 
     def _add(
@@ -189,7 +191,7 @@ class _Search:
 
     def _visit_code(self, value: object, in_network: bool) -> None:
         """Add the closure, the globals and the defaults of a function, or the attributes of a class."""
-        if isinstance(value, type):
+        if isinstance(value, type) and _is_record(value):
             self.codec.classes[value.__qualname__] = value
         for used in used_by_code_of(value):
             unread: Collection[str] = ()
@@ -246,6 +248,10 @@ def _reads(code: CodeType) -> _Reads:
     return _Reads(*(set().union(*names) for names in zip(reads, *inner, strict=True)))
 
 
+def _is_record(kind: type) -> bool:
+    return issubclass(kind, Enum) or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
+
+
 def _has_state_dict(value: object) -> bool:
     kind = type(value)
     return getattr(kind, "state_dict", None) not in (None, Callback.state_dict) and hasattr(kind, "load_state_dict")
@@ -281,14 +287,16 @@ class _Codec:
                 return _NO_DATA
             is_placed = value.device.type == self.device.type and not isinstance(value, nn.Parameter)
             return {_KIND: "placed", "value": value.detach()} if is_placed else value.detach()
-        if (type(value) is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufc":  # no memmap
-            array = np.require(value, value.dtype.newbyteorder("="), ["C", "W"])
-            return {_KIND: "array", "value": torch.from_numpy(array)}
+        if (type(value) is np.ndarray and value.flags.writeable) or isinstance(value, np.generic):  # so no mapped file
+            with suppress(TypeError):  # a dtype that torch does not have
+                array = np.require(value, value.dtype.newbyteorder("="), ["C", "W"])
+                return {_KIND: "array", "value": torch.from_numpy(array)}
         if generator := as_generator(value):
             return self._marked("generator", generator.get_state())
         if _has_state_dict(value):
-            return self._marked("state_dict", value.state_dict())
-        if isinstance(value, Enum) or (isinstance(value, tuple) and hasattr(value, "_fields")):
+            with suppress(NotImplementedError):  # as a base class may say for what has no state
+                return self._marked("state_dict", value.state_dict())
+        if _is_record(type(value)):
             self.classes[name := type(value).__qualname__] = type(value)
             return self._marked("instance", [value.value] if isinstance(value, Enum) else list(value), of=name)
         if isinstance(value, set):
