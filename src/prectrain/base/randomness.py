@@ -1,7 +1,7 @@
 """The state of every global random generator, as values that a checkpoint can hold."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -33,10 +33,17 @@ def set_random_state(state: dict[str, Any], device: torch.device = CPU) -> None:
 
 
 @contextmanager
-def preserved_randomness(device: torch.device = CPU) -> Iterator[None]:
-    """Leave the generators after the block as they were before it."""
-    state = random_state(device)
+def preserved_randomness(device: torch.device = CPU, generators: Sequence[torch.Generator] = ()) -> Iterator[None]:
+    """Leave the global generators, and the given ones, after the block as they were before it."""
+    state, states = random_state(device), [generator.get_state() for generator in generators]
     try:
         yield
     finally:
         set_random_state(state, device)
+        set_generator_states(generators, states)
+
+
+def set_generator_states(generators: Sequence[torch.Generator], states: Sequence[torch.Tensor]) -> None:
+    """A checkpoint may be of a loader with more generators or fewer."""
+    for generator, state in zip(generators, states, strict=False):
+        generator.set_state(state.clone())

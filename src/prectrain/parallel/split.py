@@ -115,11 +115,8 @@ class Split:
     @contextmanager
     def _looking(self) -> Iterator[None]:
         """A block in which the ranks draw alike, and after which nothing has been drawn."""
-        states = [generator.get_state() for generator in self.generators]
-        with preserved_randomness(), self.world.shared_randomness(self.generators):
+        with preserved_randomness(generators=self.generators), self.world.shared_randomness(self.generators):
             yield
-        for generator, state in zip(self.generators, states, strict=True):
-            generator.set_state(state)
 
     def _compare_loaders(self) -> None:
         source, world = self.source, self.world

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from prectrain.base.device import choose_device
 from prectrain.base.errors import PrectrainError, user_line
-from prectrain.base.randomness import random_state, set_random_state
+from prectrain.base.randomness import random_state, set_generator_states, set_random_state
 from prectrain.base.tensors import upcast_half
 from prectrain.base.torch_internals import abort_process_groups
 from prectrain.parallel.launch import launch, rendezvous_variables
@@ -79,6 +79,15 @@ class World:
         values = [value]
         dist.broadcast_object_list(values, source, group=self.link.host)
         return values[0]
+
+    def lend(self, own: Sequence[T]) -> Sequence[T]:
+        """Return `own`, or if it is empty, the first that is not. A rank with no batch must still join collectives."""
+        has = [flag for (flag,) in self.exchange([bool(own)])]
+        if all(has) or not any(has):
+            return own
+        donor = has.index(True)
+        lent = self.broadcast(own if self.rank == donor else (), donor)
+        return own or lent
 
     def agree(self, what: str, values: Mapping[str, object]) -> None:
         """Raise on every rank unless all have the same `values`."""
@@ -146,8 +155,7 @@ class World:
         own = random_state()
         state, private = self.broadcast((own, [generator.get_state() for generator in generators]))
         set_random_state(state)
-        for generator, generator_state in zip(generators, private, strict=True):
-            generator.set_state(generator_state)
+        set_generator_states(generators, private)
         try:
             yield
         finally:

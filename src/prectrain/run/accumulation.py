@@ -78,15 +78,12 @@ class LossWeights:
         while True:
             while waiting and (count := rules.known(waiting[0].batch)) is not None:
                 waiting.popleft().loss_weight = count
-            needs = [flag for (flag,) in world.exchange([bool(waiting)])]
-            if not any(needs):
-                return
             # The user's code may hold collectives, so a rank with nothing to measure runs another's batch.
-            own = waiting[0].batch if waiting else None
-            lent = None if all(needs) else world.broadcast(own, needs.index(True))
-            measured = self._measure(own if waiting else lent)
+            if not (found := world.lend([waiting[0].batch] if waiting else [])):
+                return
+            measured = self._measure(found[0])
             if waiting:
-                waiting.popleft().loss_weight = rules.learn(own, measured)
+                waiting.popleft().loss_weight = rules.learn(found[0], measured)
 
     def _measure(self, batch: object) -> float | None:
         """Return what the loss of `batch` is a mean over, from a trial."""
@@ -138,7 +135,7 @@ class Accumulation:
         self.loader, self.state, self.interrupts = loader, state, interrupts
         self.loss_weights, self.world = LossWeights(steps, engine), loader.world
         self._weightless = 0
-        self._filler: object = None
+        self._filler: Sequence[object] = []
 
     def open(self, device: torch.device) -> bool:
         """Open the loader. If a signal kills its workers meanwhile, stop as if the epoch had not begun."""
@@ -246,7 +243,7 @@ class Accumulation:
 
     def _padding(self, own: list[WeightedBatch], counts: list[int]) -> list[WeightedBatch]:
         """Every rank must join every collective, so one that is short of batches repeats one at weight zero."""
-        self._filler = own[-1].batch if own else self._filler
+        self._filler = [own[-1].batch] if own else self._filler
         if min(counts) == 0 < max(counts):
-            self._filler = self.world.broadcast(self._filler, counts.index(max(counts)))
-        return [WeightedBatch(self._filler)] * (max(counts) - len(own))
+            self._filler = self.world.lend(self._filler)
+        return [WeightedBatch(batch) for batch in self._filler] * (max(counts) - len(own))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from prectrain.base.errors import PrectrainError, user_line
-from prectrain.base.randomness import preserved_randomness, random_state, set_random_state
+from prectrain.base.randomness import preserved_randomness, random_state, set_generator_states, set_random_state
 from prectrain.base.tensors import count_examples, map_tensors, named_tensors, upcast_half
 from prectrain.parallel.world import World
 from prectrain.passes.outcome import MicroBatch, Step
@@ -103,16 +103,10 @@ def _part_weight(loss_weights: LossWeights, rules: CountRules, metrics: Metrics,
 
 def _in_step(batches: Iterable[object], world: World) -> Iterator[tuple[object, bool]]:
     """Yield (batch, whether it counts). A rank whose data has ended repeats a batch until all have ended."""
-    if world.size == 1:
-        yield from zip(batches, repeat(True))
-        return
     for batch in chain(batches, repeat(NO_BATCH)):
-        has = [bool(flag) for (flag,) in world.exchange([batch is not NO_BATCH])]
-        if not any(has):
+        if not (found := world.lend([] if batch is NO_BATCH else [batch])):
             return
-        donor = has.index(True)
-        lent = None if all(has) else world.broadcast(batch if world.rank == donor else None, donor)
-        yield (lent, False) if batch is NO_BATCH else (batch, True)
+        yield found[0], batch is not NO_BATCH
 
 
 def predict(steps: Steps, engine: Engine, batches: Iterable[object]) -> list[Any]:
@@ -229,11 +223,12 @@ class Validation:
             before = self.state.val_loaders.get(prefix)
             loader.continues = resumed or (before is not None and before.is_over(loader.source))
         self.state.val_loaders = self.loaders
+        self._generators = [generator for loader in self.loaders.values() for generator in loader.generators]
         self._other_data = False
 
     def restore(self) -> None:
         """Bring the loaders to where an uninterrupted run would have them."""
-        self._set_generators(self.state.val_generators or [])
+        set_generator_states(self._generators, self.state.val_generators or [])
 
     def sanity_check(self) -> None:
         """Score one batch and leave no trace, so that a metric that cannot work fails now and not after an epoch."""
@@ -242,27 +237,21 @@ class Validation:
             return  # a subclass's eval_step may keep what it sees
         if any(map(torch.nn.parameter.is_lazy, engine.weights.params.values())):
             return
-        generators = self.generators()
         for loader in self.loaders.values():
             if isinstance(loader.source, Sized) and not loader.stateful:
-                with preserved_randomness(engine.device), engine.evaluating(), self.metrics.releasing():
+                preserved = preserved_randomness(engine.device, self._generators)
+                with preserved, engine.evaluating(), self.metrics.releasing():
                     _Evaluation(steps, engine, self.metrics, is_real=False).run(islice(self._until_stopped(loader), 1))
                     self.metrics.reset(steps.metrics, engine)
-        self._set_generators(generators)
         engine.runner.check_next()
 
-    def generators(self) -> list[Tensor]:
-        return list(chain(*(loader.generator_states() for loader in self.loaders.values())))
-
-    def _set_generators(self, states: list[Tensor]) -> None:
-        for loader in self.loaders.values():
-            loader.set_generator_states(states)
-            states = states[len(loader.generators) :]
+    def generator_states(self) -> list[Tensor]:
+        return [generator.get_state() for generator in self._generators]
 
     def measure(self) -> dict[str, float]:
         """Return the values for a row. Whatever weights were validated stay in the model after it."""
         device = self.engine.device
-        before = random_state(device), self.generators()
+        before = random_state(device), self.generator_states()
         row: dict[str, float] = {}
         try:
             self.hooks.emit("on_validation_start")
@@ -275,7 +264,7 @@ class Validation:
             # An error of prectrain's, such as an output that is not finite, is no reason to replace last.pt.
             self.hooks.failed_between_steps |= not isinstance(error, PrectrainError)
             set_random_state(before[0], device)
-            self._set_generators(before[1])
+            set_generator_states(self._generators, before[1])
             raise
         if self.engine.world.any(self._other_data):
             self.hooks.notify("on_run_changed", "validation")

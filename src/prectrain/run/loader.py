@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from prectrain.base.errors import PrectrainError, warn
-from prectrain.base.randomness import preserved_randomness, random_state, set_random_state
+from prectrain.base.randomness import preserved_randomness, random_state, set_generator_states, set_random_state
 from prectrain.base.tensors import count_examples, named_tensors
 from prectrain.base.torch_internals import end_workers, persistent_workers, set_resume_message
 from prectrain.parallel.split import Split, is_indexed, is_stateful, samplers_of
@@ -158,10 +158,8 @@ class ResumableLoader:
         if not self.number and not self.stateful:
             end_workers(loader)  # torch seeds the new ones
         elif persistent_workers(loader) is None and not self.stateful:
-            states = self.generator_states()
-            with preserved_randomness():  # an uninterrupted run has its workers, and draws no seed for them
+            with preserved_randomness(generators=self.generators):  # an uninterrupted run has its workers already
                 iter(loader)
-            self.set_generator_states(states)
         if (workers := persistent_workers(loader)) is None:
             return iter(loader)
         # The seed follows from the generators, but is not drawn: a hand-written loop draws nothing here.
@@ -301,8 +299,7 @@ class ResumableLoader:
         return [generator.get_state() for generator in self.generators]
 
     def set_generator_states(self, states: list[torch.Tensor]) -> None:
-        for generator, state in zip(self.generators, states, strict=False):
-            generator.set_state(state.clone())
+        set_generator_states(self.generators, states)
 
     def _set_epoch(self, epoch: int) -> None:
         for part in self._parts:

@@ -223,7 +223,7 @@ class Loop:
         state.history.append(row)
         state.averages = Averages()
         if validate and self.validation:
-            state.validated_at, state.val_generators = state.global_step, self.validation.generators()
+            state.validated_at, state.val_generators = state.global_step, self.validation.generator_states()
             self.engine.schedules.after_validation(row)
         return row
 
