@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from prectrain.base.errors import PrectrainError, did_you_mean, require
 from prectrain.base.modules import dotted
 from prectrain.base.torch_internals import all_children
-from prectrain.precision.patterns import matches
 from prectrain.precision.plan import STATISTICS_NORM
+from prectrain.precision.policy import matches
 
 FROZEN = "frozen"
 

@@ -1,1 +1,0 @@
-from prectrain.precision.policy import matches as matches
