@@ -21,6 +21,7 @@ from prectrain.parallel.split import Split, is_indexed, is_stateful, samplers_of
 from prectrain.parallel.world import World
 
 _MOST_DRAWS = 1000  # of 5 kB each
+_UNKNOWN = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,7 @@ class ResumableLoader:
         self.in_place = False  # whether the source stands at that position already
         # A stream may reshuffle at any point, from a generator that dropout draws on too.
         self._may_reshuffle = not (is_indexed(source) or self.stateful or isinstance(source, list | tuple))
-        self._after_draws = b""  # torch's generator as the stream last left it, if that is known
+        self._after_draws = _UNKNOWN  # torch's generator as the stream last left it
         self._has_drawn = False  # whether anything has in this epoch. Until then, one look at the generator will do.
         self._mark: tuple[dict[str, Any], dict[str, Any] | None] | None = None
         self.split = Split(source, world, self.generators, rank_data, name, self._start) if world.size > 1 else None
@@ -188,14 +189,14 @@ class ResumableLoader:
         resumed, has_state = position.generators is not None, self.stateful and position.loader is not None
         if position.taken and self.world.any(position.data.has_other_size(self.source)):
             return False
-        self.number, self._after_draws, self._has_drawn = epoch, b"", False
+        self.number, self._after_draws, self._has_drawn = epoch, _UNKNOWN, False
         if resumed and (position.exhausted or not position.taken):
             self._restore_between_epochs(position, has_state, device)
         if not position.taken:
             position.starts = [{"global": random_state(), "own": self.generator_states()}]
             self._set_epoch(epoch)
             self._iterator, self._begun = self._begun or iter(self), None
-            self._after_draws = torch.get_rng_state().numpy().tobytes()
+            self._after_draws = torch.get_rng_state()
         elif not position.exhausted:
             with preserved_randomness(device):
                 own = self.generator_states()
@@ -317,15 +318,14 @@ class ResumableLoader:
         self._before_peek = None
         if not self._may_reshuffle or len(position.draws) == _MOST_DRAWS:
             return list(islice(self._iterator, count))
-        before = torch.get_rng_state()
+        before = torch.default_generator.get_state()
         batches = list(islice(self._iterator, count))
-        # Fast-forwarding comes to the same numbers by itself, unless something else has drawn since the stream did.
-        is_in_sync = (state := before.numpy().tobytes()) == self._after_draws
-        self._has_drawn |= not is_in_sync
-        if self._has_drawn and (after := torch.get_rng_state().numpy().tobytes()) != state:
-            self._after_draws = after
-            if not is_in_sync:
+        self._has_drawn = self._has_drawn or not before.equal(self._after_draws)
+        if self._has_drawn and not before.equal(after := torch.default_generator.get_state()):
+            # Fast-forwarding comes to the same numbers by itself, unless something else has drawn since the stream did.
+            if not before.equal(self._after_draws):
                 position.draws[position.taken] = before
+            self._after_draws = after
         return batches
 
     def close(self) -> None:
