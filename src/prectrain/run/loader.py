@@ -135,7 +135,6 @@ class ResumableLoader:
         # A stream may reshuffle at any point, from a generator that dropout draws on too.
         self._may_reshuffle = not (is_indexed(source) or self.stateful or isinstance(source, list | tuple))
         self._after_draws = _UNKNOWN  # torch's generator as the stream last left it
-        self._has_drawn = False  # whether anything has in this epoch. Until then, one look at the generator will do.
         self._mark: tuple[dict[str, Any], dict[str, Any] | None] | None = None
         self.split = Split(source, world, self.generators, rank_data, name, self._start) if world.size > 1 else None
         self.sharded = self.split.loader if self.split else source  # what this rank reads
@@ -189,7 +188,7 @@ class ResumableLoader:
         resumed, has_state = position.generators is not None, self.stateful and position.loader is not None
         if position.taken and self.world.any(position.data.has_other_size(self.source)):
             return False
-        self.number, self._after_draws, self._has_drawn = epoch, _UNKNOWN, False
+        self.number, self._after_draws = epoch, _UNKNOWN
         if resumed and (position.exhausted or not position.taken):
             self._restore_between_epochs(position, has_state, device)
         if not position.taken:
@@ -320,8 +319,7 @@ class ResumableLoader:
             return list(islice(self._iterator, count))
         before = torch.default_generator.get_state()
         batches = list(islice(self._iterator, count))
-        self._has_drawn = self._has_drawn or not before.equal(self._after_draws)
-        if self._has_drawn and not before.equal(after := torch.default_generator.get_state()):
+        if not before.equal(after := torch.default_generator.get_state()):
             # Fast-forwarding comes to the same numbers by itself, unless something else has drawn since the stream did.
             if not before.equal(self._after_draws):
                 position.draws[position.taken] = before
