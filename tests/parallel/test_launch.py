@@ -3,7 +3,7 @@
 import pytest
 
 from prectrain import PrectrainError
-from prectrain.parallel.launch import launch, rendezvous_variables
+from prectrain.parallel.launch import Launch, gloo_interface, launch, rendezvous_variables
 
 TASK = {"SLURM_PROCID": "5", "SLURM_LOCALID": "1", "SLURM_NTASKS": "8", "SLURM_JOB_ID": "77", "ENVIRONMENT": "BATCH"}
 STEP = TASK | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "8"}
@@ -34,3 +34,13 @@ def test_torchrun_inside_a_task_has_the_last_word():
 def test_submitits_local_tasks():
     job = launch({"SUBMITIT_LOCAL_NTASKS": "2", "SUBMITIT_LOCAL_GLOBALRANK": "1", "SUBMITIT_LOCAL_JOB_ID": "9"})
     assert (job.rank, job.size, job.address) == (1, 2, "127.0.0.1")
+
+
+@pytest.mark.parametrize(
+    ("one_machine", "address", "expected"),
+    [(False, "127.0.1.1", "ib0"), (False, "10.0.0.2", None), (True, "127.0.1.1", None)],
+)
+def test_gloo_avoids_a_loopback_host_name_between_machines(one_machine, address, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr("socket.gethostbyname", lambda name: address)
+    (tmp_path / "route").write_text("Iface Destination\ndocker0 000011AC\nib0 00000000\n")
+    assert gloo_interface(Launch(0, 2, 0, one_machine), tmp_path / "route") == expected

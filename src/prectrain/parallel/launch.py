@@ -2,9 +2,12 @@
 
 import os
 import re
+import socket
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from prectrain.base.errors import PrectrainError
 
@@ -16,6 +19,7 @@ class Launch:
     rank: int = 0
     size: int = 1
     local_rank: int | None = None  # among the ranks of this machine, if the launcher says
+    one_machine: bool = True
     address: str = _LOOPBACK  # where rank 0 listens
     port: str = ""
 
@@ -27,16 +31,17 @@ def launch(env: Mapping[str, str] = os.environ) -> Launch:
         rank = int(env.get("RANK") or env.get("SLURM_PROCID") or 0) if size > 1 else 0
         local = env.get("LOCAL_RANK") or (env.get("SLURM_LOCALID") if size > 1 else None)
         address, port = env.get("MASTER_ADDR", ""), env.get("MASTER_PORT", "")
-        return Launch(rank, size, int(local) if local else None, address, port)
+        alone = env.get("LOCAL_WORLD_SIZE") == str(size) or address.startswith(("127.", "localhost"))
+        return Launch(rank, size, int(local) if local else None, alone, address, port)
     if int(env.get("SUBMITIT_LOCAL_NTASKS", 1)) > 1:
         rank, size = int(env["SUBMITIT_LOCAL_GLOBALRANK"]), int(env["SUBMITIT_LOCAL_NTASKS"])
-        return Launch(rank, size, rank, _LOOPBACK, _port(env, "SUBMITIT_LOCAL_JOB_ID"))
+        return Launch(rank, size, rank, True, _LOOPBACK, _port(env, "SUBMITIT_LOCAL_JOB_ID"))
     if (size := _slurm_tasks(env)) > 1:
         nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST", "")
         alone = not re.search(r",|\[.*-", nodes)
         address = env.get("MASTER_ADDR") or (_LOOPBACK if alone else _first_host(nodes))
         port = _port(env, "SLURM_JOB_ID", "SLURM_STEP_ID")
-        return Launch(int(env["SLURM_PROCID"]), size, int(env.get("SLURM_LOCALID", 0)), address, port)
+        return Launch(int(env["SLURM_PROCID"]), size, int(env.get("SLURM_LOCALID", 0)), alone, address, port)
     return Launch()
 
 
@@ -67,3 +72,15 @@ def rendezvous_variables(job: Launch) -> dict[str, str]:
             "Set them, or start the job with torchrun or srun."
         )
     return {"MASTER_ADDR": job.address, "MASTER_PORT": job.port}
+
+
+def gloo_interface(job: Launch, routes: Path = Path("/proc/net/route")) -> str | None:
+    """Return the network interface for gloo, where its own choice would leave other machines no way in.
+
+    It listens on the address of this machine's name, which Debian and Ubuntu map to 127.0.1.1.
+    """
+    with suppress(OSError):
+        if not job.one_machine and socket.gethostbyname(socket.gethostname()).startswith("127."):
+            rows = [line.split() for line in routes.read_text().splitlines()[1:]]
+            return next((row[0] for row in rows if row[1] == "00000000"), None)  # that of the default route
+    return None

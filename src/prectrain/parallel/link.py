@@ -64,11 +64,7 @@ class Link:
         self._rows, self._own_array, self._array = list(everyone), self._own.numpy(), everyone.numpy()
 
     def _gloo_group(self) -> Any:
-        try:
-            return dist.new_group(backend="gloo", timeout=self._timeout)
-        except RuntimeError as error:
-            error.add_note("Between machines, set GLOO_SOCKET_IFNAME to the network interface that joins them.")
-            raise
+        return dist.new_group(backend="gloo", timeout=self._timeout)
 
     def all_gather(self, place: Place, numbers: Sequence[float] = ()) -> list[list[float]]:
         """Return each rank's `numbers` once all are at `place`. If any is elsewhere or has failed, all raise."""

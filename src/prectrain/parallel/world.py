@@ -19,7 +19,7 @@ from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.randomness import random_state, set_generator_states, set_random_state
 from prectrain.base.tensors import upcast_half
 from prectrain.base.torch_internals import abort_process_groups
-from prectrain.parallel.launch import launch, rendezvous_variables
+from prectrain.parallel.launch import gloo_interface, launch, rendezvous_variables
 from prectrain.parallel.link import ROOM, Link, Place, is_known_to_all, known_to_all
 
 _BUCKET_BYTES = 25 * 2**20  # in one collective, as in DDP
@@ -178,6 +178,8 @@ def join_job(device: str | torch.device = "auto") -> World:
     if not dist.is_available() or (dist.get_world_size() if dist.is_initialized() else job.size) < 2:
         return World()
     if not dist.is_initialized() or dist.group.WORLD not in _LINKS:
+        if "GLOO_SOCKET_IFNAME" not in os.environ and (interface := gloo_interface(job)):
+            os.environ["GLOO_SOCKET_IFNAME"] = interface
         starts = not dist.is_initialized()
         if starts:
             chosen = local_device(device)
