@@ -11,8 +11,7 @@ from hydra.core.config_store import ConfigStore
 from prectrain import PrecisionPolicy
 from prectrain.cli import catalog
 from prectrain.cli.arguments import parse, tidy
-from prectrain.cli.catalog import Catalog
-from prectrain.cli.yaml_file import read_yaml
+from prectrain.cli.catalog import Catalog, read_yaml
 from prectrain.precision.policy import layers_override
 
 EXCEPTIONS = "defaults: [tiny]\nprecision:\n  name: bf16-amp\n  layers: {fc1: fp16-pure, '*.bias': fp32}\n"

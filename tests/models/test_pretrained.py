@@ -37,7 +37,7 @@ def test_a_saved_regressor_is_a_stock_model_that_returns_the_targets_unit(tmp_pa
     ids = torch.randint(1, 100, (3, 8))
     values = model(ids).logits
     assert model(ids, labels=values).loss.item() == pytest.approx(0, abs=1e-6)
-    model.save_pretrained(tmp_path / "saved", state_dict=model.state_dict())
+    model.save_pretrained(tmp_path / "saved")
     stock = AutoModelForSequenceClassification.from_pretrained(tmp_path / "saved")
     torch.testing.assert_close(stock(ids).logits, values, rtol=1e-4, atol=0)
     assert torch.equal(model(ids).logits, values)

@@ -14,7 +14,17 @@ from markupsafe import Markup
 from matplotlib.ticker import FuncFormatter
 
 from prectrain.analysis.page import COLOURS, figure, svg, write_page
-from prectrain.analysis.sweep import Comparison, Row, Run, Trial, compare, differences, rank, read_runs, varying_keys
+from prectrain.analysis.sweep import (
+    Comparison,
+    PooledRuns,
+    Run,
+    Trial,
+    compare,
+    differences,
+    rank,
+    read_runs,
+    varying_keys,
+)
 from prectrain.analysis.tables import aligned
 from prectrain.callbacks.monitor import direction
 
@@ -100,7 +110,7 @@ def _place(run: Run, root: Path) -> str:
     return str(run.folder.relative_to(root) if run.folder.is_relative_to(root) else run.folder)
 
 
-def _score(row: Row, metric: str) -> str:
+def _score(row: PooledRuns, metric: str) -> str:
     scores = row.scores(metric)
     has_spread = len(scores) > 1 and all(map(math.isfinite, scores))
     return f"{statistics.fmean(scores):#.4g}" + (f" ± {statistics.stdev(scores):.2g}" if has_spread else "")
@@ -164,7 +174,7 @@ def _points(run: Run, key: str) -> dict[float, float]:
     return {row["step"]: row[key] for row in run.summary.get("history") or [] if row.get(key) is not None}
 
 
-def _band(row: Row, key: str) -> tuple[list[float], ...]:
+def _band(row: PooledRuns, key: str) -> tuple[list[float], ...]:
     curves = [_points(run, key) for run in row.runs]
     steps = sorted({step for curve in curves for step in curve})
     values = [[curve[step] for curve in curves if step in curve] for step in steps]

@@ -48,7 +48,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Row:
+class PooledRuns:
     """The runs of one configuration, one for each seed."""
 
     policy: str
@@ -69,19 +69,19 @@ class Comparison:
 
     title: str
     metric: str
-    rows: list[Row]
+    rows: list[PooledRuns]
 
     @cached_property
-    def _baselines(self) -> dict[str, Row]:
+    def _baselines(self) -> dict[str, PooledRuns]:
         """The all-fp32 rows, by their options."""
         rows = {row.policy: row for row in self.rows if row.policy.split()[0] == "fp32"}
         return {policy.partition(" ")[2]: row for policy, row in rows.items() if " layers=" not in policy}
 
-    def baseline(self, row: Row) -> Row | None:
+    def baseline(self, row: PooledRuns) -> PooledRuns | None:
         """The all-fp32 row, with the options of `row` if the sweep has several."""
         return self._baselines.get(row.policy.partition(" ")[2]) or next(iter(self._baselines.values()), None)
 
-    def verdict(self, row: Row) -> tuple[float | None, str]:
+    def verdict(self, row: PooledRuns) -> tuple[float | None, str]:
         """Return the gap to fp32, and whether it is more than twice its standard error over seeds."""
         baseline = self.baseline(row)
         if baseline is None or baseline is row:
@@ -96,7 +96,7 @@ class Comparison:
         return gap, f"{'exceeds' if abs(gap) > noise else 'within'} seed noise (±{noise:.2g})"
 
 
-Trial = tuple[Comparison, Row]  # all the settings but the seed
+Trial = tuple[Comparison, PooledRuns]  # all the settings but the seed
 
 
 def read_runs(folders: Iterable[Path]) -> list[Run]:
@@ -129,7 +129,7 @@ def compare(runs: Sequence[Run], metric: str | None = None) -> list[Comparison]:
         groups[differences(run, varying)][run.policy][run.summary.get("seed", run.folder)] = run
     comparisons = []
     for title, policies in groups.items():
-        rows = [Row(policy, list(policies[policy].values())) for policy in sorted(policies, key=_order)]
+        rows = [PooledRuns(policy, list(policies[policy].values())) for policy in sorted(policies, key=_order)]
         logged = rows[0].runs[0].summary.get("metrics") or {}
         usual = next((key for key in ("val/accuracy", "val/loss") if key in logged), "train/loss")
         comparisons.append(Comparison(title, metric or usual, rows))

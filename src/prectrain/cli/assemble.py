@@ -2,9 +2,9 @@
 
 import inspect
 import random
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from textwrap import shorten
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,12 +13,11 @@ from torch.utils.data import Dataset, IterableDataset
 from prectrain import Callback, PrecisionPolicy, Trainer
 from prectrain.base.errors import PrectrainError, did_you_mean, warn
 from prectrain.cli.config import Settings
-from prectrain.cli.targets import build, locate, missing, parameters, require, takes
-from prectrain.data.batches import Batches, attribute
+from prectrain.cli.targets import build, locate, missing, parameters, require_arguments, takes
+from prectrain.data.batches import Batches, Fitted, attribute
 from prectrain.optim.warmup import TOTAL_KEYWORDS
 
 Data = dict[str, Any]  # by split: batches, or for val also batches by name
-Fitted = dict[str, Any]  # what the training data decided, such as the classes. Checkpoints keep it
 
 _SPLITS = ("train", "val", "predict")
 _OWN_KEYS = {"loss_fn": "loss"} | {
@@ -105,7 +104,7 @@ def make_data(settings: Settings, saved: Fitted) -> Data:
     for name in splits.keys() - set(_SPLITS):
         warn(f"{path} returned {name!r}, which is not used.{did_you_mean(name, _SPLITS)}")
     data = {name: splits[name] for name in _SPLITS if splits.get(name) is not None}
-    bare: list[Dataset[Any]] = []
+    bare: list[Dataset[object]] = []
 
     def batched(split: object, shuffle: bool) -> object:
         if isinstance(split, Mapping):
@@ -119,7 +118,7 @@ def make_data(settings: Settings, saved: Fitted) -> Data:
     if batch_size is not None and not is_passed and not bare:
         warn(f"data.batch_size={batch_size} is left out: {path} does not take it.")
     if settings["task"] not in ("predict", "export", "generate"):  # which use no labels
-        check_classes(data, saved)
+        check_classes(data, saved.get("classes"))
     return data
 
 
@@ -130,8 +129,8 @@ def model_options(settings: Settings) -> Settings:
     return data.get("model_options") or (model if name is None or name in model.values() else {})
 
 
-def check_classes(data: Data, saved: Fitted) -> None:
-    found, learnt = fitted_of(data).get("classes"), saved.get("classes")
+def check_classes(data: Data, learnt: Sequence[str] | None) -> None:
+    found = fitted_of(data).get("classes")
     if found and learnt and list(found) != list(learnt[: len(found)]):
         raise PrectrainError(
             f"The data's classes are {shorten(str(found), 200)}, but the checkpoint learnt "
@@ -144,7 +143,7 @@ def fitted_of(data: Data) -> Fitted:
     """Return what the data decided: our splits' `fitted`, or `classes` as torchvision's datasets have them."""
     for batches in (each for split in data.values() for each in named_sets(split).values()):
         if isinstance(fitted := attribute(batches, "fitted"), dict) and fitted:
-            return fitted
+            return cast(Fitted, fitted)
         if isinstance(classes := attribute(batches, "classes"), list | tuple) and classes:
             return {"classes": list(map(str, classes))}
     return {}
@@ -165,7 +164,7 @@ def named_sets(split: Iterable[object]) -> Mapping[str, Iterable[object]]:
 
 def _filled(model: Settings, fitted: Fitted) -> Settings:
     """Fill in `num_classes: auto`, and each other `auto` that the data decided, such as `classes`."""
-    known: Fitted = fitted | ({"num_classes": len(fitted["classes"])} if fitted.get("classes") else {})
+    known = dict(fitted) | ({"num_classes": len(fitted["classes"])} if fitted.get("classes") else {})
     filled = {key: known.get(key, value) if value == "auto" else value for key, value in model.items()}
     if unknown := [key for key in ("classes", "num_classes") if filled.get(key) == "auto"]:
         raise PrectrainError(f"model.{unknown[0]} is auto, but the data does not name its classes. Set it.")
@@ -185,7 +184,7 @@ def _section(settings: Settings, key: str, required: bool = False) -> Settings |
     return None
 
 
-def _callable(node: Any, key: str) -> Callable[..., object]:
+def _callable(node: str | Settings, key: str) -> Callable[..., object]:
     """Return a loss or a metric: a function that wants tensors is used as it is, and any other is called."""
     if not isinstance(node, Mapping):
         node = {"_target_": node}
@@ -200,7 +199,7 @@ def _factory(node: Settings | None, key: str) -> Callable[..., object] | None:
     if node is None:
         return None
     factory = build({**node, "_partial_": True}, key)
-    require(factory.func, key, [*factory.keywords, *TOTAL_KEYWORDS], 1 + len(factory.args))
+    require_arguments(factory.func, key, [*factory.keywords, *TOTAL_KEYWORDS], 1 + len(factory.args))
     return factory
 
 

@@ -64,7 +64,7 @@ def _resolve(config: DictConfig) -> Settings:
         raise PrectrainError(f"Could not resolve {error.full_key}: {str(error).splitlines()[0]}.") from None
 
 
-def check(config: DictConfig, overrides: Sequence[Override], is_resumed: bool = False) -> Settings:
+def checked_settings(config: DictConfig, overrides: Sequence[Override], is_resumed: bool = False) -> Settings:
     """Return the settings, with every top-level key present and in its one spelling.
 
     `is_resumed` says that they come from a run folder, whose run has checked them, and reached its `max_steps`.
@@ -96,7 +96,9 @@ def check(config: DictConfig, overrides: Sequence[Override], is_resumed: bool = 
         if isinstance(settings[section].get(name), dict):
             patterns = [each.split(".")[2] for each in typed if each.startswith(f"{key}.")]
             settings[section][name] = _typed_last(settings[section][name], patterns)
-    settings["precision"] = _policy(settings["precision"]).to_dict()
+    if "name" not in (policy := section_options(settings, "precision", *_POLICY_KEYS)):
+        raise PrectrainError("precision has no name. Choose one, as in precision=bf16-amp.")
+    settings["precision"] = PrecisionPolicy(**policy).to_dict()
     return settings
 
 
@@ -122,25 +124,16 @@ def _checkpoint(resume: object, checkpoint: object) -> str | None:
     return "auto" if str(value).lower() == "auto" else str(value) if value else None
 
 
-def _typed_last(by_pattern: dict[Any, Any], typed: Sequence[str]) -> dict[str, Any]:
+def _typed_last(by_pattern: Mapping[object, object], typed: Sequence[str]) -> dict[str, object]:
     """Later patterns win, so those of the command line go last, also where the recipe has the same one."""
     entries = {str(pattern): value for pattern, value in by_pattern.items()}
     for pattern in dict.fromkeys(typed):
         if pattern in entries:
             value, inherited = entries.pop(pattern), entries.pop(decode(pattern), None)
-            are_options = isinstance(value, dict) and isinstance(inherited, dict)
-            entries[decode(pattern)] = inherited | value if are_options else value
+            if isinstance(value, dict) and isinstance(inherited, dict):  # a parameter group's options
+                value = inherited | value
+            entries[decode(pattern)] = value
     return {pattern: value for pattern, value in entries.items() if value is not None}
-
-
-def _policy(values: dict[str, Any]) -> PrecisionPolicy:
-    for key in values:
-        if key not in _POLICY_KEYS:
-            hint = did_you_mean(key, _POLICY_KEYS)
-            raise PrectrainError(f"Unknown key 'precision.{key}'.{hint} The keys are {', '.join(_POLICY_KEYS)}.")
-    if "name" not in values:
-        raise PrectrainError("precision has no name. Choose one, as in precision=bf16-amp.")
-    return PrecisionPolicy(**values)
 
 
 def as_written(settings: Settings, config: DictConfig) -> Settings:

@@ -21,7 +21,16 @@ from prectrain.cli import resume
 from prectrain.cli.arguments import parse, typed_keys
 from prectrain.cli.assemble import drop_leftovers
 from prectrain.cli.catalog import RESUMED
-from prectrain.cli.config import Secrets, as_written, check, comparable, environment, flatten, identity, section_options
+from prectrain.cli.config import (
+    Secrets,
+    as_written,
+    checked_settings,
+    comparable,
+    environment,
+    flatten,
+    identity,
+    section_options,
+)
 from prectrain.cli.folders import EarlierRun
 from prectrain.cli.job import Goal, Job
 from prectrain.cli.tasks import TASKS, doctor
@@ -39,7 +48,7 @@ def run_job(config: DictConfig, swept: Collection[str] = ()) -> float | None:
     if str(_peek(config, "task")).lower() == "doctor":
         folder = Path(hydra.runtime.output_dir)
         move_aside([folder / "doctor.json"], f"{folder} held an earlier doctor's findings")
-        if not doctor(check(config, parse(hydra.overrides.task)), folder):
+        if not doctor(checked_settings(config, parse(hydra.overrides.task)), folder):
             raise JobFailed
         return None
     job = _begin(config, hydra)
@@ -101,7 +110,7 @@ def _prepare(job: Job, config: DictConfig, hydra: DictConfig, swept: Collection[
     with read_write(hydra):
         hydra.runtime.output_dir = str(job.folder)
     overrides = parse(hydra.overrides.task)
-    settings = job.settings = check(config, overrides, RESUMED in str(hydra.runtime.choices.get("recipe")))
+    settings = job.settings = checked_settings(config, overrides, RESUMED in str(hydra.runtime.choices.get("recipe")))
     job.goal = Goal(hydra, **section_options(job.settings, "sweep", "metric", "mode"))
     drop_leftovers(settings, typed_keys(overrides))
     written = as_written(settings, config)

@@ -12,8 +12,8 @@ from typing import Any
 from prectrain.base.errors import PrectrainError, warn
 from prectrain.callbacks import Checkpoint
 from prectrain.checkpoint import INSIDE, UnreadableFile, check
+from prectrain.cli.catalog import read_yaml
 from prectrain.cli.config import Settings, identity, resolved
-from prectrain.cli.yaml_file import read_yaml
 
 MARK = "settings.sha256"  # in each checkpoint folder: the `identity` of the settings that trained it
 _MOST_LEVELS = 3  # from a checkpoint up to its run folder
@@ -114,7 +114,7 @@ def _with_references(config: Settings, written: Settings, prefix: str = "") -> S
     return restored
 
 
-def _anchored(value: Any, key: str, launched_from: str) -> Any:
+def _anchored(value: object, key: str, launched_from: str) -> object:
     """Make a relative path absolute, if it leads nowhere from here and does from where the run was started."""
     if isinstance(value, dict):
         return {name: _anchored(part, key if key == "val" else name, launched_from) for name, part in value.items()}

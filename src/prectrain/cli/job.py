@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 from torch import Tensor, nn
@@ -19,10 +19,11 @@ from prectrain.base.tensors import map_tensors
 from prectrain.callbacks.checkpoint import Metadata
 from prectrain.callbacks.monitor import Monitor, direction
 from prectrain.callbacks.trackers import Tracker
-from prectrain.cli.assemble import Data, Fitted, fitted_of, make_data, make_trainer, seed_everything
+from prectrain.cli.assemble import Data, fitted_of, make_data, make_trainer, seed_everything
 from prectrain.cli.config import Secrets, Settings
 from prectrain.cli.folders import EarlierRun, checkpoint_at, read_mark, training_run
 from prectrain.cli.meter import reset_peak_memory
+from prectrain.data.batches import Fitted
 from prectrain.models.metrics import for_problem
 from prectrain.parallel.world import World
 
@@ -72,8 +73,9 @@ class Job:
     @cached_property
     def saved(self) -> Fitted:
         """What the training data decided, as the checkpoint says. Release 0.1.0 had the classes in the summary."""
-        saved = Metadata.read(self.checkpoint) if self.checkpoint else {}
-        return saved or {key: value for key, value in self.training_summary.items() if key == "classes"}
+        if self.checkpoint and (saved := Metadata.read(self.checkpoint)):
+            return cast(Fitted, saved)
+        return {"classes": classes} if (classes := self.training_summary.get("classes")) else {}
 
     @cached_property
     def data(self) -> Data:

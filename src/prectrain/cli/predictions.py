@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 from prectrain.cli.job import Job, as_json
 from prectrain.data.batches import attribute
 
-Row = Mapping[str, object]
+Cells = Mapping[str, object]  # one row, by column
 
 _MOST_CLASSES, _TOP = 20, 5  # past so many classes, a row holds only its likeliest
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # the last four are the full-width forms
@@ -31,7 +31,7 @@ def in_order(batches: Iterable[object]) -> Iterable[object]:
     return DataLoader(batches.dataset, batches.batch_size, **options)
 
 
-def input_rows(job: Job, batches: Iterable[object], count: int) -> list[Row]:
+def input_rows(job: Job, batches: Iterable[object], count: int) -> list[Cells]:
     """Return what each of `count` examples was read from: its `item`, and its own columns if it has any."""
     items, rows = (_per_example(batches, name, count) for name in ("items", "rows"))
     if not items or not all(isinstance(item, str | Path) for item in items):
@@ -52,7 +52,7 @@ def _per_example(batches: Iterable[object], name: str, count: int) -> Sequence[A
     return found if isinstance(found, list | tuple) and len(found) == count else None
 
 
-def predicted_rows(scores: Tensor, classes: Sequence[str] | None, problem: str) -> list[Row]:
+def predicted_rows(scores: Tensor, classes: Sequence[str] | None, problem: str) -> list[Cells]:
     """Return what `scores` say of each example. Where the data names no classes for them, that is the scores."""
     if problem == "probabilities" and classes:
         scores, problem = scores.double().logit(1e-12), "multi_label"
@@ -67,7 +67,7 @@ def predicted_rows(scores: Tensor, classes: Sequence[str] | None, problem: str) 
     return [_class_row(row, classes, problem == "multi_label") for row in probabilities]
 
 
-def _class_row(probabilities: Tensor, classes: Sequence[str], is_multi_label: bool) -> Row:
+def _class_row(probabilities: Tensor, classes: Sequence[str], is_multi_label: bool) -> Cells:
     top = probabilities.topk(min(_TOP, len(classes)))
     likeliest = [(classes[at], _rounded(p, 6)) for at, p in zip(top.indices.tolist(), top.values.tolist(), strict=True)]
     row: dict[str, object]
@@ -87,7 +87,7 @@ def _rounded(value: float, digits: int) -> float:
     return float(f"{value:.{digits}g}")
 
 
-def write_table(job: Job, stem: str, inputs: Sequence[Row], results: Sequence[Row]) -> list[Path]:
+def write_table(job: Job, stem: str, inputs: Sequence[Cells], results: Sequence[Cells]) -> list[Path]:
     """Write each input beside its result: as CSV for a spreadsheet, and as JSON Lines with every value as it is."""
     own = list(dict.fromkeys(column for row in inputs for column in row))
     names: dict[str, str] = {}

@@ -28,7 +28,7 @@ def starting_point(job: Job, trainer: Trainer) -> str | None:
     folder = next((each.folder.absolute() for each in trainer.callbacks if isinstance(each, Checkpoint)), None)
     start = _own_checkpoint(job, folder) or job.checkpoint
     if start:
-        check_classes(job.data, Metadata.read(start))
+        check_classes(job.data, Metadata.read(start).get("classes"))
     is_in_place = bool(start and folder and start.parent.resolve() == folder.resolve())
     if folder:
         if not is_in_place:

@@ -18,7 +18,7 @@ _LIBRARIES = ("torch", "torchvision", "prectrain")
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
 
 
-def locate(path: object, key: str) -> Callable[..., Any]:
+def locate(path: object, key: str) -> Callable[..., object]:
     """Import the function or class at the dotted `path`."""
     parts = str(path).split(".")
     if not all(map(str.isidentifier, parts)):
@@ -44,24 +44,24 @@ def _first_missing(parts: list[str]) -> str:
     return f"{'.'.join(outer)} has no {last!r}.{did_you_mean(last, dir(parent))}"
 
 
-def parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def parameters(target: Callable[..., object]) -> dict[str, inspect.Parameter]:
     try:
         return dict(inspect.signature(target).parameters)
     except ValueError:  # a builtin, which may take anything
         return {"kwargs": inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)}
 
 
-def _named(target: Callable[..., Any]) -> list[str]:
+def _named(target: Callable[..., object]) -> list[str]:
     found = parameters(target).values()
     return [each.name for each in found if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 
 
-def takes(target: Callable[..., Any], name: str) -> bool:
+def takes(target: Callable[..., object], name: str) -> bool:
     found = parameters(target)
     return name in (*found, *_HYDRA_KEYS) or any(each.kind == each.VAR_KEYWORD for each in found.values())
 
 
-def missing(target: Callable[..., Any], given: Collection[str], positional: int = 0) -> list[str]:
+def missing(target: Callable[..., object], given: Collection[str], positional: int = 0) -> list[str]:
     """Return the arguments that `target` still needs after `positional` ones and those named in `given`."""
     return [
         each.name
@@ -71,7 +71,7 @@ def missing(target: Callable[..., Any], given: Collection[str], positional: int 
     ]
 
 
-def build(node: Any, key: str, *args: Any, **extra: Any) -> Any:
+def build(node: object, key: str, *args: object, **extra: object) -> Any:
     """Return `node` with each mapping that has a `_target_` replaced by what calling that gives."""
     if isinstance(node, list):
         return [build(item, f"{key}.{index}") for index, item in enumerate(node)]
@@ -93,7 +93,7 @@ def build(node: Any, key: str, *args: Any, **extra: Any) -> Any:
     args, kwargs = (*args, *build(node.get("_args_", []), f"{key}._args_")), kwargs | extra
     if node.get("_partial_"):
         return partial(target, *args, **kwargs)
-    require(target, key, kwargs, len(args))
+    require_arguments(target, key, kwargs, len(args))
     try:
         return target(*args, **kwargs)
     except (TypeError, ValueError, RuntimeError, AssertionError) as error:
@@ -106,7 +106,7 @@ def build(node: Any, key: str, *args: Any, **extra: Any) -> Any:
         raise
 
 
-def require(target: Callable[..., Any], key: str, given: Collection[str], positional: int) -> None:
+def require_arguments(target: Callable[..., object], key: str, given: Collection[str], positional: int) -> None:
     if needed := missing(target, given, positional):
         name = getattr(target, "__name__", target)
         raise PrectrainError(f"{name} needs {', '.join(needed)}. Add {key}.{needed[0]}=VALUE.")

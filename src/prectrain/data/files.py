@@ -1,5 +1,6 @@
 """Reading a user's file as bytes or as text, with errors that name the cause."""
 
+import io
 import os
 from pathlib import Path
 
@@ -28,23 +29,16 @@ def read_bytes(path: Path) -> bytes:
 
 def read_text(path: Path, encoding: str) -> str:
     """Return the text of a file, with "\\n" for each line break."""
-    try:
-        text = path.read_text(encoding)
-    except OSError as error:
-        raise PrectrainError(f"Could not read {path}: {error.strerror}.") from None
-    except (UnicodeError, LookupError) as error:
-        raise _not_text(path, str(error)) from None
-    if "\0" in text[:2]:  # how UTF-16 without a byte-order mark decodes as UTF-8
-        raise _not_text(path, "it starts with NUL bytes")
-    return text.removeprefix("\ufeff")
-
-
-def _not_text(path: Path, reason: str) -> PrectrainError:
-    with path.open("rb") as file:
-        start = file.read(8)
+    raw = read_bytes(path)
     for signature, kind in _SIGNATURES.items():
-        if start.startswith(signature):
-            return PrectrainError(f"{path} is no text file, but {kind}.")
-    return PrectrainError(
-        f"Could not decode {path}: {reason}. Save it as UTF-8, or set data.encoding, as to utf-16 or cp1252."
-    )
+        if raw.startswith(signature):
+            raise PrectrainError(f"{path} is no text file, but {kind}.")
+    try:
+        text = io.TextIOWrapper(io.BytesIO(raw), encoding).read()
+        if "\0" in text[:2]:  # how UTF-16 without a byte-order mark decodes as UTF-8
+            raise UnicodeError("it starts with NUL bytes")
+    except (UnicodeError, LookupError) as error:
+        raise PrectrainError(
+            f"Could not decode {path}: {error}. Save it as UTF-8, or set data.encoding, as to utf-16 or cp1252."
+        ) from None
+    return text.removeprefix("\ufeff")

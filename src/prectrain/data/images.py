@@ -17,8 +17,7 @@ from prectrain.base.errors import PrectrainError, require, warn, whole_number
 from prectrain.base.extras import from_hub, import_extra
 from prectrain.data.batches import Batches, Fitted, Pair, check_fraction, check_predict_only, order_seed
 from prectrain.data.files import File, as_path
-from prectrain.data.folder import Labelled, find_images, read_folder
-from prectrain.data.pixels import read_image, value_ranges
+from prectrain.data.folder import Labelled, find_images, read_folder, read_image, value_ranges
 from prectrain.data.small_images import bundled_digits
 
 IN_MEMORY_BYTES = 1 << 30
@@ -88,12 +87,12 @@ def _find_splits(
     known = check_predict_only(predict, fitted) if predict_only else fitted or {}
     unlabelled = _unlabelled(predict)
     if predict_only:
-        classes, splits, files = known["classes"], {}, [file for file, _ in unlabelled["predict"]]
+        classes, splits = known["classes"], unlabelled
     elif root is None:
         raise PrectrainError("There is no folder of images to read. Add data.root=FOLDER.")
     else:
-        folder = read_folder(as_path(root), check_fraction(val_fraction), known.get("classes"))
-        classes, splits, files = folder.classes, folder.splits, folder.files
+        classes, splits = read_folder(as_path(root), check_fraction(val_fraction), known.get("classes"))
+    files = (file for labelled in splits.values() for file, _ in labelled)
     is_known = value_range is None and "value_ranges" in known
     ranges = known["value_ranges"] if is_known else value_ranges(files, value_range)
     return splits | unlabelled, Fitted(classes=list(classes), problem="classification", value_ranges=ranges)

@@ -7,7 +7,7 @@ import inspect
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -192,15 +192,11 @@ class Regressor(nn.Module):
         targets = torch.stack([(labels[:, at] - mean) / std for at, (mean, std) in scale], 1)
         return type(output)(loss=F.mse_loss(standardised, targets), logits=values)
 
-    def save_pretrained(
-        self, folder: str | os.PathLike[str], state_dict: Mapping[str, torch.Tensor] | None = None, **options: Any
-    ) -> None:
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Save a stock model in fp32, with the scale multiplied into its last layer."""
         stock = copy.deepcopy(self.model).float().cpu()
-        if state_dict is not None:
-            stock.load_state_dict({key.removeprefix("model."): value for key, value in state_dict.items()})
         _rescale(_last_linear(stock), self.scale)
-        stock.save_pretrained(folder, **options)
+        stock.save_pretrained(folder)
 
 
 @torch.no_grad()
