@@ -1,7 +1,9 @@
 import re
 import runpy
+from unittest.mock import Mock
 
 import pytest
+import torch
 from toys import POLICIES, ROOT
 
 
@@ -21,9 +23,29 @@ def test_distillation(policy):
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-def test_finetune(policy):
-    history = main("finetune")(policy, steps=6 if "fp16" in policy else 3)  # the scale comes down first
+def test_finetune(policy, monkeypatch):
+    example = main("finetune")
+    if policy != "fp32":
+        shorten_the_vocabulary(example.__globals__, monkeypatch)
+    history = example(policy, steps=3)
     assert history[-1]["train/loss"] < 0.8 * history[0]["train/loss"]
+
+
+def shorten_the_vocabulary(example, monkeypatch):
+    """Keep the commonest tokens and the texts' own, since the head's other 48,000 rows would take most of the time."""
+    tokenizer = example["AutoTokenizer"].from_pretrained(example["NAME"])
+    used = tokenizer([text for texts in example["TEXTS"] for text in texts])["input_ids"]
+    kept = torch.tensor(sorted({*range(2000), tokenizer.eos_token_id}.union(*used)))
+    model, encode = example["AutoModelForCausalLM"].from_pretrained(example["NAME"]), example["encode"]
+    model.lm_head.weight.data, model.config.vocab_size = model.lm_head.weight.data[kept], len(kept)  # wte is tied
+
+    def renumbered(tokenizer, texts):
+        batch = encode(tokenizer, texts)
+        ids = torch.searchsorted(kept, batch["input_ids"])
+        return batch | {"input_ids": ids, "labels": ids.where(batch["labels"] >= 0, -100)}
+
+    monkeypatch.setitem(example, "encode", renumbered)
+    monkeypatch.setitem(example, "AutoModelForCausalLM", Mock(from_pretrained=lambda name: model))
 
 
 @pytest.mark.parametrize("policy", POLICIES)

@@ -112,7 +112,8 @@ def test_a_wrong_folder_or_metric_is_refused(add, tmp_path):
         write_report([tmp_path], "val_loss")
 
 
-def test_trials_are_ranked_by_their_mean_and_in_the_metrics_direction(add, tmp_path):
+def test_trials_are_ranked_by_their_mean_and_in_the_metrics_direction(add, tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "_curves", lambda comparison: "")
     for rate, scores in {1: (0.5, 0.9), 2: (None, 1.0), 3: (0.8, 0.8)}.items():
         add("fp32", *scores, settings={"optimizer.lr": rate})
 

@@ -72,5 +72,11 @@ def cli(project, capsys, monkeypatch):
 
 
 @pytest.fixture
+def no_curves(monkeypatch):
+    """For a sweep whose report's figures, which take longer than its jobs, are not looked at."""
+    monkeypatch.setattr("prectrain.analysis.report._curves", lambda comparison: "")
+
+
+@pytest.fixture
 def weights():
     return lambda folder: torch.load(folder / "checkpoints" / "last.pt")["model"]

@@ -186,6 +186,7 @@ def test_a_section_can_be_given_inline(cli):
     assert "Did you mean 'width'" in cli("recipe=tiny 'model={widht:3}'").output
 
 
+@pytest.mark.usefixtures("no_curves")
 def test_a_sweep_keeps_every_layers_argument(cli):
     sweep = cli("-m recipe=tiny precision.layers.features.0=bf16-pure precision.layers.fc1=fp32,fp16-pure")
     summary = json.loads((sweep.folder / "1" / "summary.json").read_text())
@@ -235,6 +236,7 @@ def test_only_chosen_files_are_read_and_oversized_ones_are_refused(cli, project,
     assert cli("--help").output.count("broken") == len(HOSTILE)
 
 
+@pytest.mark.usefixtures("no_curves")
 def test_files_that_only_hydra_chooses_are_found(cli, project):
     files = {
         "experiment/long.yaml": "# @package _global_\ndefaults: [base, override /optimizer: sgd]\nepochs: 2",
@@ -269,6 +271,7 @@ def test_callbacks_can_be_combined(cli, project, command):
     assert cli(command).config["callbacks"].keys() >= {"ema", "early_stopping", "checkpoint"}
 
 
+@pytest.mark.usefixtures("no_curves")
 def test_a_sweep_over_lists_of_callbacks(cli):
     sweep = cli("-m recipe=tiny 'callbacks=[ema,early_stopping],[],ema'")
     written = [yaml.safe_load(path.read_text())["callbacks"] for path in sorted(sweep.folder.glob("*/config.yaml"))]

@@ -107,6 +107,7 @@ def test_no_record_holds_a_value_from_the_environment(cli, project, monkeypatch)
     assert "'TOKEN' not found" in cli(f"task=predict resume={sweep.folder}/0").output
 
 
+@pytest.mark.usefixtures("no_curves")
 def test_runs_that_differ_only_in_the_environment_are_not_pooled(cli, monkeypatch):
     for rate in ("0.1", "0.01"):
         monkeypatch.setenv("RATE", rate)

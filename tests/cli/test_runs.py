@@ -61,6 +61,7 @@ def test_a_sweeps_jobs_equal_single_runs_and_a_failure_is_a_row(cli, weights):
     assert (sweep.folder / "report.html").exists()
 
 
+@pytest.mark.usefixtures("no_curves")
 def test_policies_share_initial_weights_and_batch_order(cli):
     command = "recipe=tiny data._target_=mine.datasets data.batch_size=4 optimizer.lr=0 callbacks.jsonl.every=1"
     sweep = cli(f"-m {command} precision=fp32,fp16-amp,bf16-pure")
@@ -83,6 +84,7 @@ def test_the_same_command_continues_a_preempted_run(cli, project, monkeypatch, w
 
 
 @pytest.mark.parametrize("place", ["", "hydra.sweep.dir=fixed"])
+@pytest.mark.usefixtures("no_curves")
 def test_each_job_of_a_sweep_finds_its_own_checkpoint(cli, project, weights, place):
     cli(f"-m recipe=tiny resume=auto seed=0,1 {place}")
     again = cli(f"-m recipe=tiny resume=auto seed=2,0,1 epochs=2 {place}")
@@ -122,6 +124,7 @@ def test_resuming_falls_back_on_the_newest_whole_checkpoint(cli, weights):
     assert cli(f"{command} epochs=2").summary["resumed_from"] == str(first / "step-6.pt")
 
 
+@pytest.mark.usefixtures("no_curves")
 def test_a_sweep_optimises_and_ranks_by_any_metric(cli):
     command = "recipe=tiny sweep.metric=val/accuracy +hydra.callbacks.results._target_=mine.Results"
     sweep = cli(f"-m {command} epochs=3 optimizer.lr=0,0.05")
@@ -158,6 +161,7 @@ def test_named_parts_sets_and_parameter_groups(cli, project, weights):
     assert torch.load(cli(f"{command} task=predict").folder / "predictions-far.pt").shape == (24, 3)
 
 
+@pytest.mark.usefixtures("no_curves")
 def test_jobs_that_differ_only_in_length_do_not_share_a_checkpoint(cli):
     sweep = cli("-m recipe=tiny resume=auto epochs=2,1")
     assert [(each["resumed_from"], each["metrics"]["step"]) for each in summaries(sweep.folder)] == [
@@ -204,11 +208,12 @@ def test_torchrun_writes_one_run_folder(project):
 
 def test_joblibs_jobs_start_loader_workers_and_end_in_a_report(project):
     command = "-m prectrain -m recipe=tiny data.workers=1 precision=fp32,bf16-mixed hydra.sweep.dir=out"
-    output = python(*command.split(), "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
-    assert "cannot tell with one seed" in output
+    launcher = "hydra/launcher=joblib hydra.launcher.n_jobs=2 hydra.launcher.batch_size=2"  # one worker imports torch
+    assert "cannot tell with one seed" in python(*command.split(), *launcher.split())
     assert [summary["precision"] for summary in summaries(project / "out")] == ["fp32", "bf16-amp"]
 
 
+@pytest.mark.usefixtures("no_curves")
 def test_a_job_that_submitit_requeues_continues_without_being_asked(cli, project, weights):
     command = "-m recipe=tiny epochs=2 callbacks.limit._target_=mine.TimeOut hydra.sweep.dir=queue"
     assert "Report:" in cli(f"{command} hydra/launcher=submitit_local").output
