@@ -208,8 +208,8 @@ def test_torchrun_writes_one_run_folder(project):
 
 def test_joblibs_jobs_start_loader_workers_and_end_in_a_report(project):
     command = "-m prectrain -m recipe=tiny data.workers=1 precision=fp32,bf16-mixed hydra.sweep.dir=out"
-    launcher = "hydra/launcher=joblib hydra.launcher.n_jobs=2 hydra.launcher.batch_size=2"  # one worker imports torch
-    assert "cannot tell with one seed" in python(*command.split(), *launcher.split())
+    output = python(*command.split(), "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
+    assert "cannot tell with one seed" in output
     assert [summary["precision"] for summary in summaries(project / "out")] == ["fp32", "bf16-amp"]
 
 
