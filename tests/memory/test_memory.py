@@ -458,7 +458,7 @@ def test_a_step_stays_within_what_the_host_has_and_leaves_no_limit_behind(monkey
 def test_the_allocator_is_left_alone_until_the_host_runs_short(monkeypatch):
     thresholds = []
     monkeypatch.setattr(limits, "_map_from", thresholds.append)
-    monkeypatch.setattr(limits, "available_memory", lambda: 2**30)
+    monkeypatch.setattr(limits, "available_memory", lambda: 2**40)
     monkeypatch.setattr(limits, "_ulimit_rooms", list)
     for memory in ("auto", "min"):
         trained(with_room_for(stack(depth=1), 8) if memory == "auto" else stack(depth=1), classes(), memory)
@@ -470,16 +470,18 @@ def test_the_allocator_is_left_alone_until_the_host_runs_short(monkeypatch):
 
     trained(Net(forward, body=nn.Linear(6, 3)), classes(), "auto")
     assert set(thresholds[::2]) == {2**20} and set(thresholds[1::2]) == {2**25}
-    thresholds.clear()
-    monkeypatch.setattr(limits, "_ulimit_rooms", lambda: [2**20])  # of which each update takes a good part
-    trained(nn.Linear(6, 10_000), classes(), "auto", optimizer=torch.optim.Adam)
-    assert thresholds == [2**20, 2**25] * len(classes())
+    for room, steps in ((2**30, 1), (2**20, len(classes()))):  # tight for an untried step, and then for each update
+        thresholds.clear()
+        monkeypatch.setattr(limits, "_ulimit_rooms", [room].copy)
+        trained(nn.Linear(6, 10_000), classes(), "auto", optimizer=torch.optim.Adam)
+        assert thresholds == [2**20, 2**25] * steps
 
 
 @linux
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators keep no such heap")
 @pytest.mark.apart(MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**30))  # so that the heap keeps all
 def test_freed_tensors_leave_the_resident_size_while_a_step_saves_memory(monkeypatch):
+    monkeypatch.setattr(limits, "available_memory", lambda: 2**40)
     monkeypatch.setattr(limits, "_ulimit_rooms", list)
     trained(stack(depth=1), classes((2,)), "min")  # which imports all that a step needs
     threads, before = threading.active_count(), limits._sizes().resident

@@ -21,6 +21,7 @@ if sys.platform == "linux":
     import resource
 
 PROC, CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+UNTRIED = 2**28  # bytes that are expected of a step which has not run yet
 
 # A cgroup's files for its limit and its usage, and the prefix of the totals in its statistics: v2, then v1.
 _CGROUP_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
@@ -30,7 +31,7 @@ _REFRESH = 1.0  # seconds between two looks at what is available
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 # glibc's threshold rises by itself until it is at the second of these. Once set, it can only be put there.
 _MAPPED_WHEN_TIGHT, _MAPPED_USUALLY = 2**20, 2**25
-_TIGHT = 1 / 16  # of the room. An update that needs less finds it in the heap's holes
+_TIGHT = 1 / 16  # of the room
 _TRIM_INTERVAL, _TRIM_SLACK = 0.004, 1 / 64  # seconds, and a share of the resident size
 
 
@@ -90,14 +91,16 @@ class HostLimit:
         self._depth, self._expires = 0, 0.0
         self._most = sys.maxsize
         self.has_run_out = self._is_tight = False
+        self._expected = UNTRIED
         self._before = (0, 0)
         self._undo: Callable[[], None] | None = None
 
     def expect(self, size: int) -> None:
-        """From now on, leave room for updates that allocate `size` bytes, since those cannot be taken again."""
-        if self._applies:
-            self._refresh()
-            self._is_tight = size > _TIGHT * min([self._most - _sizes().data, *_ulimit_rooms()])
+        """Take the limit for tight from now on, if `size` bytes are a good part of the room.
+
+        An update cannot be taken again, and the holes that a failed pass leaves in the heap go on counting as used.
+        """
+        self._expected, self._expires = size, 0.0
 
     def __enter__(self) -> None:
         self._depth += 1
@@ -133,6 +136,7 @@ class HostLimit:
         # A step may fill the holes that were trimmed, and they count as data already.
         holes = self._trimmer.holes(sizes) if self._trimmer else 0
         self._most = sizes.data + max(available // self._processes - holes, _LEAST_ROOM)
+        self._is_tight = self._expected > _TIGHT * min([self._most - sizes.data, *_ulimit_rooms()])
 
 
 def _ulimit_rooms() -> list[int]:

@@ -17,7 +17,7 @@ from prectrain.base.tensors import count_examples
 from prectrain.memory import errors
 from prectrain.memory.blocks import Survey
 from prectrain.memory.errors import OutOfMemory
-from prectrain.memory.limits import HostLimit
+from prectrain.memory.limits import UNTRIED, HostLimit
 from prectrain.memory.measure import footprint_of
 from prectrain.memory.micro_batches import Call, run_in_parts
 from prectrain.memory.saver import Saver
@@ -127,9 +127,10 @@ class Planner:
             return
         choice, weights = self._choice(step), self.host.weights
         choice.steps += 1
-        if step.training and choice.steps <= 2:  # the first update makes the optimizer's state
-            footprint = footprint_of(self.host.plan, weights, training=True)
-            self._limit.expect(footprint.coming + footprint.update)
+        if choice.steps <= 2 and (step.training or not self._choices[_TRAINING].steps):
+            footprint = footprint_of(self.host.plan, weights, step.training)
+            untried = max(footprint.held, UNTRIED) if choice.steps == 1 else 0
+            self._limit.expect(untried + footprint.coming + footprint.update)
         elif step.training and not self._plans_ahead:
             self._is_idle = not any(each.savings for each in self._choices.values())
         if choice.steps == 1 and any(map(torch.nn.parameter.is_lazy, weights.params.values())):
