@@ -265,7 +265,8 @@ def test_a_task_with_a_faint_gradient_learns_as_in_fp32():
     assert error(cured.model) < 1.2 * best < error(unaudited.model)
 
 
-def test_a_running_average_that_starts_as_an_activation_keeps_its_updates():
+@pytest.mark.parametrize("register", [nn.Module.register_buffer, setattr])
+def test_a_running_average_that_starts_as_an_activation_keeps_its_updates(register):
     def forward(m, x):
         out = m.body(x)
         mean = out.detach().mean()
@@ -273,7 +274,7 @@ def test_a_running_average_that_starts_as_an_activation_keeps_its_updates():
         return out
 
     model = Net(forward, body=nn.Linear(6, 1))
-    model.register_buffer("average", None)
+    register(model, "average", None)
     nn.init.constant_(model.body.bias, 8.0)
     batches = [(x, 8 + y) for x, y in linear_data()]
     trainer = trainer_for(copy.deepcopy(model), "bf16-amp", F.mse_loss)

@@ -10,11 +10,11 @@ from prectrain.analysis.scratch import first_batches, steps_on
 from prectrain.analysis.tables import aligned
 from prectrain.audit.check import Check, History
 from prectrain.audit.findings import FP8_OF, Fault, percent, remedy
-from prectrain.audit.readings import in_fp32
 from prectrain.audit.search import Search
 from prectrain.audit.sites import Locator
 from prectrain.base.errors import PrectrainError
 from prectrain.passes.outcome import Step
+from prectrain.passes.verification import in_fp32
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import PrecisionPolicy, override
 from prectrain.step.engine import Engine

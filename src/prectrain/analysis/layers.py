@@ -14,9 +14,10 @@ from torch.optim import Optimizer
 
 from prectrain.audit import measure
 from prectrain.audit.findings import percent
-from prectrain.audit.readings import Comparable, floats, in_fp32
+from prectrain.audit.readings import Comparable, floats
 from prectrain.audit.shadow import Shadow
 from prectrain.passes.outcome import Outcome, Step
+from prectrain.passes.verification import in_fp32
 from prectrain.precision.plan import Plan
 from prectrain.precision.policy import HALF
 from prectrain.step.engine import Engine

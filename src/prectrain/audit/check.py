@@ -16,13 +16,14 @@ from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from prectrain.audit.findings import Fault, percent
-from prectrain.audit.readings import LOSS, Audited, Part, Reading, in_fp32, read, rows_of, watch
+from prectrain.audit.readings import LOSS, Audited, Part, Reading, read, rows_of, watch
 from prectrain.audit.shadow import Shadow
 from prectrain.audit.sites import Site, user_place
 from prectrain.base.memory import is_out_of_memory
 from prectrain.optim.scale import FLOOR
 from prectrain.parallel.world import World
 from prectrain.passes.outcome import Step
+from prectrain.passes.verification import in_fp32
 from prectrain.precision.plan import STATISTICS_NORM, Plan
 
 T = TypeVar("T")

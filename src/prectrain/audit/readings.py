@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
@@ -86,10 +86,6 @@ class Reading:
     @property
     def gradient_norm(self) -> float:
         return math.hypot(*(self.size(part) for part in self.parts if part.kind == "gradient"))
-
-
-def in_fp32(plan: Plan) -> Plan:
-    return plan.under(replace(plan.policy, name="fp32", layers={}, tf32=False))
 
 
 def read(

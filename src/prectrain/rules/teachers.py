@@ -195,16 +195,18 @@ class Teachers(RuleSet):
 
     def end_pass(self) -> None:
         if self.run is None and 0 < self._passes <= _FIRST_PASSES and repairs(self.plan):
-            self._upcast_buffers()
+            self._upcast_state()
         if self.run is None or self._resume_watching:
             (self.run or self).watch()
 
-    def _upcast_buffers(self) -> None:
+    def _upcast_state(self) -> None:
         """A running average that starts as an activation has that one's dtype, and would lose its updates too."""
         for module in (each for root in self.plan.roots.values() for each in root.modules()):
-            for key, buffer in list(module.named_buffers(recurse=False)):
-                if buffer.dtype in HALF:
-                    setattr(module, key, buffer.float())
+            plain = {key: value for key, value in vars(module).items() if type(value) is Tensor and not value.is_nested}
+            statistics = {key: value for key, value in plain.items() if value.numel() in (1, *value.shape)}
+            for key, tensor in (dict(module.named_buffers(recurse=False)) | statistics).items():
+                if tensor.dtype in HALF and not (tensor.requires_grad or originals.was_rounded(tensor)):
+                    setattr(module, key, tensor.float())
 
     def end_backward(self) -> None:
         self._had_backward = True
