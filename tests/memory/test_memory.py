@@ -31,6 +31,14 @@ SGD = partial(torch.optim.SGD, lr=0.1)
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 
 
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Running out of memory starts a collection, which takes a third of a second with torch's objects."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 def residual(*layers):
     return Net(lambda m, x: x + m.body(x), body=nn.Sequential(nn.Linear(16, 64), *layers, nn.Tanh(), nn.Linear(64, 16)))
 
