@@ -242,6 +242,15 @@ def test_a_run_that_converges_is_left_alone(kind):
     assert not trainer.findings
 
 
+def test_a_run_that_starts_converged_is_left_alone_though_its_loss_differs_from_batch_to_batch():
+    model = nn.Linear(6, 1)
+    model.load_state_dict({"weight": torch.tensor([[1.0, -1, 0, 0, 0, 0]]), "bias": torch.zeros(1)})
+    batches = [(x, y + off) for (x, y), off in zip(regression(), (0.014, 0.014, 0.014, 0.002), strict=True)]
+    trainer = trainer_for(model, "bf16-amp", F.mse_loss, partial(torch.optim.SGD, lr=1e-4))
+    trainer.fit(batches)
+    assert not trainer.findings
+
+
 def policy_gradient(out, old):
     """As in PPO's first step, the ratios are 1 and the advantages have mean 0, so the loss is 0."""
     advantage = (torch.arange(len(out)) % 2 - 0.5)[:, None]

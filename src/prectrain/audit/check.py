@@ -204,7 +204,8 @@ class Check:
         """Every prediction ends on its rounding. That is a fault only if fp32 would get much further."""
         first = self.history.loss or 0.0
         fall = first - loss.size
-        return fall > max(0.4 * first, 2 * noise) and loss.error > max(_SUSPECT * loss.size, _FALL * fall) * margin
+        has_fallen = fall > max(0.4 * first, 2 * noise)
+        return has_fallen and not loss.is_faint and loss.error > max(_SUSPECT * loss.size, _FALL * fall) * margin
 
     @cached_property
     def _scale_effect(self) -> float:
