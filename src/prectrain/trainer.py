@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -15,10 +15,11 @@ from prectrain.audit import Finding
 from prectrain.base.errors import PrectrainError
 from prectrain.base.modules import patched
 from prectrain.base.tensors import count_examples
+from prectrain.base.types import Batch, Keys, Loss, LossFn, Options, Output
 from prectrain.parallel.world import join_job, local_device
 from prectrain.passes.settings import Settings
 from prectrain.precision.plan import Plan
-from prectrain.precision.policy import PrecisionPolicy
+from prectrain.precision.policy import PrecisionPolicy, as_policy
 from prectrain.rules.reporter import Repair
 from prectrain.run import evaluation, snapshot
 from prectrain.run.accumulation import own_loop_watch, own_loop_weight
@@ -33,7 +34,6 @@ from prectrain.step.batch import call_checked
 from prectrain.step.engine import Engine
 
 OptimizerSpec = Optimizer | Callable[..., Optimizer]
-Keys = str | int | Sequence[str | int] | None
 
 
 class Trainer:
@@ -85,7 +85,7 @@ class Trainer:
     def __init__(
         self,
         model: nn.Module,
-        loss_fn: Callable[..., Any] | None = None,
+        loss_fn: LossFn | None = None,
         optimizer: OptimizerSpec | Mapping[str, OptimizerSpec] | None = None,
         precision: str | PrecisionPolicy = "fp32",
         device: str | torch.device = "auto",
@@ -97,21 +97,21 @@ class Trainer:
         frozen: Mapping[str, nn.Module] | None = None,
         accumulate: int = 1,
         clip_norm: float | None = None,
-        compile: bool | str | Mapping[str, Any] = False,
+        compile: bool | str | Options = False,
         cuda_graph: bool | str = False,
         strategy: str = "auto",
         rank_data: str | Mapping[str, str] = "auto",
         inputs: Keys = None,
         targets: Keys = None,
-        param_groups: Mapping[str, Mapping[str, Any]] | None = None,
+        param_groups: Mapping[str, Options] | None = None,
         memory: str = "auto",
     ) -> None:
         self.model, self.callbacks, self.metrics = (model, checked_callbacks(callbacks), checked_metrics(metrics))
         settings = Settings(
             model,
             loss_fn,
-            frozen,
-            precision,
+            frozen or {},
+            as_policy(precision),
             optimizer=optimizer,
             scheduler=scheduler,
             scheduler_interval=scheduler_interval,
@@ -133,11 +133,11 @@ class Trainer:
 
     # What subclasses override. Each runs under the policy, on a batch that is on the device.
 
-    def forward(self, batch: Any) -> Any:
+    def forward(self, batch: Batch) -> Output:
         """Call the model."""
         return self._engine.layout.call(self.model, batch, own_loss=self.loss_fn is None)
 
-    def compute_loss(self, batch: Any) -> Any:
+    def compute_loss(self, batch: Batch) -> Loss:
         """Return the loss: a tensor, or a tuple or dict of terms, which are summed unless one is "loss"."""
         output, loss_fn = self.forward(batch), self.loss_fn
         if loss_fn is None:
@@ -149,22 +149,22 @@ class Trainer:
         with self._engine.context.computing_in(torch.float32):
             return call_checked(loss_fn, *self._engine.scored(output, batch, loss_fn))
 
-    def batch_weight(self, batch: Any) -> float:
+    def batch_weight(self, batch: Batch) -> float:
         """Return what a batch counts for in accumulation and averages. This one is called before the move."""
         layout = self._engine.layout
         is_opaque = layout.is_named and not hasattr(batch, "num_graphs")
         return count_examples((is_opaque and layout.named_parts(batch)) or batch)
 
-    def train_step(self, batch: Any) -> Any:
+    def train_step(self, batch: Batch) -> Any:
         """Train on one batch. What this returns is only logged."""
         loss = self.compute_loss(batch)
         self.backward(loss)
         self.step()
         return loss if isinstance(loss, Tensor) else objective.loss_terms(loss)[1]
 
-    def eval_step(self, batch: Any) -> Mapping[str, Any] | None:
+    def eval_step(self, batch: Batch) -> Mapping[str, Any] | None:
         """Return values to average over the validation data, by name."""
-        outputs: list[Any] = []
+        outputs: list[Output] = []
         forward, values = self.forward, {}
 
         def recording(*args: Any, **kwargs: Any) -> Any:
@@ -184,7 +184,7 @@ class Trainer:
 
     # What subclasses call, and people who keep their own loop.
 
-    def to_device(self, batch: Any) -> Any:
+    def to_device(self, batch: Batch) -> Batch:
         """Return `batch` with every tensor on the device, in the dtype that it had."""
         return self._engine.to_device(batch)
 
@@ -192,11 +192,13 @@ class Trainer:
         """Return a context in which the model and the loss run under the policy, with its repairs."""
         return self._engine.autocast(partial(own_loop_watch, self, self._engine))
 
-    def backward(self, loss: Any, optimizer: Optimizer | str | None = None, *, retain_graph: bool = False) -> None:
+    def backward(self, loss: Loss, optimizer: Optimizer | str | None = None, *, retain_graph: bool = False) -> None:
         """Backpropagate, into the parameters of one optimizer if it is given."""
         self._engine.backward(loss, optimizer, retain_graph, partial(own_loop_weight, self, self._engine, loss=loss))
 
-    def step(self, optimizer: Optimizer | str | None = None, *, closure: Callable[[], Any] | None = None) -> Any:
+    def step(
+        self, optimizer: Optimizer | str | None = None, *, closure: Callable[[], Loss] | None = None
+    ) -> bool | Tensor:
         """Unscale, clip, step and zero, once every `accumulate` batches. Return whether weights moved.
 
         Under loss scaling off the CPU, that is a flag on the device, and testing it waits for the device.
@@ -244,8 +246,8 @@ class Trainer:
 
     def fit(
         self,
-        train: Iterable[Any],
-        val: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None,
+        train: Iterable[Batch],
+        val: Iterable[Batch] | Mapping[str, Iterable[Batch]] | None = None,
         epochs: int | None = None,
         *,
         max_steps: int | None = None,
@@ -268,7 +270,7 @@ class Trainer:
             Loop(self, self._engine, self._run, limits).run(train, val, resume)
         return list(self.history)
 
-    def evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
+    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
         """Return the loss and each metric, averaged over `batches`."""
         _before_inference(self, batches)
         engine = self._engine
@@ -276,7 +278,7 @@ class Trainer:
             loader = ResumableLoader(batches, engine.world, engine.settings.rank_data["val"], "evaluation")
             return evaluation.evaluate(self, engine, self._run.metrics, loader)
 
-    def predict(self, batches: Iterable[Any]) -> list[Any]:
+    def predict(self, batches: Iterable[Batch]) -> list[Output]:
         """Return the output for each batch, on the CPU, with half precision upcast."""
         _before_inference(self, batches)
         return evaluation.predict(self, self._engine, batches)
@@ -326,7 +328,7 @@ class Trainer:
         return self._engine.world.size
 
 
-def _before_inference(trainer: Trainer, batches: Iterable[Any]) -> None:
+def _before_inference(trainer: Trainer, batches: Iterable[Batch]) -> None:
     check_batches("batches", batches)
     trainer._engine.check_placed(trainer.device)
     if not trainer.global_step:  # a Trainer that never trains must not take the weights' fp32 values with it

@@ -3,15 +3,16 @@
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
 
+from prectrain.base.types import StateDict
+
 CPU = torch.device("cpu")
 
 
-def random_state(device: torch.device = CPU) -> dict[str, Any]:
+def random_state(device: torch.device = CPU) -> StateDict:
     _, keys, *rest = np.random.get_state()
     state = {
         "torch": torch.get_rng_state(),
@@ -23,7 +24,7 @@ def random_state(device: torch.device = CPU) -> dict[str, Any]:
     return state
 
 
-def set_random_state(state: dict[str, Any], device: torch.device = CPU) -> None:
+def set_random_state(state: StateDict, device: torch.device = CPU) -> None:
     torch.set_rng_state(state["torch"].clone())
     if device.type in state:
         getattr(torch, device.type).set_rng_state(state[device.type].clone(), device)

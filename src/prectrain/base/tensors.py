@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from prectrain.base.types import Batch
+
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 
 
@@ -113,7 +115,7 @@ def named_tensors(value: object, name: str = "batch") -> Iterator[tuple[str, Ten
     return ((path, leaf) for path, leaf in named_leaves(value, name) if isinstance(leaf, Tensor))
 
 
-def count_examples(batch: Any) -> int:
+def count_examples(batch: Batch) -> int:
     """Return the batch size: the length of the first tensor, or of a list with one item per example."""
     if type(batch) in (tuple, list) and batch and type(batch[0]) is Tensor and (shape := batch[0].shape):
         return shape[0]  # the usual case, which should cost a small model nothing

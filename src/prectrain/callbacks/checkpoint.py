@@ -9,6 +9,7 @@ from typing import Any
 
 from prectrain.base.errors import PrectrainError, require, warn, whole_number
 from prectrain.base.files import move_aside
+from prectrain.base.types import StateDict
 from prectrain.callbacks.monitor import Monitor
 from prectrain.checkpoint import file
 from prectrain.run.callback import Callback, Change, Stage
@@ -205,10 +206,10 @@ class Metadata(Callback):
         state = file.read(file.file_of(Path(path).expanduser()), verify=False)
         return state.get("callbacks", {}).get("Metadata#0", {})
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return dict(self.values)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.values = state | self.values
 
 

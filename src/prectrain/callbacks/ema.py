@@ -1,7 +1,6 @@
 """An exponential moving average of the weights."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch import Tensor
 from prectrain.base.errors import PrectrainError, require
 from prectrain.base.tensors import local_part, placed_like, upcast_half, whole
 from prectrain.base.torch_internals import foreach_add_, foreach_lerp_, foreach_mul_, foreach_sub
+from prectrain.base.types import StateDict
 from prectrain.callbacks.monitor import Remembering
 from prectrain.run.callback import Change, Stage
 from prectrain.trainer import Trainer
@@ -99,10 +99,10 @@ class EMA(Remembering):
         super().on_fit_end(trainer)
         self._trainer = None
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         self._update()
         return {"weights": dict(self._averages), "updates": int(self._updates)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         super().load_state_dict(state)
         self._averages, self._updates, self._trainer = state["weights"], state.get("updates", 0), None

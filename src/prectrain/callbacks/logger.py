@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal
 
 from prectrain.base.errors import warn, whole_number
 from prectrain.base.files import move_aside
+from prectrain.base.types import StateDict
 from prectrain.run.callback import Callback, Change
 from prectrain.trainer import Trainer
 
@@ -67,7 +68,7 @@ class Logger(Callback):
     def on_fit_end(self, trainer: Trainer) -> None:
         self._finish()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self._loaded = True
 
     def _log(self, event: Literal["step", "history"], logs: Mapping[str, float], step: int) -> None:

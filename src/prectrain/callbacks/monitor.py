@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from prectrain.base.errors import PrectrainError, did_you_mean, one_of, whole_number
 from prectrain.base.tensors import map_tensors, whole
+from prectrain.base.types import StateDict
 from prectrain.run.callback import Callback, Change, Stage
 from prectrain.trainer import Trainer
 
@@ -64,7 +65,7 @@ class Remembering(Callback):
     def on_fit_end(self, trainer: Trainer) -> None:
         self._step = trainer.global_step
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self._step = 0
 
 
@@ -131,10 +132,10 @@ class Monitor(Remembering):
         """Called with each row that should hold the monitored value."""
         raise NotImplementedError
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"monitor": self.monitor, "best": self.best}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         super().load_state_dict(state)
         self.best = state["best"] if state["monitor"] == self.monitor else None
 
@@ -170,10 +171,10 @@ class EarlyStopping(Monitor):
         if self.waited >= max(self.patience, 1):
             trainer.should_stop = True
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return super().state_dict() | {"waited": self.waited}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         super().load_state_dict(state)
         self.waited = state["waited"]
 
@@ -230,10 +231,10 @@ class BestWeights(Monitor):
         if self.restore and self._copies and (self._compared or trainer.global_step == self._first_step):
             trainer.swap_weights(self._copies)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return super().state_dict() | {"weights": self._copies}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         super().load_state_dict(state)
         self._copies = state["weights"]
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from prectrain.base.errors import PrectrainError, did_you_mean, warn
 from prectrain.base.extras import import_extra
+from prectrain.base.types import StateDict
 from prectrain.callbacks.logger import Logger
 from prectrain.trainer import Trainer
 
@@ -40,10 +41,10 @@ class Tracker(Logger):
         self._error = error
         super().on_exception(trainer, error)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"run_id": self.run_id}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         super().load_state_dict(state)
         self.run_id = state["run_id"]
 

@@ -20,6 +20,7 @@ from prectrain.base.errors import PrectrainError
 from prectrain.base.files import atomic_write, remove_partial_files
 from prectrain.base.tensors import Deferred, map_tensors
 from prectrain.base.torch_internals import open_zip_writer, save_records
+from prectrain.base.types import StateDict
 from prectrain.checkpoint.migrations import VERSION, migrated
 
 FORMAT = "prectrain"
@@ -73,7 +74,7 @@ class RowPickler:
         return self._blocks[start][1]
 
 
-def write(state: Mapping[str, Any], path: Path) -> None:
+def write(state: StateDict, path: Path) -> None:
     try:
         remove_partial_files(path)
         with atomic_write(path) as file:
@@ -89,7 +90,7 @@ def write(state: Mapping[str, Any], path: Path) -> None:
     remove_shard_folders(path, but=state.get("shards", {}).get("folder"))
 
 
-def _stream(state: Mapping[str, Any], file: BinaryIO) -> None:
+def _stream(state: StateDict, file: BinaryIO) -> None:
     """`torch.save` that holds one tensor at a time, and writes each as a CPU tensor.
 
     Upcast weights and copies from the device are pickled as placeholders, whose memory is never touched, and are

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from prectrain.base.errors import PrectrainError, warn
 from prectrain.base.tensors import bit_patterns, is_castable
+from prectrain.base.types import StateDict
 from prectrain.optim.weights import LOSS, SECTIONS, Weights
 
 _WRAPPERS = ("module.", "_orig_mod.")  # left by DistributedDataParallel and torch.compile
 
 
-def matched(state: Mapping[str, Any], weights: Weights, path: object, strict: bool) -> dict[str, Any]:
+def matched(state: StateDict, weights: Weights, path: object, strict: bool) -> dict[str, Any]:
     """Return `state` with the weights that fit. If the model is another, that is all that it returns."""
     model, problems = _fitting(state["model"], weights.modules[""], state.get("left_out", {}))
     if problems and (strict or not model):
@@ -44,9 +45,7 @@ def matched(state: Mapping[str, Any], weights: Weights, path: object, strict: bo
     return state
 
 
-def _fitting(
-    saved: Mapping[str, Any], module: nn.Module, left_out: Mapping[str, Tensor]
-) -> tuple[dict[str, Any], list[str]]:
+def _fitting(saved: StateDict, module: nn.Module, left_out: Mapping[str, Tensor]) -> tuple[dict[str, Any], list[str]]:
     """Return the entries of `saved` that fit, and the differences."""
     own = module.state_dict(keep_vars=True)
     for wrapper in _WRAPPERS:
@@ -113,7 +112,7 @@ def base_checksums(weights: Weights, names: Iterable[str]) -> dict[str, tuple[st
     return {name: (str(weights.params[name].dtype), bf16, fp16) for name, (bf16, fp16) in totals.items()}
 
 
-def _other_base(state: Mapping[str, Any], weights: Weights) -> list[str]:
+def _other_base(state: StateDict, weights: Weights) -> list[str]:
     """Return the names of the left-out weights that this model has other values for."""
     samples = {name: sample for name, sample in state.get("left_out", {}).items() if name in weights.params}
     others = [name for name in state.get("left_out", {}) if name not in samples and not name.startswith(LOSS + ".")]

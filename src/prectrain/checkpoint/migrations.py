@@ -3,12 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+from prectrain.base.types import StateDict
+
 VERSION = 2
 
 _SCHEDULED = ("lr", "momentum", "betas", "initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum")
 
 
-def migrated(state: dict[str, Any], path: Path) -> dict[str, Any]:
+def migrated(state: StateDict, path: Path) -> dict[str, Any]:
     if state["version"] == 1:
         state = {**state, "version": 2}
         _add_settings(state)
@@ -17,7 +19,7 @@ def migrated(state: dict[str, Any], path: Path) -> dict[str, Any]:
     return state
 
 
-def _add_settings(state: dict[str, Any]) -> None:
+def _add_settings(state: StateDict) -> None:
     """Version 1 did not record the options that the user gave, so take those that no scheduler can have changed."""
     for name, saved in state["optimizers"].items():
         unknown = ("params", *(_SCHEDULED if name in state["schedulers"] else ()))
@@ -27,14 +29,14 @@ def _add_settings(state: dict[str, Any]) -> None:
         saved["settings"] = {key: repr(value) for key, value in saved["state"].items() if key == "base_lrs"}
 
 
-def _count_ema_updates(state: dict[str, Any]) -> None:
+def _count_ema_updates(state: StateDict) -> None:
     """Without their number, an average would warm up again."""
     for key, saved in state["callbacks"].items():
         if key.startswith("EMA#"):
             saved.setdefault("updates", state["global_step"] - state["skipped_steps"])
 
 
-def _set_training_weights_aside(state: dict[str, Any], path: Path) -> None:
+def _set_training_weights_aside(state: StateDict, path: Path) -> None:
     """BestWeights kept the weights to go on from, and best.pt held the raw ones where an average had been scored."""
     for saved in state["callbacks"].values():
         if isinstance(saved, dict) and saved.keys() >= {"monitor", "best", "weights", "latest"}:

@@ -22,13 +22,14 @@ from torch.distributed.tensor import DTensor, Shard, empty
 
 from prectrain.base.errors import PrectrainError, warn
 from prectrain.base.tensors import Deferred, map_tensors, named_tensors
+from prectrain.base.types import StateDict
 from prectrain.checkpoint import file
 from prectrain.parallel.world import World
 
 _ELSEWHERE = "prectrain: in the shards as "  # with a key, in place of a tensor
 
 
-def write(state: dict[str, Any], path: Path, world: World) -> None:
+def write(state: StateDict, path: Path, world: World) -> None:
     """Write `state`, in which shards are DTensors. Every rank calls this."""
     folder: Path = world.broadcast(file.new_shard_folder(path))
     written = False
@@ -58,7 +59,7 @@ def write(state: dict[str, Any], path: Path, world: World) -> None:
         raise
 
 
-def write_gathered(state: dict[str, Any], path: Path, world: World) -> None:
+def write_gathered(state: StateDict, path: Path, world: World) -> None:
     """Write `state` as one file. Rank 0 asks the others for one tensor at a time, as it comes to be written."""
     tensors, keys = _agreed_shards(state, world)
 
@@ -79,7 +80,7 @@ def write_gathered(state: dict[str, Any], path: Path, world: World) -> None:
                 pass
 
 
-def _agreed_shards(state: Mapping[str, Any], world: World) -> tuple[dict[str, DTensor], dict[int, str]]:
+def _agreed_shards(state: StateDict, world: World) -> tuple[dict[str, DTensor], dict[int, str]]:
     """Return the DTensors in rank 0's `state` by key, and their keys by id.
 
     A rank whose shard is empty has had nothing to update, and may hold it in another dtype or have no state for it.
@@ -99,7 +100,7 @@ def _agreed_shards(state: Mapping[str, Any], world: World) -> tuple[dict[str, DT
     return tensors, keys
 
 
-def _replaced(state: dict[str, Any], keys: Mapping[int, str], stand_in: Callable[[str], Any]) -> dict[str, Any]:
+def _replaced(state: StateDict, keys: Mapping[int, str], stand_in: Callable[[str], Any]) -> dict[str, Any]:
     return map_tensors(lambda tensor: stand_in(keys[id(tensor)]) if id(tensor) in keys else tensor, state)
 
 
@@ -112,7 +113,7 @@ def _refusing_os_errors(path: Path) -> Iterator[None]:
         raise file.not_written(path, cause) from error
 
 
-def filled(state: dict[str, Any], path: Path, world: World, as_shards: bool) -> dict[str, Any]:
+def filled(state: StateDict, path: Path, world: World, as_shards: bool) -> dict[str, Any]:
     """Return the contents of the file at `path` with its tensors from the shards: whole, or this rank's parts."""
     folder = check(state, path, world)
     reader = _Reader(folder)
@@ -135,7 +136,7 @@ def filled(state: dict[str, Any], path: Path, world: World, as_shards: bool) -> 
     return map_tensors(lambda tensor: tensor, state, put_back)
 
 
-def check(state: Mapping[str, Any], path: Path, world: World) -> Path:
+def check(state: StateDict, path: Path, world: World) -> Path:
     """Return the folder of a checkpoint's shards, if they are whole. Each rank reads a share of them."""
     folder, files = path.resolve().with_name(state["shards"]["folder"]), state["shards"]["files"]
     with world.together("checking a checkpoint"):

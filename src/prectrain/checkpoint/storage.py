@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+from prectrain.base.types import StateDict
 from prectrain.checkpoint import file
 from prectrain.parallel.strategy import Strategy
 from prectrain.parallel.world import World
 
 
-def write(state: dict[str, Any], path: Path, strategy: Strategy, in_shards: bool | None) -> None:
+def write(state: StateDict, path: Path, strategy: Strategy, in_shards: bool | None) -> None:
     """Without `in_shards`, the name decides: one with a suffix is a single file, and one without a folder."""
     world = strategy.world
     if not strategy.shards:

@@ -15,6 +15,7 @@ from torch import Tensor
 from prectrain.base.errors import PrectrainError, warn
 from prectrain.base.tensors import leaves, map_tensors, named_tensors, tensors_in
 from prectrain.base.torch_internals import dispatch_mode_count, no_torch_function
+from prectrain.base.types import StepMethod
 from prectrain.graphs.cuda import CudaGraphs
 from prectrain.graphs.guards import Guards, changes_in_step
 from prectrain.graphs.passes import (
@@ -35,7 +36,7 @@ from prectrain.optim.weights import Weights
 from prectrain.parallel.world import World
 from prectrain.passes.compiler import Compiler
 from prectrain.passes.context import PrecisionContext
-from prectrain.passes.outcome import Method, MicroBatch, Outcome, Step, Trial
+from prectrain.passes.outcome import MicroBatch, Outcome, Step, Trial
 from prectrain.passes.runner import Runner
 from prectrain.passes.verification import MOST_TRIES, Undecided, disagreement
 
@@ -94,7 +95,7 @@ class GraphedRunner(Runner):
         self._pass = _NO_PASS
         self._warned: set[str] = set()
 
-    def train(self, method: Method, batch: object, last: bool, logged: Logged) -> object:
+    def train(self, method: StepMethod, batch: object, last: bool, logged: Logged) -> object:
         if self.reason and self.required:
             raise PrectrainError(refusal(self.reason))
         if self.reason or self._pass is not _NO_PASS:
@@ -127,7 +128,7 @@ class GraphedRunner(Runner):
         is_watched = torch.is_anomaly_enabled() or dispatch_mode_count()  # as by a FLOP counter
         return bool(is_watched or self.holds_compiler or not self.is_fast(training=True))
 
-    def _slot_for(self, method: Method, batch: object, last: bool) -> tuple[list[Tensor], _Slot | None]:
+    def _slot_for(self, method: StepMethod, batch: object, last: bool) -> tuple[list[Tensor], _Slot | None]:
         """Return the batch's tensors, and a slot if batches like it recur and there is room."""
         if self.context.plan.savings:
             self._slots.clear()
@@ -153,7 +154,7 @@ class GraphedRunner(Runner):
     # From an eager pass to a replay: trace, record, verify.
 
     def _trace(
-        self, slot: _Slot, change: str | None, method: Method, batch: object, last: bool, logged: Logged
+        self, slot: _Slot, change: str | None, method: StepMethod, batch: object, last: bool, logged: Logged
     ) -> object:
         """Run an eager pass, and compare it with the one before. `change` names a guard that has failed."""
         traced = TracedPass(self._resources(logged), slot.guards, may_skip=last and self.context.plan.loss_scaling)
@@ -200,7 +201,7 @@ class GraphedRunner(Runner):
         elif slot.short_lives >= _MOST_SHORT_LIVES and not self.required:
             self._give_up(f"{change} changes too often to repay a recording")
 
-    def _record(self, slot: _Slot, method: Method, batch: object, logged: Logged) -> bool:
+    def _record(self, slot: _Slot, method: StepMethod, batch: object, logged: Logged) -> bool:
         """Return whether the slot has a recording now."""
         assert slot.trace
         if slot.recording or not slot.is_warm:
@@ -223,7 +224,7 @@ class GraphedRunner(Runner):
         slot.failures = 0
         return True
 
-    def _verify(self, slot: _Slot, method: Method, batch: object) -> bool:
+    def _verify(self, slot: _Slot, method: StepMethod, batch: object) -> bool:
         """Return whether a replay gives the loss, the gradients and the buffers of an eager pass."""
         trace, plan = slot.trace, self.context.plan
         assert trace
@@ -232,7 +233,7 @@ class GraphedRunner(Runner):
             with no_torch_function():  # a trial has the policy on, and the recording has it inside
                 return self._replay(slot, tensors_in(batch), {})
 
-        def run(method: Method, **options: Any) -> Outcome:
+        def run(method: StepMethod, **options: Any) -> Outcome:
             with _restoring(trace.tracer.written), self._during(RerunPass(trace)):
                 return self.trial(step._replace(method=method), plan, compiled=True, **options)
 
@@ -249,7 +250,7 @@ class GraphedRunner(Runner):
         slot.is_verified, slot.undecided = not fault, 0
         return slot.is_verified
 
-    def _policy(self, method: Method) -> AbstractContextManager[None]:
+    def _policy(self, method: StepMethod) -> AbstractContextManager[None]:
         return super().forward(getattr(method, "__self__", None))
 
     def _resources(self, logged: Logged) -> Resources:

@@ -20,10 +20,10 @@ from prectrain.base.errors import user_line
 from prectrain.base.modules import patched
 from prectrain.base.tensors import map_tensors, tensors_in
 from prectrain.base.torch_internals import foreach_add_
+from prectrain.base.types import StepMethod
 from prectrain.graphs.cuda import CudaGraphs, Graph
 from prectrain.graphs.guards import Guards, Reads
 from prectrain.graphs.trace import WAITS, Tracer, Uncapturable, difference
-from prectrain.passes.outcome import Method
 
 T = TypeVar("T")
 Moved = bool | Tensor  # what `step` returns
@@ -84,7 +84,7 @@ class TracedPass(Pass):
         self._decided_at: str | None = None  # a `step` whose result the host had to wait for
         self._stepped_at: str | None = None
 
-    def run(self, policy: AbstractContextManager[None], method: Method, batch: object) -> object:
+    def run(self, policy: AbstractContextManager[None], method: StepMethod, batch: object) -> object:
         tracer, trace, logged = self.tracer, self.trace, self.resources.logged
         tracer.mark(tensors_in(batch), "input")
         with self.resources.backend.side_stream(), torch.compiler.set_stance("force_eager"):
@@ -229,7 +229,7 @@ class RecordedPass(Pass):
         self._busy, self._backwards, self._stepped = (iter(trace.busy), iter(trace.backwards), iter(trace.stepped))
         self._segment = ExitStack()
 
-    def run(self, policy: AbstractContextManager[None], method: Method, batch: object) -> Recording:
+    def run(self, policy: AbstractContextManager[None], method: StepMethod, batch: object) -> Recording:
         tracer, logged = self.tracer, self.resources.logged
         self.recording = recording = Recording(batch)
         tracer.mark(recording.inputs, "input")

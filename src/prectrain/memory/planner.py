@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ContextDecorator, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
@@ -14,6 +14,7 @@ from prectrain.base.errors import warn
 from prectrain.base.memory import is_out_of_memory
 from prectrain.base.modules import patched
 from prectrain.base.tensors import count_examples
+from prectrain.base.types import Options, StateDict
 from prectrain.memory import errors
 from prectrain.memory.blocks import Survey
 from prectrain.memory.errors import OutOfMemory
@@ -289,7 +290,7 @@ class Planner:
     def _saves_in_trials(self, choice: _Choice) -> bool:
         return self._plans_ahead or bool(choice.savings) or choice.is_short
 
-    def _rescued_trial(self, step: Step, plan: Plan, options: Mapping[str, Any]) -> Outcome:
+    def _rescued_trial(self, step: Step, plan: Plan, options: Options) -> Outcome:
         """Run a trial with no savings, and if it runs out of memory, again with some."""
         if self._setting == "off" or isinstance(options.get("around"), ContextDecorator):  # which is for one use
             return self._run_trial(step, plan, _NOTHING, None, **options)
@@ -369,13 +370,13 @@ class Planner:
 
     # Checkpoints.
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         choice = self._choices[_TRAINING]
         savings = asdict(choice.savings) | {"recomputed": list(choice.savings.recomputed)}
         counts = {"sizes": [list(size) for size in choice.sizes], "expected": choice.expected, "steps": choice.steps}
         return {"setting": self._setting, "policy": self.host.plan.policy.name, "savings": savings, **counts}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Go on with the saved choice, so that a resume is exact. Under another setting or policy, choose anew."""
         if (state.get("setting"), state.get("policy")) == (self._setting, self.host.plan.policy.name):
             savings = Savings(**state["savings"] | {"recomputed": tuple(state["savings"]["recomputed"])})

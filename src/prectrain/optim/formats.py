@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, optim
 
 from prectrain.base.errors import PrectrainError
+from prectrain.base.types import StateDict
 from prectrain.optim.flat import BLOCK, Piece, count_blocks, is_dense, laid_out_like, pieces_of
 from prectrain.precision import originals
 from prectrain.precision.policy import HALF
@@ -133,7 +134,7 @@ class Fp32Moments:
         for key, value in values.items():
             stored[key].copy_(value)
 
-    def convert(self, state: dict[str, Any], param: Tensor) -> None:
+    def convert(self, state: StateDict, param: Tensor) -> None:
         """Bring a weight's state, in whichever format it is, into this one and into the weight's layout."""
         state.update({key: laid_out_like(each, param, self.dtype) for key, each in moments_in(unpack(state)).items()})
 
@@ -184,7 +185,7 @@ class ByteMoments(Fp32Moments):
         root = (mean.abs() / (self._square(stored[SQUARE], base).sqrt() * RATIO_UNIT)).sqrt_()
         stored[MEAN].copy_(root.add_(random * 2.0**-16).floor_().clamp_(max=127).mul_(mean.sign()))
 
-    def convert(self, state: dict[str, Any], param: Tensor) -> None:
+    def convert(self, state: StateDict, param: Tensor) -> None:
         if (held := moments_in(state)) and not self._holds(held, param):
             values = {key: laid_out_like(each, param, torch.float32) for key, each in moments_in(unpack(state)).items()}
             stored = self.zeros(param, values)
@@ -212,7 +213,7 @@ def _part(tensors: Mapping[str, Tensor], piece: Piece) -> dict[str, Tensor]:
     return {key: piece.of(tensor) for key, tensor in tensors.items()}
 
 
-def moments_in(state: Mapping[str, Any]) -> dict[str, Tensor]:
+def moments_in(state: StateDict) -> dict[str, Tensor]:
     return {key: value for key, value in state.items() if key not in SCALAR_STATE and isinstance(value, Tensor)}
 
 
@@ -221,7 +222,7 @@ def is_packed(state: object) -> bool:
     return isinstance(state, dict) and SCALE in state
 
 
-def unpack(state: dict[str, Any], dtype: torch.dtype = torch.float32) -> dict[str, Any]:
+def unpack(state: StateDict, dtype: torch.dtype = torch.float32) -> dict[str, Any]:
     """Decode a weight's packed state in place, and return it. Even from bf16, `convert` gives back the same values."""
     if is_packed(state):
         stored = moments_in(state)

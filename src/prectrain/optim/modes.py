@@ -1,6 +1,6 @@
 """Optimizers with `train()` and `eval()`, such as schedulefree's, which evaluate other weights than they train."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from prectrain.base.types import StateDict
 from prectrain.optim.weights import Weights
 
 
@@ -59,11 +60,11 @@ class Modes:
             self._checksums = weights.checksums(self._kept)
         self.training = training
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         unchanged = self.weights.checksums(self._kept) == self._checksums
         return {"training_weights": self._kept if unchanged else {}}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Call this once the weights are loaded."""
         kept = state.get("training_weights", {})
         self._kept = {name: value.clone() for name, value in kept.items() if name in self.weights.params}

@@ -5,8 +5,9 @@ torch's GradScaler refuses fp16 gradients, mishandles bf16 ones off the CPU, and
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+
+from prectrain.base.types import StateDict
 
 START = 2.0**16
 # Below 1, because a loss that is a sum can have gradients beyond fp16 without any scale.
@@ -46,7 +47,7 @@ class LossScaler:
     def state_dict(self) -> dict[str, float] | None:
         return {"value": self.value, "good_steps": self.good_steps} if self.enabled else None
 
-    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+    def load_state_dict(self, state: StateDict | None) -> None:
         if self.enabled:
             self.value, self.good_steps = (state["value"], state["good_steps"]) if state else (START, 0)
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from prectrain.base.errors import PrectrainError, did_you_mean, one_of, warn
+from prectrain.base.types import StateDict
 from prectrain.optim.update import Update
 from prectrain.optim.warmup import total_keyword
 
@@ -86,7 +87,7 @@ class Schedules:
         elif factory is not None:
             self._adopt(name, factory(update.optimizer, **length))
 
-    def _continues(self, name: str, saved: Mapping[str, Any]) -> bool:
+    def _continues(self, name: str, saved: StateDict) -> bool:
         """Whether `saved` is the state of a scheduler with this one's settings. If not, say so."""
         if saved["class"] is None:  # `load_state_dict` has said why
             return False
@@ -142,7 +143,7 @@ class Schedules:
     def plateaus(self) -> list[ReduceLROnPlateau]:
         return [scheduler for scheduler in self.schedulers.values() if isinstance(scheduler, ReduceLROnPlateau)]
 
-    def _state_of(self, name: str) -> dict[str, Any]:
+    def _state_of(self, name: str) -> StateDict:
         scheduler = self.schedulers[name]
         return {
             "class": type(scheduler).__name__,
@@ -151,10 +152,10 @@ class Schedules:
             "state": scheduler.state_dict(),
         }
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return self._saved | {name: self._state_of(name) for name in self.schedulers}
 
-    def load_state_dict(self, state: Mapping[str, Any], reconfigured: Collection[str], done: int) -> None:
+    def load_state_dict(self, state: StateDict, reconfigured: Collection[str], done: int) -> None:
         """Go on as saved, or with new settings from where they would have led in the `done` steps or epochs.
 
         The optimizers are loaded first. `reconfigured` names those whose options the user has changed.

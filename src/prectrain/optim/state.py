@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from prectrain.base.errors import PrectrainError
 from prectrain.base.tensors import map_tensors
+from prectrain.base.types import StateDict
 from prectrain.optim.formats import SCALAR_STATE, is_packed, unpack
 from prectrain.optim.undo import wraps_tensors
 from prectrain.optim.weights import Weights
@@ -18,7 +19,7 @@ from prectrain.precision.policy import HALF
 
 
 def placed(
-    state: Mapping[str, Any], param: Tensor, group: Mapping[str, Any], weights: Weights, half_keys: Collection[Any]
+    state: StateDict, param: Tensor, group: Mapping[str, Any], weights: Weights, half_keys: Collection[Any]
 ) -> dict[str, Any]:
     """Return a copy of one parameter's state where it belongs. What a step stores in bf16, the next step converts."""
 
@@ -60,7 +61,7 @@ def saved(optimizer: Optimizer, params: Sequence[Tensor], strategy: Strategy) ->
     return contents
 
 
-def reordered(contents: Mapping[str, Any], before: list[str], now: list[str]) -> Mapping[str, Any]:
+def reordered(contents: StateDict, before: list[str], now: list[str]) -> StateDict:
     """Return a state_dict of the parameters named `before` for those named `now`, if only their order differs."""
     if before == now or sorted(before) != sorted(now) or "state" not in contents:
         return contents
@@ -69,7 +70,7 @@ def reordered(contents: Mapping[str, Any], before: list[str], now: list[str]) ->
     return {**contents, "state": {moved.get(key, key): value for key, value in contents["state"].items()}}
 
 
-def load(contents: Mapping[str, Any], optimizer: Optimizer, params: Sequence[Tensor], strategy: Strategy) -> None:
+def load(contents: StateDict, optimizer: Optimizer, params: Sequence[Tensor], strategy: Strategy) -> None:
     """Undo `saved`. Each parameter's state has yet to be `placed`."""
     contents = dict(contents)
     own = {

@@ -13,6 +13,7 @@ from torch.optim import Adam, AdamW, Optimizer
 from prectrain.base.errors import warn
 from prectrain.base.modules import overlapping
 from prectrain.base.torch_internals import mark_stepped
+from prectrain.base.types import StateDict
 from prectrain.optim import state
 from prectrain.optim.formats import Noise
 from prectrain.optim.fused import Fused
@@ -218,7 +219,7 @@ class Update:
         named = zip(self._names(), self.params, strict=True)
         return {name: param for name, param in named if name not in self.weights.params}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {
             "class": type(self.optimizer).__name__,
             "state_dict": state.saved(self.optimizer, self.params, self.weights.strategy),
@@ -230,7 +231,7 @@ class Update:
             **(self.modes.state_dict() if self.modes else {}),
         }
 
-    def load_state_dict(self, saved: Mapping[str, Any] | None) -> bool:
+    def load_state_dict(self, saved: StateDict | None) -> bool:
         """Take back the state, but not options that the user has changed since. Return whether there are such."""
         optimizer, kind = self.optimizer, type(self.optimizer).__name__
         for name, param in self._loose().items():
@@ -257,7 +258,7 @@ class Update:
             warn(f"{kind} goes on from the checkpoint with {', '.join(dict.fromkeys(changes))}.")
         return bool(changes)
 
-    def _load(self, saved: Mapping[str, Any]) -> None:
+    def _load(self, saved: StateDict) -> None:
         contents = state.reordered(saved["state_dict"], saved.get("names", []), self._names())
         if self._opaque:
             self._opaque.note_half_keys(contents.get("state", {}))

@@ -17,6 +17,7 @@ MOMENTS = {
     "adam": ("exp_avg", "exp_avg_sq"),
     "amsgrad": ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"),
 }
+Field = Any  # a number on the host, and a `jit.Value` while the CPU kernel is being written
 
 
 class Variant(NamedTuple):
@@ -32,28 +33,28 @@ class Variant(NamedTuple):
 class Row(NamedTuple):
     """One weight in a kernel's table: its number of elements, and the addresses of its tensors, or zeros."""
 
-    size: Any
-    weight: Any
-    extra: Any
-    first: Any = 0
-    second: Any = 0
-    third: Any = 0
-    scale: Any = 0
+    size: Field
+    weight: Field
+    extra: Field
+    first: Field = 0
+    second: Field = 0
+    third: Field = 0
+    scale: Field = 0
 
 
 class Hyperparameters(NamedTuple):
     """Those of one weight in one step. The kernels read them by position."""
 
-    lr: Any  # for Adam, divided by the first moment's bias correction
-    gain: Any  # what the gradient is multiplied by. It is negative to maximize.
-    l2: Any  # weight decay that joins the gradient
-    decay: Any  # what decoupled weight decay multiplies by
-    beta1: Any  # or SGD's momentum
-    rest1: Any  # the gradient's share in the first moment
-    beta2: Any = 0.0
-    rest2: Any = 0.0
-    eps: Any = 0.0
-    correction: Any = 1.0  # what the root of the second moment is multiplied by
+    lr: Field  # for Adam, divided by the first moment's bias correction
+    gain: Field  # what the gradient is multiplied by. It is negative to maximize.
+    l2: Field  # weight decay that joins the gradient
+    decay: Field  # what decoupled weight decay multiplies by
+    beta1: Field  # or SGD's momentum
+    rest1: Field  # the gradient's share in the first moment
+    beta2: Field = 0.0
+    rest2: Field = 0.0
+    eps: Field = 0.0
+    correction: Field = 1.0  # what the root of the second moment is multiplied by
 
 
 def rule_of(optimizer: optim.Optimizer, group: Group) -> str | None:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from prectrain.base.errors import PrectrainError, did_you_mean, warn
 from prectrain.base.modules import dotted, named_parameters
 from prectrain.base.tensors import Deferred, checksum, map_tensors, whole
+from prectrain.base.types import StateDict
 from prectrain.optim.formats import Storage, unpack
 from prectrain.parallel.strategy import Strategy
 from prectrain.precision.plan import Plan
@@ -163,7 +164,7 @@ class Weights:
             return Deferred(lambda: self.precise(param).float(), param.shape, torch.float32)
         return param.detach()
 
-    def state_dict(self, trainable_only: bool = False) -> dict[str, Any]:
+    def state_dict(self, trainable_only: bool = False) -> StateDict:
         frozen = self.frozen() if trainable_only else set()
         return {
             **{SECTIONS[prefix]: self.module_state(prefix, frozen) for prefix in self.modules},
@@ -172,7 +173,7 @@ class Weights:
             "left_out": {name: self.sample(name) for name in sorted(frozen)},
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """The model's and the loss's entries are known to fit."""
         values = _flattened({prefix: state.get(SECTIONS[prefix], {}) for prefix in self.modules})
         teachers = _entries(self._teachers)
@@ -275,7 +276,7 @@ def _flattened(states: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     return {dotted(prefix, key): value for prefix, state in states.items() for key, value in state.items()}
 
 
-def _fitting(saved: Mapping[str, Any], entries: Mapping[str, Any]) -> dict[str, Any]:
+def _fitting(saved: StateDict, entries: Mapping[str, Any]) -> dict[str, Any]:
     def fits(own: object, value: object) -> bool:
         return not isinstance(own, Tensor) or nn.parameter.is_lazy(own) or own.shape == getattr(value, "shape", None)
 

@@ -20,6 +20,7 @@ from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.modules import entry_modules
 from prectrain.base.tensors import whole
 from prectrain.base.torch_internals import fsdp_group, fsdp_hooks, make_fsdp_root
+from prectrain.base.types import Batch, StepMethod
 from prectrain.parallel.replicated import Replicated
 from prectrain.parallel.strategy import Backward
 from prectrain.parallel.units import Traces, Unit, silenced
@@ -83,8 +84,8 @@ class Sharded(Replicated):
         self.shards = {name: shards[id(param)] for name, param in sharded.items()}
         self.global_of = {self.shards[name]: param for name, param in sharded.items()}
 
-    def gathering(self, method: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        def gathered(batch: Any) -> Any:
+    def gathering(self, method: StepMethod) -> StepMethod:
+        def gathered(batch: Batch) -> Any:
             for unit in self._roots:
                 unit.open()
             try:

@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from prectrain.base.errors import PrectrainError, one_of, user_line, warn
 from prectrain.base.modules import patched
 from prectrain.base.randomness import preserved_randomness, random_state, set_random_state
+from prectrain.base.types import StateDict
 from prectrain.parallel.digests import Repeats, digest, leaf_digests
 from prectrain.parallel.link import known_to_all
 from prectrain.parallel.world import World
@@ -289,10 +290,10 @@ class Split:
 
     # Sources with a state_dict, which go on from the middle of a pass.
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"is_split": self.is_split, "random": self._random}
 
-    def resumed(self, state: Mapping[str, Any]) -> Iterator[Any]:
+    def resumed(self, state: StateDict) -> Iterator[Any]:
         """Return the rest of a pass. Unlike `iter`, this reads nothing ahead."""
         if self.is_split is None:
             self.is_split = state["is_split"]

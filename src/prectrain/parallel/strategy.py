@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from prectrain.base.types import StepMethod
 from prectrain.parallel.world import World
 from prectrain.precision.plan import Plan
 
@@ -30,7 +31,7 @@ class Strategy:
         """Learn how to find the parameters that the optimizers hold, and how many optimizers there are."""
         self.params, self.optimizers = params, optimizers
 
-    def gathering(self, method: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def gathering(self, method: StepMethod) -> StepMethod:
         """Return a step method such that any part of the model may be called in it."""
         return method
 

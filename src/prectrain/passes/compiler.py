@@ -1,9 +1,8 @@
 """What `compile=True` hands to `torch.compile`."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
@@ -11,6 +10,7 @@ from torch import nn
 from prectrain.base.errors import PrectrainError, did_you_mean, warn
 from prectrain.base.modules import Patch, entry_modules
 from prectrain.base.torch_internals import CALL, COMPILED_CALL, graph_break_error
+from prectrain.base.types import Options
 from prectrain.passes.context import PrecisionContext
 from prectrain.rules.compiling import compiled
 
@@ -26,7 +26,7 @@ class Compiler:
         by_block: whether the memory savings compile each block themselves, so that nothing is put in place.
     """
 
-    def __init__(self, context: PrecisionContext, options: Mapping[str, Any], required: bool = True) -> None:
+    def __init__(self, context: PrecisionContext, options: Options, required: bool = True) -> None:
         """If it is `required`, compiled code that fails or differs from the eager code is an error."""
         known = set(inspect.signature(torch.compile).parameters) - {"model"}
         for key in set(options) - known:

@@ -1,7 +1,7 @@
 """The precision context: everything that is switched on around the user's code, and off again after it."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import MethodType, TracebackType
@@ -16,6 +16,7 @@ from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.modules import Patch, patched
 from prectrain.base.tensors import named_tensors
 from prectrain.base.torch_internals import pop_function_mode, push_function_mode, run_backward
+from prectrain.base.types import StateDict
 from prectrain.precision import fp8
 from prectrain.precision.calls import autocast
 from prectrain.precision.emulation import emulate, sum_in_fp32
@@ -256,10 +257,10 @@ class PrecisionContext:
         """Wait for the device, and raise if an id or a label out of range has made the steps non-finite."""
         self.rulebook.bounds.raise_recorded()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"frozen": self.rulebook.teachers.state_dict()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.rulebook.teachers.load_state_dict(state.get("frozen", {}))
         self.invalidate()
         if self._settings is not None and not self.depth:

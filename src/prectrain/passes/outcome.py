@@ -7,9 +7,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from prectrain.base.types import StepMethod
 from prectrain.precision.plan import Plan
-
-Method = Callable[[object], object]  # `train_step`, `eval_step` or `forward`
 
 
 class MicroBatch(NamedTuple):
@@ -20,7 +19,7 @@ class MicroBatch(NamedTuple):
 class Step(NamedTuple):
     """The passes of one step: `method` on each micro-batch. Unless `training`, they run without gradients."""
 
-    method: Method
+    method: StepMethod
     micro_batches: Sequence[MicroBatch]
     training: bool = True
     weigh: Callable[[object], float | None] = lambda batch: 1.0  # a batch's loss weight, or None for a summed loss

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from prectrain.base.errors import PrectrainError
+from prectrain.base.types import Batch, StepMethod
 from prectrain.passes.compiler import Compiler
 from prectrain.passes.context import PrecisionContext
 
@@ -31,12 +32,12 @@ class Runner:
         }
         self._checked: set[bool] = set()  # the grad modes that have had their checked pass
 
-    def run(self, method: Callable[[Any], Any], batch: Any) -> Any:
+    def run(self, method: StepMethod, batch: Batch) -> Any:
         """Return `method(batch)`, run under the policy. `method` is one of the Trainer's."""
         with self.forward(getattr(method, "__self__", None)):
             return method(batch)
 
-    def train(self, method: Callable[[Any], Any], batch: Any, last: bool, logged: dict[str, Any]) -> Any:
+    def train(self, method: StepMethod, batch: Batch, last: bool, logged: dict[str, Any]) -> Any:
         """Run a training pass, which logs to `logged`, and may be the `last` of its accumulation step."""
         with self.forward(getattr(method, "__self__", None), batch):
             return method(batch)

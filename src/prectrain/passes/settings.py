@@ -7,8 +7,9 @@ from typing import Any
 from torch import nn
 
 from prectrain.base.errors import one_of, require, whole_number
+from prectrain.base.types import Keys, LossFn, Options
 from prectrain.parallel.split import checked_rank_data
-from prectrain.precision.policy import as_policy
+from prectrain.precision.policy import PrecisionPolicy, as_policy
 from prectrain.precision.savings import checked_memory
 
 
@@ -17,21 +18,21 @@ class Settings:
     """See `Trainer` for their meaning."""
 
     model: nn.Module
-    loss_fn: Any
-    frozen: Any
-    policy: Any
+    loss_fn: LossFn | None
+    frozen: Mapping[str, nn.Module]
+    policy: PrecisionPolicy
     optimizer: Any = None
     scheduler: Any = None
     scheduler_interval: str = "step"
     accumulate: int = 1
     clip_norm: float | None = None
-    compile: bool | str | Mapping[str, Any] = False
+    compile: bool | str | Options = False
     cuda_graph: bool | str = False
     strategy: str = "auto"
     rank_data: Any = "auto"
-    inputs: Any = None
-    targets: Any = None
-    param_groups: Any = None
+    inputs: Keys = None
+    targets: Keys = None
+    param_groups: Mapping[str, Options] | None = None
     memory: str = "auto"
 
     def __post_init__(self) -> None:

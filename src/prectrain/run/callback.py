@@ -6,6 +6,7 @@ from enum import IntEnum
 from typing import Any, Literal
 
 from prectrain.base.errors import require
+from prectrain.base.types import StateDict
 
 Change = Literal["rollback", "restart", "weights", "validation"]
 
@@ -60,11 +61,11 @@ class Callback:
     def on_fit_end(self, trainer: Any) -> None:
         """Called when `fit` is about to return."""
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """Return what a checkpoint should keep: tensors, numbers, strings, and containers of them."""
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Take back what `state_dict` returned."""
 
 

@@ -7,7 +7,7 @@ user changes before resuming takes effect.
 import dis
 import io
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Collection, Iterable, Iterator, MutableMapping
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache
@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader, Dataset
 from prectrain.base.errors import PrectrainError, warn
 from prectrain.base.tensors import bit_patterns, map_tensors
 from prectrain.base.torch_internals import own_tensors
+from prectrain.base.types import StateDict
 from prectrain.base.variables import Variables, attributes_of, used_by_code_of
 from prectrain.precision.policy import HALF
 from prectrain.run.callback import Callback
@@ -73,7 +74,7 @@ class RunningValues:
             self._in_own_loop = True
             self.remember_initial(engine)
 
-    def state_dict(self, engine: Engine) -> dict[str, Any]:
+    def state_dict(self, engine: Engine) -> StateDict:
         """Call this on every rank. Each saves its own values, but the weights of modules are rank 0's."""
         search, absent = _Search(engine), _Fingerprint([], _NO_DATA)
         changed, carried = {}, {}
@@ -93,7 +94,7 @@ class RunningValues:
             "carried": {engine.plan.policy.name: engine.world.gather(map_tensors(Tensor.cpu, carried))},
         }
 
-    def check(self, state: Mapping[str, Any], engine: Engine, path: object) -> None:
+    def check(self, state: StateDict, engine: Engine, path: object) -> None:
         """Raise if `state` holds weights that the Trainer which is to go on from it has no place for."""
         if not engine.optimizers or state["class"] != type(engine.owner()).__name__:
             return
@@ -113,7 +114,7 @@ class RunningValues:
         if search.iterators:
             warn(f"{search.iterators[0]} is an iterator, whose position no checkpoint holds, so it is not restored.")
 
-    def load_state_dict(self, state: Mapping[str, Any], engine: Engine) -> None:
+    def load_state_dict(self, state: StateDict, engine: Engine) -> None:
         search, rank = _Search(engine), engine.world.rank % len(state["ranks"])
         carried = state["carried"].get(engine.plan.policy.name) if engine.optimizers else None
         for name, values in (state["weights"] | state["ranks"][rank] | (carried[rank] if carried else {})).items():

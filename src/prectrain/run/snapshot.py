@@ -1,7 +1,7 @@
 """The state of a whole run, put together from its owners', and its way to and from a checkpoint file."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from prectrain.base.errors import PrectrainError, warn
 from prectrain.base.tensors import copied, is_finite
+from prectrain.base.types import StateDict
 from prectrain.checkpoint import file, storage
 from prectrain.checkpoint.matching import base_checksums, matched
 from prectrain.precision.policy import PrecisionPolicy
@@ -29,7 +30,7 @@ def take(engine: Engine, run: RunState, callbacks: Iterable[Callback], trainable
     }
 
 
-def restore(state: Mapping[str, Any], engine: Engine, run: RunState, callbacks: Iterable[Callback]) -> None:
+def restore(state: StateDict, engine: Engine, run: RunState, callbacks: Iterable[Callback]) -> None:
     if not run.global_step:
         run.running_values.remember_initial(engine)
     engine.load_state_dict(state)

@@ -1,7 +1,6 @@
 """What a run has done so far, and what it needs of the Trainer."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from prectrain.base.randomness import random_state, set_random_state
 from prectrain.base.tensors import copied
+from prectrain.base.types import StateDict
 from prectrain.checkpoint.file import RowPickler
 from prectrain.parallel.world import World
 from prectrain.run.averages import Averages
@@ -83,7 +83,7 @@ class RunState:
             set_random_state(self.random, device)
             self.random = None
 
-    def state_dict(self, world: World, device: torch.device) -> dict[str, Any]:
+    def state_dict(self, world: World, device: torch.device) -> StateDict:
         position = vars(self.position) | {"data": asdict(self.position.data)}
         if self.loader and self.position.generators is None:
             position |= self.loader.snapshot()
@@ -104,7 +104,7 @@ class RunState:
             "ranks": world.gather(own),
         }
 
-    def load_state_dict(self, state: Mapping[str, Any], world: World) -> None:
+    def load_state_dict(self, state: StateDict, world: World) -> None:
         self.epoch, self.global_step = state["epoch"], state["global_step"]
         self.examples_seen = state["examples_seen"]
         self.history = [dict(row) for row in state["history"]]

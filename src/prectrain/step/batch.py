@@ -15,6 +15,7 @@ from prectrain.base.device import held_dtype, move
 from prectrain.base.errors import PrectrainError, did_you_mean, require, user_line, warn
 from prectrain.base.modules import patched
 from prectrain.base.tensors import describe, map_tensors
+from prectrain.base.types import Batch
 
 _WORTH_A_STREAM = 2**20  # bytes. Changing streams takes the host longer than a smaller copy takes the GPU.
 Key = str | int  # a name, or an index into a tuple
@@ -91,7 +92,7 @@ class BatchSpec:
         self.is_named = self.input_keys is not None or self.target_keys is not None
         self._move = move
 
-    def call(self, model: nn.Module, batch: Any, own_loss: bool) -> Any:
+    def call(self, model: nn.Module, batch: Batch, own_loss: bool) -> Any:
         """Call `model` on a batch. One that computes its `own_loss` gets the targets too, if it takes them."""
         if not self.is_named:
             if type(batch) in _PLAIN and batch and type(batch[0]) is Tensor:
@@ -114,7 +115,7 @@ class BatchSpec:
             return call_model(model, *parts.values())
         return call_checked(model, *parts.values(), **passed)
 
-    def targets(self, batch: Any, taker: Any = None, placed: bool = True) -> tuple[Any, ...]:
+    def targets(self, batch: Batch, taker: Any = None, placed: bool = True) -> tuple[Any, ...]:
         """Return the targets. A mapping's "labels" count unasked, if `taker`, a loss or a metric, needs them."""
         if not self.is_named and type(batch) in _PLAIN:
             return tuple(batch[1:])
@@ -126,13 +127,13 @@ class BatchSpec:
             return tuple(part for index, part in enumerate(batch) if index not in self.input_keys)
         return (batch[LABELS],) if _has(batch, LABELS) and isinstance(batch, Mapping) and _needs_target(taker) else ()
 
-    def named_parts(self, batch: Any) -> list[Any]:
+    def named_parts(self, batch: Batch) -> list[Any]:
         """Return the parts that `targets` and `inputs` name, where they are."""
         return [
             _part(batch, key, "") for key in (*(self.target_keys or ()), *(self.input_keys or ())) if _has(batch, key)
         ]
 
-    def _placed(self, batch: Any, key: Key, argument: str) -> Any:
+    def _placed(self, batch: Batch, key: Key, argument: str) -> Any:
         part = _part(batch, key, argument)
         return part if isinstance(batch, Mapping | Sequence) else self._move(part)  # an object may have no `to`
 
@@ -148,7 +149,7 @@ def _is_sequence(batch: object) -> bool:
     return isinstance(batch, (tuple, list)) and len(batch) > 0 and not isinstance(batch, PackedSequence)
 
 
-def _has(batch: Any, key: Key) -> bool:
+def _has(batch: Batch, key: Key) -> bool:
     if isinstance(batch, Mapping):
         return key in batch
     if isinstance(key, int):
@@ -156,7 +157,7 @@ def _has(batch: Any, key: Key) -> bool:
     return getattr(batch, key, None) is not None
 
 
-def _part(batch: Any, key: Any, argument: str) -> Any:
+def _part(batch: Batch, key: Any, argument: str) -> Any:
     if _has(batch, key):
         return batch[key] if isinstance(batch, Mapping) or isinstance(key, int) else getattr(batch, key)
     if hasattr(batch, "keys"):

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from prectrain.base.tensors import count_examples, named_tensors, tensors_in
+from prectrain.base.types import Options
 
 IGNORED = -100  # torch's and Hugging Face's default
 
@@ -92,9 +93,7 @@ class Denominators(TorchFunctionMode):
         by_mask = name == "__getitem__" and any(index.dtype == torch.bool for index in inputs[1:])
         return origin | _Origin.SELECTION if by_mask or name in ("masked_select", "nonzero") else origin
 
-    def _note(
-        self, result: Tensor, name: str, inputs: Sequence[Tensor], args: Sequence[Any], options: Mapping[str, Any]
-    ) -> None:
+    def _note(self, result: Tensor, name: str, inputs: Sequence[Tensor], args: Sequence[Any], options: Options) -> None:
         terms = [term for tensor in inputs for term in self._terms.get(tensor, ())]
         divisor = next((self._divisors[tensor] for tensor in inputs if tensor in self._divisors), None)
         first, origin = inputs[0], self._origins[result]
@@ -176,7 +175,7 @@ class Watched:
         return total
 
 
-def _labels(scores: Tensor, labels: Tensor, options: Mapping[str, Any]) -> Tensor | int:
+def _labels(scores: Tensor, labels: Tensor, options: Options) -> Tensor | int:
     """Return what cross entropy divides by."""
     if labels.is_floating_point() and labels.shape == scores.shape:
         return labels.numel() // labels.shape[min(1, labels.ndim - 1)]

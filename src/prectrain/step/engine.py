@@ -18,6 +18,7 @@ from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.modules import named_parameters, patched
 from prectrain.base.tensors import map_tensors, upcast_half, whole
 from prectrain.base.torch_internals import function_mode_count
+from prectrain.base.types import StateDict
 from prectrain.graphs.selection import runner_for
 from prectrain.memory.measure import Meter
 from prectrain.memory.planner import Planner
@@ -418,12 +419,12 @@ class Engine(Setup):
         self._set_plan(replace(self.plan, savings=savings))
         self.runner.settings_changed()
 
-    def state_dict(self, trainable_only: bool = False) -> dict[str, Any]:
+    def state_dict(self, trainable_only: bool = False) -> StateDict:
         self.synchronize()
         own = {"audit": self.auditor.state_dict(), "memory": self.memory.state_dict()}
         return super().state_dict(trainable_only) | own
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.supervisor.reset()
         self.adopt_additions()
         if (policy := self.auditor.policy_for(state)) != self.plan.policy:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from prectrain.base.errors import PrectrainError, did_you_mean, require
 from prectrain.base.modules import dotted
 from prectrain.base.torch_internals import all_children
+from prectrain.base.types import Options
 from prectrain.precision.plan import STATISTICS_NORM
 from prectrain.precision.policy import matches
 
@@ -123,7 +124,7 @@ def _flattened(given: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
         yield from _flattened({name: part for name, part in value.items() if name not in options}, pattern + ".")
 
 
-def _check(options: Mapping[str, Any], group: Mapping[str, Any], optimizer: Optimizer) -> None:
+def _check(options: Options, group: Mapping[str, Any], optimizer: Optimizer) -> None:
     known = [key for key in (*group, FROZEN) if key not in ("params", "param_names")]
     for key in options.keys() - {"name"}:
         where, value = f"param_groups[{options['name']!r}]", options[key]

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from prectrain.base.errors import PrectrainError, user_line
 from prectrain.base.tensors import describe, upcast_half
 from prectrain.base.torch_internals import own_tensors, version_of
+from prectrain.base.types import Batch, Options, Output
 from prectrain.step.batch import LABELS, BatchSpec
 from prectrain.step.denominators import IGNORED, CountRules, Denominators
 
@@ -24,7 +25,7 @@ _BY_ELEMENT = (
 )
 
 
-def prediction(output: Any) -> Any:
+def prediction(output: Output) -> Any:
     """The part of an output that stock losses and metrics take."""
     if isinstance(output, Tensor):
         return output
@@ -120,7 +121,7 @@ class Weighting:
 
     def __init__(self, model: nn.Module, loss_fn: Any, spec: BatchSpec) -> None:
         self.spec = spec
-        self._options: Mapping[str, Any] = {}
+        self._options: Options = {}
         self._name = ""
         if loss_fn is not None and is_stock_loss(loss_fn):
             function = loss_fn.func if isinstance(loss_fn, partial) else loss_fn
@@ -140,7 +141,7 @@ class Weighting:
         self.learned = CountRules()
         self.watch: Denominators | None = None
 
-    def terms(self, batch: Any, examples: float, may_wait: bool) -> float | None:
+    def terms(self, batch: Batch, examples: float, may_wait: bool) -> float | None:
         """Return what the loss of `batch` is a mean over: its `examples`, unless more is known. None for a sum."""
         options = self._options
         if options.get("reduction") == "sum":

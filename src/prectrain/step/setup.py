@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from prectrain.base.errors import PrectrainError
 from prectrain.base.modules import named_parameters
+from prectrain.base.types import StateDict
 from prectrain.graphs.selection import check_graphs
 from prectrain.memory.errors import placing
 from prectrain.optim.modes import OptimizerModes
@@ -147,7 +148,7 @@ class Setup:
 
     # Checkpoints.
 
-    def state_dict(self, trainable_only: bool = False) -> dict[str, Any]:
+    def state_dict(self, trainable_only: bool = False) -> StateDict:
         return {
             "policy": self.plan.policy.to_dict(),
             "device": self.device.type,
@@ -159,7 +160,7 @@ class Setup:
             "skipped_steps": self.scaler.skipped,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.context.load_state_dict(state.get("rules", {}))  # first, since it may upcast weights
         self.weights.load_state_dict(state)
         self.updater.discard()
