@@ -259,8 +259,9 @@ class Auditor:
             return Explanation(fault, is_precision=True)
         check = Check(self.engine, step, History(), world)
         shadow = check.shadow(plan, trace=True)
-        cause = shadow.flow.non_finite
-        own = cause and (first_non_finite(cause, shadow.locator.modules), cause.in_fp32, cause.value.site.op)
+        own = None
+        if cause := shadow.flow.non_finite:
+            own = first_non_finite(cause, shadow.locator.modules), cause.in_fp32, cause.value.site.op
         if (found := next(filter(None, world.gather(own)), None)) is None:
             return None
         text, in_fp32, op = found
