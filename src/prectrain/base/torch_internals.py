@@ -162,7 +162,8 @@ def flatten_rnn_weights(weights: list[Tensor], *layout: Any) -> None:
 NormBase = _alias("torch.nn.modules.batchnorm:_NormBase")  # BatchNorm and InstanceNorm
 CALL = "_call_impl"  # the method that runs a module's hooks and its forward
 COMPILED_CALL = "_compiled_call_impl"  # which `Module.compile` sets, and which then runs in its place
-NAMES += [f"torch:nn.Module.{name}" for name in (CALL, COMPILED_CALL)]
+NAMES.append(f"torch:nn.Module.{CALL}")
+ATTRIBUTES.append((nn.Module, COMPILED_CALL))
 GLOBAL_HOOKS = [
     _alias(f"torch.nn.modules.module:_global_{kind}_hooks")
     for kind in ("forward_pre", "forward", "backward_pre", "backward")
