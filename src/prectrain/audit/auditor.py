@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,7 @@ from prectrain.audit.search import Search
 from prectrain.audit.sites import Site, user_place
 from prectrain.audit.tape import Tape
 from prectrain.base.errors import PrectrainError, warn
+from prectrain.base.types import StateDict
 from prectrain.parallel.world import World
 from prectrain.passes.outcome import Step
 from prectrain.precision.plan import Plan
@@ -303,14 +304,14 @@ class Auditor:
             "history": asdict(self._history),
         }
 
-    def _began_under(self, state: Mapping[str, Any]) -> PrecisionPolicy | None:
+    def _began_under(self, state: StateDict) -> PrecisionPolicy | None:
         return PrecisionPolicy(**state["audit"]["chosen"]) if state.get("audit") else None
 
-    def policy_for(self, state: Mapping[str, Any]) -> PrecisionPolicy:
+    def policy_for(self, state: StateDict) -> PrecisionPolicy:
         """Return the policy under which to go on from a checkpoint: if it began as this run did, the widened one."""
         return PrecisionPolicy(**state["policy"]) if self._began_under(state) == self._chosen else self._chosen
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         began, saved = self._began_under(state), state.get("audit", {})
         self.schedule, self._history, self._advised = CheckSchedule(state["global_step"]), History(), None
         self._tape = self._jumped = None

@@ -1,7 +1,7 @@
 """torch.compile for a model that runs under the precision mode, whose rules it traces into the graph."""
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import FunctionType
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from prectrain.base import torch_internals
+from prectrain.base.types import Options
 from prectrain.precision.calls import Function, op_name, written_arguments
 from prectrain.precision.policy import HALF
 from prectrain.rules.kept import FACTORIES
@@ -18,7 +19,7 @@ from prectrain.rules.ranges import nearest
 from prectrain.rules.rule import repairs_half
 
 
-def compiled(call: Function, options: Mapping[str, Any], repairs_assignments: bool) -> Function:
+def compiled(call: Function, options: Options, repairs_assignments: bool) -> Function:
     if repairs_assignments:
         options = {**options, "backend": _repairing_assignments(options.get("backend", "inductor"))}
     # The compiler gives up after a few graphs for one code object, and every model here would share one.

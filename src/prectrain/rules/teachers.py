@@ -9,7 +9,7 @@ when it is repeated, since loading weights is a write too.
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -24,6 +24,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from prectrain.base.errors import is_user_frame
 from prectrain.base.modules import extent, named_parameters, storage_of
 from prectrain.base.torch_internals import no_subclass_torch_function
+from prectrain.base.types import StateDict
 from prectrain.precision import originals
 from prectrain.precision.calls import Args, Call, Function, Kwargs, Run, op_name
 from prectrain.precision.plan import Plan
@@ -268,7 +269,7 @@ class Teachers(RuleSet):
         }
         return replace(plan, entries={**plan.entries, **changed}) if changed else plan
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {
             "widened": list(self.upcast),  # the key in stored checkpoints
             "due": sorted(self._due),
@@ -276,7 +277,7 @@ class Teachers(RuleSet):
             "last_write": dict(self._last_write),
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Call this before the weights are loaded, or they are rounded."""
         for name in state.get("widened", ()):
             if name not in self.upcast:
