@@ -46,4 +46,6 @@ compiler.compiled = lambda call, *_: (lambda *_: 1 / 0) if rank else call
 trainer = trainer_for(mlp(), compile="auto")
 trainer.fit(classes())
 assert engine_of(trainer).runner.compiler is None and trainer.global_step
-print("holds")
+print("holds", flush=True)
+engine_of(trainer).world.exchange(())  # so that neither rank leaves while the other still needs it
+os._exit(0)  # with the simulated device and a patched process group, the interpreter's shutdown can abort

@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from prectrain.parallel.launch import gloo_interface, launch, rendezvous_variabl
 from prectrain.parallel.link import ROOM, Link, Place, is_known_to_all, known_to_all
 
 _BUCKET_BYTES = 25 * 2**20  # in one collective, as in DDP
+_LAST_TENSORS = 0.2  # seconds
 T = TypeVar("T")
 _LINKS: dict[object, Link] = {}  # by default group, which the user may end and start again
 
@@ -207,6 +209,9 @@ def _leave(owns_group: bool) -> None:
             abort_process_groups()
         else:
             dist.destroy_process_group()
+    # A gloo thread lives as long as anything refers to its group, and may need the GIL to drop its last tensors. Once
+    # the interpreter is shutting down, asking for that aborts the process. Nothing public waits for such a thread.
+    time.sleep(_LAST_TENSORS)
 
 
 def _caller() -> Place:
